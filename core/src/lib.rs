@@ -1,0 +1,5 @@
+//! A rate limiter for fleets of servers.
+
+mod error;
+
+pub use error::Error;

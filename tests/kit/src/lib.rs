@@ -1,0 +1,1 @@
+//! Real Redis servers and faulty links for tests and benchmarks.
