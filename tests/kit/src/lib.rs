@@ -1,1 +1,39 @@
 //! Real Redis servers and faulty links for tests and benchmarks.
+//!
+//! Everything listens on loopback and stops when it is dropped. The server is
+//! `redis-server`, or the program that `TIDEGATE_TEST_REDIS` names.
+
+mod certificates;
+mod cluster;
+mod port;
+mod process;
+mod proxy;
+mod sentinel;
+mod server;
+
+use std::time::{Duration, Instant};
+
+pub use certificates::Certificates;
+pub use cluster::{Cluster, Migration};
+pub use port::Port;
+pub use proxy::{Fault, Proxy};
+pub use sentinel::Sentinel;
+pub use server::Redis;
+
+/// How long anything may take on a heavily loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls `condition` until it holds, and panics with `what` after [`PATIENCE`].
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    let mut pause = Duration::from_millis(1);
+    while !condition() {
+        assert!(
+            start.elapsed() < PATIENCE,
+            "gave up after {PATIENCE:?} waiting until {what}"
+        );
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(20));
+    }
+}
