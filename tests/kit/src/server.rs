@@ -69,7 +69,8 @@ impl Redis {
         redis.launched()
     }
 
-    pub(crate) fn start_sentinel(config: &str) -> Self {
+    /// One sentinel, whose `config` has a `sentinel monitor` line.
+    pub fn start_sentinel(config: &str) -> Self {
         Self::prepare(&format!("bind 127.0.0.1\n{config}"), &["--sentinel"]).launched()
     }
 

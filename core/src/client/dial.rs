@@ -1,0 +1,201 @@
+//! Opening a connection: connect, TLS, log in, and check that the server is what the URL says.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::time::Instant;
+
+use redis::{ServerError, Value};
+
+use super::address::{Address, Layout, Login, Server};
+use super::connection::{Connection, describe_io};
+use super::fault::describe;
+use super::socket::Socket;
+use super::{Fault, FaultKind};
+
+/// What the server must turn out to be.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Standalone,
+    Sentinel,
+    /// The server that a sentinel named.
+    Primary,
+    ClusterNode,
+}
+
+pub(super) struct Dialer {
+    role: Role,
+    login: Login,
+    database: u32,
+    #[cfg(feature = "tls")]
+    tls: Option<super::tls::Connector>,
+}
+
+type Refusal = (FaultKind, String);
+
+impl Dialer {
+    pub fn new(address: &Address, role: Role) -> Self {
+        let (login, database) = match &address.layout {
+            Layout::Sentinel { login, .. } if role == Role::Sentinel => (login, 0),
+            _ => (&address.login, address.database),
+        };
+        Self {
+            role,
+            login: login.clone(),
+            database,
+            #[cfg(feature = "tls")]
+            tls: address.tls.clone().map(super::tls::Connector::new),
+        }
+    }
+
+    /// The name lookup can outlast `deadline`, so callers must not run this themselves.
+    pub fn dial(&self, server: &Server, deadline: Instant) -> Result<Connection, Fault> {
+        self.open(server, deadline)
+            .map_err(|(kind, cause)| Fault::new(kind, server, cause))
+    }
+
+    fn open(&self, server: &Server, deadline: Instant) -> Result<Connection, Refusal> {
+        let socket = Socket::connect(server, deadline)
+            .map_err(|error| (FaultKind::NotApplied, format!("cannot connect: {error}")))?;
+        let mut connection = Connection::new(socket);
+        #[cfg(feature = "tls")]
+        if let (Some(tls), Server::Tcp { host, .. }) = (&self.tls, server) {
+            let mut session = tls
+                .session(host)
+                .map_err(|cause| (FaultKind::Credentials, cause))?;
+            session
+                .handshake(&mut connection.stream.socket)
+                .map_err(broken_handshake)?;
+            connection.stream.tls = Some(session);
+        }
+        self.greet(&mut connection)?;
+        Ok(connection)
+    }
+
+    /// One round trip. HELLO tells the mode and the role, and unlike ROLE it needs no permission.
+    fn greet(&self, connection: &mut Connection) -> Result<(), Refusal> {
+        let Login { user, password } = &self.login;
+        let logs_in = !user.is_empty() || !password.is_empty();
+        let mut greeting = redis::pipe();
+        if logs_in {
+            greeting
+                .cmd("AUTH")
+                .arg((!user.is_empty()).then_some(user))
+                .arg(password);
+        }
+        greeting.cmd("HELLO").arg(2);
+        if self.database != 0 {
+            greeting.cmd("SELECT").arg(self.database);
+        }
+        // If the server has hung up, its reason is still there to be read.
+        let sent = connection.stream.send(&greeting.get_packed_pipeline());
+        let mut receive = || connection.receive().map_err(broken_handshake);
+
+        if logs_in && let Value::ServerError(error) = receive()? {
+            return Err(turned_away(&error).unwrap_or_else(|| self.login_refused(&error)));
+        }
+        match receive()? {
+            Value::ServerError(error) if error.code() == "NOAUTH" => {
+                return Err(self.login_refused(&error));
+            }
+            // Some proxies have no HELLO.
+            Value::ServerError(error) => turned_away(&error).map_or(Ok(()), Err)?,
+            hello => self.check_role(hello)?,
+        }
+        if self.database != 0
+            && let Value::ServerError(error) = receive()?
+        {
+            let cause = format!(
+                "cannot select database {}: {}",
+                self.database,
+                describe(&error)
+            );
+            return Err(turned_away(&error).unwrap_or((FaultKind::Credentials, cause)));
+        }
+        sent.map_err(broken_handshake)
+    }
+
+    /// In our own words, because a server's may quote the password.
+    fn login_refused(&self, error: &ServerError) -> Refusal {
+        let (cause, code) = match error.code() {
+            "NOAUTH" => (
+                "authentication is required and the URL has no password",
+                " (NOAUTH)",
+            ),
+            "WRONGPASS" => (
+                "authentication failed: wrong user or password",
+                " (WRONGPASS)",
+            ),
+            _ if describe(error).contains("without any password configured") => (
+                "authentication failed: the URL has a password and the server has none",
+                "",
+            ),
+            _ => (
+                "authentication failed: the server refused the user or password",
+                "",
+            ),
+        };
+        let hint = if self.role == Role::Sentinel {
+            "; sentinels use `sentinel_password`"
+        } else {
+            ""
+        };
+        (FaultKind::Credentials, format!("{cause}{code}{hint}"))
+    }
+
+    fn check_role(&self, hello: Value) -> Result<(), Refusal> {
+        let fields: HashMap<String, Value> = redis::from_redis_value(hello).unwrap_or_default();
+        let field = |name| match fields.get(name) {
+            Some(Value::BulkString(text)) => text.as_slice(),
+            _ => b"",
+        };
+        let mismatch = match (self.role, field("mode")) {
+            (Role::Primary, _) if field("role") == b"replica" => {
+                return Err((
+                    FaultKind::NotApplied,
+                    "it is a replica, not the primary".into(),
+                ));
+            }
+            (Role::Standalone | Role::Sentinel, b"cluster") => {
+                "it is a Cluster node; use redis+cluster://"
+            }
+            (Role::Standalone | Role::ClusterNode, b"sentinel") => {
+                "it is a sentinel; use redis+sentinel://"
+            }
+            (Role::Sentinel, b"standalone") => {
+                "it is not a sentinel; list the sentinels, or use redis://"
+            }
+            (Role::ClusterNode, b"standalone") => "it is not a Cluster node; use redis://",
+            _ => return Ok(()),
+        };
+        Err((FaultKind::Credentials, mismatch.into()))
+    }
+}
+
+/// A refusal that has nothing to do with the command it answers.
+fn turned_away(error: &ServerError) -> Option<Refusal> {
+    let text = describe(error);
+    match error.code() {
+        "DENIED" => Some((
+            FaultKind::Credentials,
+            "it is in protected mode (DENIED)".into(),
+        )),
+        "LOADING" | "BUSY" | "MASTERDOWN" | "TRYAGAIN" => Some((FaultKind::NotApplied, text)),
+        _ if text.starts_with("ERR max number of clients") => Some((FaultKind::NotApplied, text)),
+        _ => None,
+    }
+}
+
+fn broken_handshake(error: io::Error) -> Refusal {
+    #[cfg(feature = "tls")]
+    if let Some(cause) = super::tls::rejection(&error) {
+        return (FaultKind::Credentials, cause);
+    }
+    let hint = match error.kind() {
+        ErrorKind::TimedOut => "",
+        _ => "; if this persists, check the port and whether it expects TLS (rediss://)",
+    };
+    (
+        FaultKind::NotApplied,
+        format!("no greeting: {}{hint}", describe_io(&error)),
+    )
+}

@@ -1,0 +1,130 @@
+//! Why a call failed, whether it ran, and what to try next.
+
+use std::fmt;
+
+use redis::ServerError;
+
+use super::address::Server;
+use super::cluster::redirect_target;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Fault {
+    pub kind: FaultKind,
+    /// Names the server and the cause, and never a password.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FaultKind {
+    /// Never sent, or refused by the server before it ran.
+    NotApplied,
+    /// Sent and not answered, or a script that failed part of the way through.
+    MaybeApplied,
+    /// The URL does not fit the server: its password, user, permissions, certificate, database,
+    /// service name or scheme. Waiting will not help.
+    Credentials,
+}
+
+impl Fault {
+    pub(super) fn new(kind: FaultKind, server: &Server, cause: impl fmt::Display) -> Self {
+        Self {
+            kind,
+            message: format!("Redis at {server}: {cause}"),
+        }
+    }
+
+    pub(super) fn closed() -> Self {
+        Self {
+            kind: FaultKind::NotApplied,
+            message: "the connection to Redis has been closed".into(),
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+/// A fault on one server, and what routing can do about it.
+pub(super) struct Failure {
+    pub fault: Fault,
+    pub remedy: Remedy,
+}
+
+pub(super) enum Remedy {
+    None,
+    /// The slot belongs to that server now.
+    Moved(Server),
+    /// The slot is on its way to that server, and the keys are not here.
+    Ask(Server),
+    /// The keys are split between the two ends of a migration.
+    TryAgain,
+    /// The server is unreachable or no longer a primary.
+    Relocate,
+}
+
+impl Failure {
+    pub fn relocate(fault: Fault) -> Self {
+        Self {
+            fault,
+            remedy: Remedy::Relocate,
+        }
+    }
+
+    pub fn from_reply(server: &Server, error: &ServerError, is_script: bool) -> Self {
+        use FaultKind::{Credentials, MaybeApplied, NotApplied};
+
+        let detail = error.details().unwrap_or_default();
+        let redirect =
+            |to: fn(Server) -> Remedy| redirect_target(detail, server).map_or(Remedy::Relocate, to);
+        let (kind, remedy) = match effective_code(error.code(), detail) {
+            "MOVED" => (NotApplied, redirect(Remedy::Moved)),
+            "ASK" => (NotApplied, redirect(Remedy::Ask)),
+            "TRYAGAIN" => (NotApplied, Remedy::TryAgain),
+            "READONLY" | "MASTERDOWN" | "CLUSTERDOWN" | "UNBLOCKED" | "LOADING" | "BUSY"
+            | "NOREPLICAS" => (NotApplied, Remedy::Relocate),
+            "NOAUTH" | "WRONGPASS" | "NOPERM" => (Credentials, Remedy::None),
+            // Inside a script these stop the first write or none.
+            "OOM" | "MISCONF" | "CROSSSLOT" => (NotApplied, Remedy::None),
+            // A script that fails is not rolled back.
+            _ if is_script => (MaybeApplied, Remedy::None),
+            _ => (NotApplied, Remedy::None),
+        };
+        Self {
+            fault: Fault::new(kind, server, describe(error)),
+            remedy,
+        }
+    }
+}
+
+impl From<Failure> for Fault {
+    fn from(failure: Failure) -> Self {
+        failure.fault
+    }
+}
+
+pub(super) fn describe(error: &ServerError) -> String {
+    format!(
+        "{} {}",
+        error.code(),
+        error.details().unwrap_or_default().trim_end()
+    )
+}
+
+/// Redis wraps some refusals inside a script in a generic error, and 6.2 wraps them all.
+fn effective_code<'a>(code: &'a str, detail: &str) -> &'a str {
+    const WRAPPED: [(&str, &str); 6] = [
+        ("READONLY ", "READONLY"),
+        ("OOM command not allowed", "OOM"),
+        ("MISCONF ", "MISCONF"),
+        ("NOREPLICAS ", "NOREPLICAS"),
+        ("The user executing the script", "NOPERM"),
+        ("ACL failure in script", "NOPERM"),
+    ];
+    let wrapped = WRAPPED
+        .iter()
+        .find(|(text, _)| code == "ERR" && detail.contains(text));
+    wrapped.map_or(code, |(_, code)| code)
+}

@@ -1,0 +1,57 @@
+//! The client against real servers.
+
+mod address;
+mod cluster;
+mod link;
+mod sentinel;
+mod server;
+#[cfg(feature = "tls")]
+mod tls;
+
+use std::time::{Duration, Instant};
+
+use redis::Value;
+use tidegate_testkit::PATIENCE;
+
+use super::{Address, Args, Client, Fault, FaultKind, Script, hash_slot};
+
+const SHORT: Duration = Duration::from_millis(150);
+
+fn client(url: &str) -> Client {
+    Client::new(Address::parse(url).unwrap())
+}
+
+/// Adds 1 to each key in one script, and returns the last total.
+fn add_within(client: &Client, slot: u16, keys: &[&str], timeout: Duration) -> Result<i64, Fault> {
+    let source =
+        "local n for _, key in ipairs(KEYS) do n = redis.call('INCRBY', key, ARGV[1]) end return n";
+    let (mut names, mut args) = (Args::default(), Args::default());
+    for key in keys {
+        names.bytes(key.as_bytes());
+    }
+    let script = Script::new(source.into());
+    let reply = client.script(slot, &script, &names, args.int(1), Instant::now() + timeout)?;
+    Ok(redis::from_redis_value(reply).unwrap())
+}
+
+fn add(client: &Client, key: &str) -> Result<i64, Fault> {
+    add_within(client, hash_slot(key.as_bytes()), &[key], PATIENCE)
+}
+
+fn add_briefly(client: &Client, key: &str) -> Result<i64, Fault> {
+    add_within(client, hash_slot(key.as_bytes()), &[key], SHORT)
+}
+
+fn block_on_stream(client: &Client) -> Result<Value, Fault> {
+    let mut read = redis::cmd("XREAD");
+    read.arg(&["BLOCK", "0", "STREAMS", "stream", "$"]);
+    client.command(hash_slot(b"stream"), &read, Instant::now() + PATIENCE)
+}
+
+#[track_caller]
+fn assert_fault<T: std::fmt::Debug>(result: Result<T, Fault>, kind: FaultKind, cause: &str) {
+    let fault = result.unwrap_err();
+    assert_eq!(fault.kind, kind, "{fault}");
+    assert!(fault.message.contains(cause), "{fault}");
+    assert!(!fault.message.contains("s3cret"), "{fault}");
+}

@@ -1,0 +1,357 @@
+//! Which server is the primary of each slot, as learned from sentinels or Cluster nodes.
+//!
+//! Calls start rounds of questions. Each source is asked on a short-lived thread of its own and
+//! has at most one question open, so a frozen source delays neither the others nor any call.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
+
+use super::address::{Address, Server};
+use super::cluster::{self, SLOTS, Shard};
+use super::dial::{Dialer, Role};
+use super::pool::Pool;
+use super::sentinel::{self, Claim};
+use super::{Fault, FaultKind, lock, wait};
+
+const QUESTION_TIMEOUT: Duration = Duration::from_secs(2);
+const ROUND_SPACING: Duration = Duration::from_millis(50);
+/// How long a refused call waits to hear of a new primary.
+const ROUND_PATIENCE: Duration = Duration::from_millis(100);
+/// A replaced primary may go on taking writes, so sentinels are asked even when all seems well.
+const SENTINEL_INTERVAL: Duration = Duration::from_secs(1);
+const CLUSTER_NODES_PER_ROUND: usize = 2;
+
+pub(super) struct Topology {
+    /// The Sentinel service, or `None` on Cluster.
+    service: Option<String>,
+    seeds: Vec<Server>,
+    dialer: Arc<Dialer>,
+    state: Mutex<State>,
+    answered: Condvar,
+}
+
+struct State {
+    /// By slot on Cluster; one entry under Sentinel.
+    owners: Vec<Option<Arc<Pool>>>,
+    /// The sentinels, or every known Cluster node.
+    sources: HashMap<Server, Source>,
+    last_round: Option<Instant>,
+    /// The round whose slot map is in `owners`.
+    map_round: Option<Instant>,
+    closed: bool,
+}
+
+struct Source {
+    pool: Arc<Pool>,
+    /// The round in which it was last asked.
+    asked: Option<Instant>,
+    is_busy: bool,
+    /// When its last question ended, and the fault if that failed.
+    ended: Option<Instant>,
+    fault: Option<Fault>,
+    claim: Option<Claim>,
+}
+
+enum Answer {
+    Primary(Claim),
+    Slots(Vec<Shard>),
+}
+
+impl Topology {
+    pub fn sentinel(address: &Address, sentinels: &[Server], service: &str) -> Arc<Self> {
+        let dialers =
+            [Role::Sentinel, Role::Primary].map(|role| Arc::new(Dialer::new(address, role)));
+        Self::new(Some(service.to_owned()), sentinels, 1, dialers)
+    }
+
+    pub fn cluster(address: &Address, seeds: &[Server]) -> Arc<Self> {
+        let dialer = Arc::new(Dialer::new(address, Role::ClusterNode));
+        Self::new(None, seeds, SLOTS.into(), [Arc::clone(&dialer), dialer])
+    }
+
+    fn new(
+        service: Option<String>,
+        seeds: &[Server],
+        slots: usize,
+        [seed_dialer, dialer]: [Arc<Dialer>; 2],
+    ) -> Arc<Self> {
+        let mut state = State {
+            owners: vec![None; slots],
+            sources: HashMap::new(),
+            last_round: None,
+            map_round: None,
+            closed: false,
+        };
+        for seed in seeds {
+            state.pool(seed.clone(), &seed_dialer);
+        }
+        Arc::new(Self {
+            service,
+            seeds: seeds.to_vec(),
+            dialer,
+            state: Mutex::new(state),
+            answered: Condvar::new(),
+        })
+    }
+
+    /// The primary of `slot`. Waits only when none is known.
+    pub fn owner(self: &Arc<Self>, slot: u16, deadline: Instant) -> Result<Arc<Pool>, Fault> {
+        let began = Instant::now();
+        let mut state = lock(&self.state);
+        if self.service.is_some() {
+            self.start_round(&mut state, began, SENTINEL_INTERVAL);
+        }
+        loop {
+            if state.closed {
+                return Err(Fault::closed());
+            }
+            if let Some(owner) = state.owner(slot) {
+                return Ok(Arc::clone(owner));
+            }
+            let now = Instant::now();
+            if now >= deadline
+                || state
+                    .sources
+                    .values()
+                    .all(|source| source.ended > Some(began))
+            {
+                return Err(self.explain_no_owner(&state, slot));
+            }
+            self.start_round(&mut state, now, ROUND_SPACING);
+            state = wait(&self.answered, state, deadline.min(now + ROUND_SPACING));
+        }
+    }
+
+    /// The primary of `slot`, if the current round shows it to be another than `failed`.
+    pub fn successor(&self, slot: u16, failed: &Arc<Pool>, deadline: Instant) -> Option<Arc<Pool>> {
+        let mut state = lock(&self.state);
+        let round = state.last_round?;
+        let until = deadline.min(round + ROUND_PATIENCE);
+        loop {
+            let now = Instant::now();
+            if now >= deadline || state.closed {
+                return None;
+            }
+            if let Some(owner) = state
+                .owner(slot)
+                .filter(|owner| !Arc::ptr_eq(owner, failed))
+            {
+                return Some(Arc::clone(owner));
+            }
+            let is_open = state
+                .sources
+                .values()
+                .any(|source| source.is_busy && source.asked == Some(round));
+            if now >= until || !is_open {
+                return None;
+            }
+            state = wait(&self.answered, state, until);
+        }
+    }
+
+    pub fn endpoint(&self, slot: u16) -> u64 {
+        if self.service.is_some() {
+            return 0;
+        }
+        let name = |owner: &Arc<Pool>| {
+            BuildHasherDefault::<DefaultHasher>::default().hash_one(&owner.server) | 1
+        };
+        lock(&self.state).owner(slot).map_or(0, name)
+    }
+
+    /// Asks again, in the background.
+    pub fn refresh(self: &Arc<Self>) {
+        self.start_round(&mut lock(&self.state), Instant::now(), ROUND_SPACING);
+    }
+
+    /// Records a MOVED. Other slots have probably moved too.
+    pub fn moved(self: &Arc<Self>, slot: u16, server: Server) -> Arc<Pool> {
+        let pool = self.pool(server);
+        if self.service.is_none() {
+            lock(&self.state).owners[usize::from(slot % SLOTS)] = Some(Arc::clone(&pool));
+        }
+        self.refresh();
+        pool
+    }
+
+    /// The connections to a Cluster node.
+    pub fn pool(&self, server: Server) -> Arc<Pool> {
+        lock(&self.state).pool(server, &self.dialer)
+    }
+
+    pub fn close(&self) {
+        let mut state = lock(&self.state);
+        state.closed = true;
+        state
+            .sources
+            .values()
+            .for_each(|source| source.pool.close());
+        if self.service.is_some()
+            && let Some(primary) = state.owner(0)
+        {
+            primary.close();
+        }
+        self.answered.notify_all();
+    }
+
+    fn start_round(self: &Arc<Self>, state: &mut State, now: Instant, spacing: Duration) {
+        if state.closed || state.last_round.is_some_and(|last| now < last + spacing) {
+            return;
+        }
+        state.last_round = Some(now);
+        let mut free: Vec<_> = state
+            .sources
+            .values_mut()
+            .filter(|source| !source.is_busy)
+            .collect();
+        if self.service.is_none() {
+            free.sort_by_key(|source| source.asked);
+            free.truncate(CLUSTER_NODES_PER_ROUND);
+        }
+        for source in free {
+            let (topology, pool) = (Arc::clone(self), Arc::clone(&source.pool));
+            source.asked = Some(now);
+            match super::spawn("tidegate-lookup", move || topology.ask(&pool, now)) {
+                Ok(_) => source.is_busy = true,
+                Err(error) => {
+                    let cause = format!("cannot start a thread: {error}");
+                    source.fault = Some(Fault::new(
+                        FaultKind::NotApplied,
+                        &source.pool.server,
+                        cause,
+                    ));
+                }
+            }
+        }
+    }
+
+    fn ask(&self, pool: &Arc<Pool>, round: Instant) {
+        let deadline = Instant::now() + QUESTION_TIMEOUT;
+        let answer = match &self.service {
+            Some(service) => sentinel::ask(pool, service, deadline).map(Answer::Primary),
+            None => cluster::ask(pool, deadline).map(Answer::Slots),
+        };
+        let mut state = lock(&self.state);
+        if state.closed {
+            return;
+        }
+        let Some(source) = state.sources.get_mut(&pool.server) else {
+            return;
+        };
+        source.is_busy = false;
+        source.ended = Some(Instant::now());
+        source.fault = None;
+        source.claim = None;
+        match answer {
+            Ok(Answer::Primary(claim)) => {
+                source.claim = Some(claim);
+                self.elect_primary(&mut state);
+            }
+            Ok(Answer::Slots(shards)) => self.adopt_slots(&mut state, shards, round),
+            Err(fault) => source.fault = Some(fault),
+        }
+        self.answered.notify_all();
+    }
+
+    /// Believes the sentinel with the highest epoch, and keeps the present primary on a tie.
+    fn elect_primary(&self, state: &mut State) {
+        let is_present = |claim: &Claim| {
+            state
+                .owner(0)
+                .is_some_and(|owner| owner.server == claim.primary)
+        };
+        let claims = state
+            .sources
+            .values()
+            .filter_map(|source| source.claim.as_ref());
+        let best = claims.max_by_key(|claim| (claim.epoch, is_present(claim)));
+        if let Some(claim) = best.filter(|claim| !is_present(claim)) {
+            let primary = Pool::new(claim.primary.clone(), Arc::clone(&self.dialer));
+            // Whatever the old primary takes from now on will be thrown away.
+            if let Some(old) = state.owners[0].replace(primary) {
+                old.close();
+            }
+        }
+    }
+
+    fn adopt_slots(&self, state: &mut State, shards: Vec<Shard>, round: Instant) {
+        if state.map_round > Some(round) {
+            return;
+        }
+        state.map_round = Some(round);
+        state.owners.fill(None);
+        let mut members: HashSet<_> = self.seeds.iter().cloned().collect();
+        for Shard {
+            slots,
+            primary,
+            replicas,
+        } in shards
+        {
+            let pool = state.pool(primary.clone(), &self.dialer);
+            if let Some(owners) = state.owners.get_mut(slots) {
+                owners.fill(Some(pool));
+            }
+            members.insert(primary);
+            for replica in replicas {
+                state.pool(replica.clone(), &self.dialer);
+                members.insert(replica);
+            }
+        }
+        // A node that is still in use stays, so that `close` can reach its connections.
+        state.sources.retain(|server, source| {
+            members.contains(server) || Arc::strong_count(&source.pool) > 1
+        });
+    }
+
+    fn explain_no_owner(&self, state: &State, slot: u16) -> Fault {
+        let faults = state
+            .sources
+            .values()
+            .filter_map(|source| source.fault.as_ref());
+        let telling = faults.max_by_key(|fault| fault.kind == FaultKind::Credentials);
+        let seeds = self
+            .seeds
+            .iter()
+            .map(Server::to_string)
+            .collect::<Vec<_>>()
+            .join(", ");
+        let message = match telling {
+            _ if state.map_round.is_some() => {
+                format!("Redis Cluster at {seeds}: no node serves slot {slot}")
+            }
+            Some(fault) if fault.kind == FaultKind::Credentials => return fault.clone(),
+            Some(fault) => format!("cannot find the primary: {fault}"),
+            None => format!("cannot find the primary: timed out asking {seeds}"),
+        };
+        Fault {
+            kind: FaultKind::NotApplied,
+            message,
+        }
+    }
+}
+
+impl State {
+    fn owner(&self, slot: u16) -> Option<&Arc<Pool>> {
+        self.owners[usize::from(slot) % self.owners.len()].as_ref()
+    }
+
+    fn pool(&mut self, server: Server, dialer: &Arc<Dialer>) -> Arc<Pool> {
+        let source = self
+            .sources
+            .entry(server)
+            .or_insert_with_key(|server| Source {
+                pool: Pool::new(server.clone(), Arc::clone(dialer)),
+                asked: None,
+                is_busy: false,
+                ended: None,
+                fault: None,
+                claim: None,
+            });
+        if self.closed {
+            source.pool.close();
+        }
+        Arc::clone(&source.pool)
+    }
+}
