@@ -1,6 +1,49 @@
 //! A rate limiter for fleets of servers.
+//!
+//! [`Limiter::allow`] is answered in the process, from a lock-free table. With a shared store, a
+//! background thread reconciles the counts, and limiting goes on when the store is gone.
+//!
+//! ```no_run
+//! use tidegate::Limiter;
+//!
+//! let limiter = Limiter::builder("100/minute").name("api").store("redis://127.0.0.1").build()?;
+//! if limiter.allow("203.0.113.7") {
+//!     // Serve the request.
+//! }
+//! let decision = limiter.check("tenant-7", 20);
+//! println!("{} left, all back in {:?}", decision.remaining, decision.reset_after);
+//! # Ok::<(), tidegate::Error>(())
+//! ```
 
+#![warn(missing_docs)]
+
+pub mod admin;
+mod algorithm;
+mod background;
 mod client;
+mod clock;
+mod decision;
+mod engine;
 mod error;
+mod key;
+mod lane;
+mod limiter;
+mod options;
+mod primitives;
+mod process;
+mod rate;
+mod settings;
+mod stats;
+mod store;
+mod table;
 
+pub use background::Pending;
+pub use clock::ManualClock;
+pub use decision::{Decision, Reason};
 pub use error::Error;
+pub use key::Key;
+pub use limiter::{Limiter, check_all, check_all_async};
+pub use options::{Algorithm, Mode, OnOutage};
+pub use rate::Rate;
+pub use settings::Builder;
+pub use stats::Stats;

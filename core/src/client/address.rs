@@ -26,11 +26,7 @@ pub(crate) struct Address {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Layout {
     Single(Server),
-    Sentinel {
-        sentinels: Vec<Server>,
-        service: String,
-        login: Login,
-    },
+    Sentinel { sentinels: Vec<Server>, service: String, login: Login },
     Cluster(Vec<Server>),
 }
 
@@ -78,12 +74,7 @@ impl Address {
         let (login, rest) = split_login(rest, scheme)?;
         let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (layout, database) = parse_place(place, scheme)?;
-        let mut address = Self {
-            layout,
-            login,
-            database: 0,
-            tls: None,
-        };
+        let mut address = Self { layout, login, database: 0, tls: None };
 
         let options = Options::parse(query, scheme, is_tls)?;
         address.database = match (database, options.get("db")) {
@@ -138,11 +129,9 @@ fn split_login(rest: &str, scheme: Scheme) -> Result<(Login, &str), String> {
     };
     let login = &rest[..end];
     if login.contains('?') {
-        return Err(
-            "a `?` before an `@` is ambiguous: write `?` in a password as %3F, \
+        return Err("a `?` before an `@` is ambiguous: write `?` in a password as %3F, \
                     and `@` in an option as %40"
-                .into(),
-        );
+            .into());
     }
     if !login.is_empty() && !login.contains(':') {
         return Err("the text before `@` could be a user or a password: \
@@ -150,25 +139,15 @@ fn split_login(rest: &str, scheme: Scheme) -> Result<(Login, &str), String> {
             .into());
     }
     let (user, password) = login.split_once(':').unwrap_or_default();
-    Ok((
-        Login {
-            user: decode(user),
-            password: decode(password),
-        },
-        &rest[end + 1..],
-    ))
+    Ok((Login { user: decode(user), password: decode(password) }, &rest[end + 1..]))
 }
 
 /// Reads what stands between the login and the options. Also returns the database, as text.
 fn parse_place(place: &str, scheme: Scheme) -> Result<(Layout, &str), String> {
     let (hosts, path) = place.split_once('/').unwrap_or((place, ""));
     let path = path.trim_end_matches('/');
-    let servers = |port| {
-        hosts
-            .split(',')
-            .map(|host| parse_host(host, port))
-            .collect::<Result<_, _>>()
-    };
+    let servers =
+        |port| hosts.split(',').map(|host| parse_host(host, port)).collect::<Result<_, _>>();
     Ok(match scheme {
         Scheme::Tcp if hosts.contains(',') => {
             return Err("a list of hosts needs redis+sentinel:// or redis+cluster://".into());
@@ -185,18 +164,11 @@ fn parse_place(place: &str, scheme: Scheme) -> Result<(Layout, &str), String> {
                 );
             }
             let (service, login) = (decode_text(service)?, Login::default());
-            (
-                Layout::Sentinel {
-                    sentinels,
-                    service,
-                    login,
-                },
-                database,
-            )
+            (Layout::Sentinel { sentinels, service, login }, database)
         }
         Scheme::Unix if !hosts.is_empty() || path.is_empty() => {
             return Err(
-                "the socket path must be absolute, as in redis+unix:///run/redis.sock".into(),
+                "the socket path must be absolute, as in redis+unix:///run/redis.sock".into()
             );
         }
         Scheme::Unix => {
@@ -212,10 +184,7 @@ pub(super) fn parse_host(text: &str, default_port: u16) -> Result<Server, &'stat
     let text = text.trim();
     let (host, port) = if let Some(bracketed) = text.strip_prefix('[') {
         let (host, port) = bracketed.split_once(']').ok_or(BRACKETS)?;
-        (
-            host.parse::<Ipv6Addr>().map_err(|_| BRACKETS)?.to_string(),
-            port,
-        )
+        (host.parse::<Ipv6Addr>().map_err(|_| BRACKETS)?.to_string(), port)
     } else if text.matches(':').count() > 1 {
         return Err(BRACKETS);
     } else {
@@ -223,10 +192,7 @@ pub(super) fn parse_host(text: &str, default_port: u16) -> Result<Server, &'stat
         if host.is_empty() {
             return Err("the host is missing");
         }
-        if !host
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
-        {
+        if !host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte)) {
             return Err("a host name may hold only letters, digits, `.`, `-` and `_`");
         }
         (host.to_ascii_lowercase(), port)
@@ -261,7 +227,7 @@ impl<'a> Options<'a> {
                 // This may be the rest of that password.
                 _ if options.get("sentinel_password").is_some() => {
                     return Err(
-                        "unknown option after `sentinel_password`; write `&` in it as %26".into(),
+                        "unknown option after `sentinel_password`; write `&` in it as %26".into()
                     );
                 }
                 _ => {
@@ -281,10 +247,7 @@ impl<'a> Options<'a> {
     }
 
     fn get(&self, name: &str) -> Option<&'a str> {
-        self.0
-            .iter()
-            .find(|option| option.0 == name)
-            .map(|option| option.1)
+        self.0.iter().find(|option| option.0 == name).map(|option| option.1)
     }
 
     /// Absolute, because the files are read again after the process may have changed directory.
@@ -304,10 +267,7 @@ impl<'a> Options<'a> {
             (None, None) => None,
             _ => return Err("`cert_file` and `key_file` must be given together".into()),
         };
-        let files = TlsFiles {
-            ca: self.file("ca_file")?,
-            identity,
-        };
+        let files = TlsFiles { ca: self.file("ca_file")?, identity };
         #[cfg(feature = "tls")]
         super::tls::check(&files)?;
         Ok(files)
@@ -335,23 +295,15 @@ impl fmt::Display for Server {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let list = |servers: &[Server]| {
-            servers
-                .iter()
-                .map(Server::to_string)
-                .collect::<Vec<_>>()
-                .join(",")
+            servers.iter().map(Server::to_string).collect::<Vec<_>>().join(",")
         };
-        f.write_str(if self.tls.is_some() {
-            "rediss"
-        } else {
-            "redis"
-        })?;
+        f.write_str(if self.tls.is_some() { "rediss" } else { "redis" })?;
         match &self.layout {
             Layout::Single(server @ Server::Unix(_)) => write!(f, "+unix://{server}"),
             Layout::Single(server) => write!(f, "://{server}"),
-            Layout::Sentinel {
-                sentinels, service, ..
-            } => write!(f, "+sentinel://{}/{service}", list(sentinels)),
+            Layout::Sentinel { sentinels, service, .. } => {
+                write!(f, "+sentinel://{}/{service}", list(sentinels))
+            }
             Layout::Cluster(seeds) => write!(f, "+cluster://{}", list(seeds)),
         }?;
         match (self.database, &self.layout) {

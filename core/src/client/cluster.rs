@@ -26,16 +26,10 @@ pub(super) struct Shard {
 
 /// Asks one node for the slot map.
 pub(super) fn ask(node: &Arc<Pool>, deadline: Instant) -> Result<Vec<Shard>, Fault> {
-    let reply = node.call(
-        Request::Command(redis::cmd("CLUSTER").arg("SLOTS")),
-        false,
-        deadline,
-    )?;
+    let reply = node.call(Request::Command(redis::cmd("CLUSTER").arg("SLOTS")), false, deadline)?;
     let entries = reply.as_sequence().unwrap_or_default();
-    let shards: Vec<_> = entries
-        .iter()
-        .filter_map(|entry| parse_shard(entry, &node.server))
-        .collect();
+    let shards: Vec<_> =
+        entries.iter().filter_map(|entry| parse_shard(entry, &node.server)).collect();
     if shards.is_empty() {
         return Err(Fault::new(
             FaultKind::NotApplied,
@@ -56,18 +50,11 @@ fn parse_shard(entry: &Value, sender: &Server) -> Option<Shard> {
     let [Value::Int(first), Value::Int(last), primary, replicas @ ..] = entry.as_sequence()? else {
         return None;
     };
-    let slot = |number: i64| {
-        usize::try_from(number)
-            .ok()
-            .filter(|&slot| slot < SLOTS.into())
-    };
+    let slot = |number: i64| usize::try_from(number).ok().filter(|&slot| slot < SLOTS.into());
     Some(Shard {
         slots: slot(*first)?..=slot(*last)?,
         primary: parse_node(primary, sender)?,
-        replicas: replicas
-            .iter()
-            .filter_map(|replica| parse_node(replica, sender))
-            .collect(),
+        replicas: replicas.iter().filter_map(|replica| parse_node(replica, sender)).collect(),
     })
 }
 
@@ -87,8 +74,5 @@ fn announced(host: &str, port: u16, sender: &Server) -> Option<Server> {
         ("" | "?", _) => return None,
         _ => host,
     };
-    Some(Server::Tcp {
-        host: host.to_ascii_lowercase(),
-        port,
-    })
+    Some(Server::Tcp { host: host.to_ascii_lowercase(), port })
 }

@@ -33,11 +33,7 @@ impl Connection {
             #[cfg(feature = "tls")]
             tls: None,
         };
-        Self {
-            stream,
-            parser: redis::Parser::new(),
-            outgoing: Vec::new(),
-        }
+        Self { stream, parser: redis::Parser::new(), outgoing: Vec::new() }
     }
 
     /// An error reply is a value. `asking` admits the request to a slot that is being imported.
@@ -68,16 +64,11 @@ impl Connection {
         }
         request.encode(with_source, &mut self.outgoing);
         // Redis runs nothing until it has the last byte.
-        self.stream
-            .send(&self.outgoing)
-            .map_err(|error| (FaultKind::NotApplied, error))?;
+        self.stream.send(&self.outgoing).map_err(|error| (FaultKind::NotApplied, error))?;
         if self.outgoing.capacity() > KEPT_BUFFER {
             self.outgoing = Vec::new();
         }
-        let mut receive = || {
-            self.receive()
-                .map_err(|error| (FaultKind::MaybeApplied, error))
-        };
+        let mut receive = || self.receive().map_err(|error| (FaultKind::MaybeApplied, error));
         let permission = if asking { receive()? } else { Value::Okay };
         Ok(match (permission, receive()?) {
             // A refused ASKING says more than the redirection that follows from it.
@@ -91,17 +82,10 @@ impl Connection {
     }
 
     pub fn receive(&mut self) -> io::Result<Value> {
-        let mut reader = Reader {
-            stream: &mut self.stream,
-            error: None,
-        };
+        let mut reader = Reader { stream: &mut self.stream, error: None };
         self.parser.parse_value(&mut reader).map_err(|_| {
-            let garbled = || {
-                io::Error::new(
-                    ErrorKind::InvalidData,
-                    "the reply is not in the Redis protocol",
-                )
-            };
+            let garbled =
+                || io::Error::new(ErrorKind::InvalidData, "the reply is not in the Redis protocol");
             reader.error.unwrap_or_else(garbled)
         })
     }

@@ -49,8 +49,7 @@ impl Dialer {
 
     /// The name lookup can outlast `deadline`, so callers must not run this themselves.
     pub fn dial(&self, server: &Server, deadline: Instant) -> Result<Connection, Fault> {
-        self.open(server, deadline)
-            .map_err(|(kind, cause)| Fault::new(kind, server, cause))
+        self.open(server, deadline).map_err(|(kind, cause)| Fault::new(kind, server, cause))
     }
 
     fn open(&self, server: &Server, deadline: Instant) -> Result<Connection, Refusal> {
@@ -59,12 +58,8 @@ impl Dialer {
         let mut connection = Connection::new(socket);
         #[cfg(feature = "tls")]
         if let (Some(tls), Server::Tcp { host, .. }) = (&self.tls, server) {
-            let mut session = tls
-                .session(host)
-                .map_err(|cause| (FaultKind::Credentials, cause))?;
-            session
-                .handshake(&mut connection.stream.socket)
-                .map_err(broken_handshake)?;
+            let mut session = tls.session(host).map_err(|cause| (FaultKind::Credentials, cause))?;
+            session.handshake(&mut connection.stream.socket).map_err(broken_handshake)?;
             connection.stream.tls = Some(session);
         }
         self.greet(&mut connection)?;
@@ -77,10 +72,7 @@ impl Dialer {
         let logs_in = !user.is_empty() || !password.is_empty();
         let mut greeting = redis::pipe();
         if logs_in {
-            greeting
-                .cmd("AUTH")
-                .arg((!user.is_empty()).then_some(user))
-                .arg(password);
+            greeting.cmd("AUTH").arg((!user.is_empty()).then_some(user)).arg(password);
         }
         greeting.cmd("HELLO").arg(2);
         if self.database != 0 {
@@ -104,11 +96,7 @@ impl Dialer {
         if self.database != 0
             && let Value::ServerError(error) = receive()?
         {
-            let cause = format!(
-                "cannot select database {}: {}",
-                self.database,
-                describe(&error)
-            );
+            let cause = format!("cannot select database {}: {}", self.database, describe(&error));
             return Err(turned_away(&error).unwrap_or((FaultKind::Credentials, cause)));
         }
         sent.map_err(broken_handshake)
@@ -117,28 +105,15 @@ impl Dialer {
     /// In our own words, because a server's may quote the password.
     fn login_refused(&self, error: &ServerError) -> Refusal {
         let (cause, code) = match error.code() {
-            "NOAUTH" => (
-                "authentication is required and the URL has no password",
-                " (NOAUTH)",
-            ),
-            "WRONGPASS" => (
-                "authentication failed: wrong user or password",
-                " (WRONGPASS)",
-            ),
-            _ if describe(error).contains("without any password configured") => (
-                "authentication failed: the URL has a password and the server has none",
-                "",
-            ),
-            _ => (
-                "authentication failed: the server refused the user or password",
-                "",
-            ),
+            "NOAUTH" => ("authentication is required and the URL has no password", " (NOAUTH)"),
+            "WRONGPASS" => ("authentication failed: wrong user or password", " (WRONGPASS)"),
+            _ if describe(error).contains("without any password configured") => {
+                ("authentication failed: the URL has a password and the server has none", "")
+            }
+            _ => ("authentication failed: the server refused the user or password", ""),
         };
-        let hint = if self.role == Role::Sentinel {
-            "; sentinels use `sentinel_password`"
-        } else {
-            ""
-        };
+        let hint =
+            if self.role == Role::Sentinel { "; sentinels use `sentinel_password`" } else { "" };
         (FaultKind::Credentials, format!("{cause}{code}{hint}"))
     }
 
@@ -150,10 +125,7 @@ impl Dialer {
         };
         let mismatch = match (self.role, field("mode")) {
             (Role::Primary, _) if field("role") == b"replica" => {
-                return Err((
-                    FaultKind::NotApplied,
-                    "it is a replica, not the primary".into(),
-                ));
+                return Err((FaultKind::NotApplied, "it is a replica, not the primary".into()));
             }
             (Role::Standalone | Role::Sentinel, b"cluster") => {
                 "it is a Cluster node; use redis+cluster://"
@@ -175,10 +147,7 @@ impl Dialer {
 fn turned_away(error: &ServerError) -> Option<Refusal> {
     let text = describe(error);
     match error.code() {
-        "DENIED" => Some((
-            FaultKind::Credentials,
-            "it is in protected mode (DENIED)".into(),
-        )),
+        "DENIED" => Some((FaultKind::Credentials, "it is in protected mode (DENIED)".into())),
         "LOADING" | "BUSY" | "MASTERDOWN" | "TRYAGAIN" => Some((FaultKind::NotApplied, text)),
         _ if text.starts_with("ERR max number of clients") => Some((FaultKind::NotApplied, text)),
         _ => None,
@@ -194,8 +163,5 @@ fn broken_handshake(error: io::Error) -> Refusal {
         ErrorKind::TimedOut => "",
         _ => "; if this persists, check the port and whether it expects TLS (rediss://)",
     };
-    (
-        FaultKind::NotApplied,
-        format!("no greeting: {}{hint}", describe_io(&error)),
-    )
+    (FaultKind::NotApplied, format!("no greeting: {}{hint}", describe_io(&error)))
 }

@@ -27,10 +27,7 @@ pub(crate) enum FaultKind {
 
 impl Fault {
     pub(super) fn new(kind: FaultKind, server: &Server, cause: impl fmt::Display) -> Self {
-        Self {
-            kind,
-            message: format!("Redis at {server}: {cause}"),
-        }
+        Self { kind, message: format!("Redis at {server}: {cause}") }
     }
 
     pub(super) fn closed() -> Self {
@@ -67,10 +64,7 @@ pub(super) enum Remedy {
 
 impl Failure {
     pub fn relocate(fault: Fault) -> Self {
-        Self {
-            fault,
-            remedy: Remedy::Relocate,
-        }
+        Self { fault, remedy: Remedy::Relocate }
     }
 
     pub fn from_reply(server: &Server, error: &ServerError, is_script: bool) -> Self {
@@ -92,10 +86,7 @@ impl Failure {
             _ if is_script => (MaybeApplied, Remedy::None),
             _ => (NotApplied, Remedy::None),
         };
-        Self {
-            fault: Fault::new(kind, server, describe(error)),
-            remedy,
-        }
+        Self { fault: Fault::new(kind, server, describe(error)), remedy }
     }
 }
 
@@ -106,11 +97,7 @@ impl From<Failure> for Fault {
 }
 
 pub(super) fn describe(error: &ServerError) -> String {
-    format!(
-        "{} {}",
-        error.code(),
-        error.details().unwrap_or_default().trim_end()
-    )
+    format!("{} {}", error.code(), error.details().unwrap_or_default().trim_end())
 }
 
 /// Redis wraps some refusals inside a script in a generic error, and 6.2 wraps them all.
@@ -123,8 +110,6 @@ fn effective_code<'a>(code: &'a str, detail: &str) -> &'a str {
         ("The user executing the script", "NOPERM"),
         ("ACL failure in script", "NOPERM"),
     ];
-    let wrapped = WRAPPED
-        .iter()
-        .find(|(text, _)| code == "ERR" && detail.contains(text));
+    let wrapped = WRAPPED.iter().find(|(text, _)| code == "ERR" && detail.contains(text));
     wrapped.map_or(code, |(_, code)| code)
 }

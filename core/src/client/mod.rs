@@ -20,10 +20,12 @@ mod tests;
 mod tls;
 mod topology;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use redis::Value;
+
+use crate::process::{lock, spawn};
 
 pub(crate) use address::Address;
 use address::Layout;
@@ -61,9 +63,9 @@ impl Client {
                 let dialer = Arc::new(Dialer::new(&address, Role::Standalone));
                 Route::Fixed(Pool::new(server.clone(), dialer))
             }
-            Layout::Sentinel {
-                sentinels, service, ..
-            } => Route::Discovered(Topology::sentinel(&address, sentinels, service)),
+            Layout::Sentinel { sentinels, service, .. } => {
+                Route::Discovered(Topology::sentinel(&address, sentinels, service))
+            }
             Layout::Cluster(seeds) => Route::Discovered(Topology::cluster(&address, seeds)),
         };
         Self { route }
@@ -170,24 +172,11 @@ fn call_owner(
     }
 }
 
-/// The state behind these locks stays usable if a holder panics.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn wait<'a, T>(
     signal: &std::sync::Condvar,
     guard: MutexGuard<'a, T>,
     until: Instant,
 ) -> MutexGuard<'a, T> {
     let timeout = until.saturating_duration_since(Instant::now());
-    signal
-        .wait_timeout(guard, timeout)
-        .unwrap_or_else(PoisonError::into_inner)
-        .0
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<std::thread::Thread> {
-    let handle = std::thread::Builder::new().name(name.into()).spawn(work)?;
-    Ok(handle.thread().clone())
+    signal.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
 }

@@ -53,12 +53,7 @@ struct State {
 
 impl Pool {
     pub fn new(server: Server, dialer: Arc<Dialer>) -> Arc<Self> {
-        Arc::new(Self {
-            server,
-            dialer,
-            state: Mutex::default(),
-            changed: Condvar::new(),
-        })
+        Arc::new(Self { server, dialer, state: Mutex::default(), changed: Condvar::new() })
     }
 
     pub fn call(
@@ -85,11 +80,7 @@ impl Pool {
             }
             Err((kind, error)) => {
                 self.drop_idle();
-                let step = if kind == FaultKind::NotApplied {
-                    "cannot send"
-                } else {
-                    "no reply"
-                };
+                let step = if kind == FaultKind::NotApplied { "cannot send" } else { "no reply" };
                 let cause = format!("{step}: {}", describe_io(&error));
                 Err(Failure::relocate(Fault::new(kind, &self.server, cause)))
             }
@@ -165,18 +156,10 @@ impl Pool {
     #[cold]
     fn start_dial(self: &Arc<Self>, state: &mut State, now: Instant) -> Result<(), Fault> {
         let pool = Arc::clone(self);
-        let pause = if state.failure().is_some() {
-            REDIAL_PAUSE
-        } else {
-            Duration::ZERO
-        };
+        let pause = if state.failure().is_some() { REDIAL_PAUSE } else { Duration::ZERO };
         super::spawn("tidegate-dial", move || {
             std::thread::sleep(pause);
-            pool.finish_dial(
-                now,
-                pool.dialer
-                    .dial(&pool.server, Instant::now() + DIAL_TIMEOUT),
-            );
+            pool.finish_dial(now, pool.dialer.dial(&pool.server, Instant::now() + DIAL_TIMEOUT));
         })
         .map_err(|error| {
             Fault::new(
@@ -203,11 +186,7 @@ impl Pool {
                 }
             }
             // Later news overrides this failure.
-            Err(_)
-                if state
-                    .outcome
-                    .as_ref()
-                    .is_some_and(|(latest, _)| *latest > began) => {}
+            Err(_) if state.outcome.as_ref().is_some_and(|(latest, _)| *latest > began) => {}
             Err(fault) => {
                 state.outcome = Some((began, Some(fault)));
                 // A dial that hung says nothing about the younger ones that callers wait for.
@@ -224,11 +203,7 @@ impl State {
     }
 
     fn may_dial(&self, now: Instant, has_dialed: bool) -> bool {
-        let prompt_dials = if self.failure().is_some() {
-            1
-        } else {
-            PROMPT_DIALS
-        };
+        let prompt_dials = if self.failure().is_some() { 1 } else { PROMPT_DIALS };
         let is_wanted = !has_dialed || self.dialing <= self.waiting;
         let is_overdue = self.last_dial.is_none_or(|last| now - last >= DIAL_STAGGER);
         (is_wanted && self.dialing < prompt_dials) || (is_overdue && self.dialing < MAX_DIALS)

@@ -8,10 +8,8 @@ const HIDDEN: &str = "***";
 /// Whatever cannot be told apart from a password is hidden.
 pub(crate) fn redact(url: &str) -> String {
     let url = url.trim();
-    let is_scheme = |text: &str| {
-        text.bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'+')
-    };
+    let is_scheme =
+        |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'+');
     let (scheme, rest) = match url.split_once("://") {
         Some((scheme, _)) if is_scheme(scheme) => url.split_at(scheme.len() + "://".len()),
         _ => ("", url),
@@ -32,7 +30,5 @@ pub(crate) fn redact(url: &str) -> String {
 fn is_place(place: &str) -> bool {
     let (hosts, path) = place.split_once('/').unwrap_or((place, ""));
     (hosts.is_empty() || hosts.split(',').all(|host| parse_host(host, 1).is_ok()))
-        && path
-            .chars()
-            .all(|letter| letter.is_alphanumeric() || "/.-_".contains(letter))
+        && path.chars().all(|letter| letter.is_alphanumeric() || "/.-_".contains(letter))
 }

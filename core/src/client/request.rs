@@ -44,11 +44,7 @@ impl Args {
 #[derive(Clone, Copy)]
 pub(super) enum Request<'a> {
     Command(&'a redis::Cmd),
-    Script {
-        script: &'a Script,
-        keys: &'a Args,
-        args: &'a Args,
-    },
+    Script { script: &'a Script, keys: &'a Args, args: &'a Args },
 }
 
 impl Request<'_> {

@@ -34,14 +34,8 @@ pub(super) fn ask(sentinel: &Arc<Pool>, service: &str, deadline: Instant) -> Res
         state => state?,
     };
     let state: HashMap<String, String> = redis::from_redis_value(state).unwrap_or_default();
-    let epoch = state
-        .get("config-epoch")
-        .and_then(|epoch| epoch.parse().ok())
-        .unwrap_or(0);
+    let epoch = state.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0);
     let (host, port) =
         redis::from_redis_value(query("GET-MASTER-ADDR-BY-NAME")?).map_err(|_| unknown())?;
-    Ok(Claim {
-        primary: Server::Tcp { host, port },
-        epoch,
-    })
+    Ok(Claim { primary: Server::Tcp { host, port }, epoch })
 }

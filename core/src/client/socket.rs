@@ -32,10 +32,7 @@ impl Socket {
             Server::Unix(path) => connect(&SockAddr::unix(path)?, time_left(deadline)?)?,
         };
         inner.set_read_timeout(Some(QUICK_WAIT))?;
-        Ok(Self {
-            inner: Arc::new(inner),
-            deadline,
-        })
+        Ok(Self { inner: Arc::new(inner), deadline })
     }
 
     pub fn breaker(&self) -> Breaker {
@@ -48,16 +45,9 @@ impl Socket {
     }
 
     fn poll(&self, events: libc::c_short, timeout: Duration) -> io::Result<bool> {
-        let mut watched = libc::pollfd {
-            fd: self.inner.as_raw_fd(),
-            events,
-            revents: 0,
-        };
-        let milliseconds = timeout
-            .as_micros()
-            .div_ceil(1000)
-            .try_into()
-            .unwrap_or(libc::c_int::MAX);
+        let mut watched = libc::pollfd { fd: self.inner.as_raw_fd(), events, revents: 0 };
+        let milliseconds =
+            timeout.as_micros().div_ceil(1000).try_into().unwrap_or(libc::c_int::MAX);
         // SAFETY: the pointer is to exactly one `pollfd`, which outlives the call.
         match unsafe { libc::poll(&mut watched, 1, milliseconds) } {
             -1 => Err(io::Error::last_os_error()),
@@ -94,10 +84,7 @@ impl Write for Socket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         loop {
             // A C host does not ignore SIGPIPE.
-            match self
-                .inner
-                .send_with_flags(bytes, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
-            {
+            match self.inner.send_with_flags(bytes, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) {
                 Err(error) if is_transient(&error) => self.wait_for(libc::POLLOUT)?,
                 result => return result,
             }
@@ -145,9 +132,7 @@ fn connect(address: &SockAddr, timeout: Duration) -> io::Result<socket2::Socket>
 }
 
 fn time_left(deadline: Instant) -> io::Result<Duration> {
-    deadline
-        .checked_duration_since(Instant::now())
-        .ok_or_else(|| ErrorKind::TimedOut.into())
+    deadline.checked_duration_since(Instant::now()).ok_or_else(|| ErrorKind::TimedOut.into())
 }
 
 fn is_transient(error: &io::Error) -> bool {

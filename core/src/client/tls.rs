@@ -18,10 +18,7 @@ pub(super) struct Connector {
 
 impl Connector {
     pub fn new(files: TlsFiles) -> Self {
-        Self {
-            files,
-            system_roots: OnceLock::new(),
-        }
+        Self { files, system_roots: OnceLock::new() }
     }
 
     /// Reads the files each time, so that renewed certificates need no restart.
@@ -76,10 +73,7 @@ impl Session {
         if self.0.read_tls(socket)? == 0 {
             return Err(ErrorKind::UnexpectedEof.into());
         }
-        self.0
-            .process_new_packets()
-            .map(drop)
-            .map_err(io::Error::other)
+        self.0.process_new_packets().map(drop).map_err(io::Error::other)
     }
 }
 
@@ -137,10 +131,7 @@ fn read_roots(file: &Path) -> Result<RootCertStore, String> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(read_certificates("ca_file", file)?);
     if roots.is_empty() {
-        return Err(format!(
-            "`ca_file` {} holds no valid certificate",
-            file.display()
-        ));
+        return Err(format!("`ca_file` {} holds no valid certificate", file.display()));
     }
     Ok(roots)
 }
@@ -148,22 +139,17 @@ fn read_roots(file: &Path) -> Result<RootCertStore, String> {
 fn read_certificates(option: &str, file: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     CertificateDer::pem_file_iter(file)
         .and_then(Iterator::collect)
-        .and_then(|chain: Vec<_>| {
-            if chain.is_empty() {
-                Err(pem::Error::NoItemsFound)
-            } else {
-                Ok(chain)
-            }
-        })
+        .and_then(
+            |chain: Vec<_>| {
+                if chain.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(chain) }
+            },
+        )
         .map_err(|error| unreadable(option, file, "certificate", error))
 }
 
 fn unreadable(option: &str, file: &Path, expected: &str, error: pem::Error) -> String {
     match error {
         pem::Error::Io(error) => format!("cannot read `{option}` {}: {error}", file.display()),
-        _ => format!(
-            "`{option}` {} holds no {expected} in PEM form",
-            file.display()
-        ),
+        _ => format!("`{option}` {} holds no {expected} in PEM form", file.display()),
     }
 }

@@ -111,12 +111,7 @@ impl Topology {
                 return Ok(Arc::clone(owner));
             }
             let now = Instant::now();
-            if now >= deadline
-                || state
-                    .sources
-                    .values()
-                    .all(|source| source.ended > Some(began))
-            {
+            if now >= deadline || state.sources.values().all(|source| source.ended > Some(began)) {
                 return Err(self.explain_no_owner(&state, slot));
             }
             self.start_round(&mut state, now, ROUND_SPACING);
@@ -134,16 +129,11 @@ impl Topology {
             if now >= deadline || state.closed {
                 return None;
             }
-            if let Some(owner) = state
-                .owner(slot)
-                .filter(|owner| !Arc::ptr_eq(owner, failed))
-            {
+            if let Some(owner) = state.owner(slot).filter(|owner| !Arc::ptr_eq(owner, failed)) {
                 return Some(Arc::clone(owner));
             }
-            let is_open = state
-                .sources
-                .values()
-                .any(|source| source.is_busy && source.asked == Some(round));
+            let is_open =
+                state.sources.values().any(|source| source.is_busy && source.asked == Some(round));
             if now >= until || !is_open {
                 return None;
             }
@@ -184,10 +174,7 @@ impl Topology {
     pub fn close(&self) {
         let mut state = lock(&self.state);
         state.closed = true;
-        state
-            .sources
-            .values()
-            .for_each(|source| source.pool.close());
+        state.sources.values().for_each(|source| source.pool.close());
         if self.service.is_some()
             && let Some(primary) = state.owner(0)
         {
@@ -201,11 +188,8 @@ impl Topology {
             return;
         }
         state.last_round = Some(now);
-        let mut free: Vec<_> = state
-            .sources
-            .values_mut()
-            .filter(|source| !source.is_busy)
-            .collect();
+        let mut free: Vec<_> =
+            state.sources.values_mut().filter(|source| !source.is_busy).collect();
         if self.service.is_none() {
             free.sort_by_key(|source| source.asked);
             free.truncate(CLUSTER_NODES_PER_ROUND);
@@ -217,11 +201,8 @@ impl Topology {
                 Ok(_) => source.is_busy = true,
                 Err(error) => {
                     let cause = format!("cannot start a thread: {error}");
-                    source.fault = Some(Fault::new(
-                        FaultKind::NotApplied,
-                        &source.pool.server,
-                        cause,
-                    ));
+                    source.fault =
+                        Some(Fault::new(FaultKind::NotApplied, &source.pool.server, cause));
                 }
             }
         }
@@ -257,15 +238,9 @@ impl Topology {
 
     /// Believes the sentinel with the highest epoch, and keeps the present primary on a tie.
     fn elect_primary(&self, state: &mut State) {
-        let is_present = |claim: &Claim| {
-            state
-                .owner(0)
-                .is_some_and(|owner| owner.server == claim.primary)
-        };
-        let claims = state
-            .sources
-            .values()
-            .filter_map(|source| source.claim.as_ref());
+        let is_present =
+            |claim: &Claim| state.owner(0).is_some_and(|owner| owner.server == claim.primary);
+        let claims = state.sources.values().filter_map(|source| source.claim.as_ref());
         let best = claims.max_by_key(|claim| (claim.epoch, is_present(claim)));
         if let Some(claim) = best.filter(|claim| !is_present(claim)) {
             let primary = Pool::new(claim.primary.clone(), Arc::clone(&self.dialer));
@@ -283,12 +258,7 @@ impl Topology {
         state.map_round = Some(round);
         state.owners.fill(None);
         let mut members: HashSet<_> = self.seeds.iter().cloned().collect();
-        for Shard {
-            slots,
-            primary,
-            replicas,
-        } in shards
-        {
+        for Shard { slots, primary, replicas } in shards {
             let pool = state.pool(primary.clone(), &self.dialer);
             if let Some(owners) = state.owners.get_mut(slots) {
                 owners.fill(Some(pool));
@@ -306,17 +276,9 @@ impl Topology {
     }
 
     fn explain_no_owner(&self, state: &State, slot: u16) -> Fault {
-        let faults = state
-            .sources
-            .values()
-            .filter_map(|source| source.fault.as_ref());
+        let faults = state.sources.values().filter_map(|source| source.fault.as_ref());
         let telling = faults.max_by_key(|fault| fault.kind == FaultKind::Credentials);
-        let seeds = self
-            .seeds
-            .iter()
-            .map(Server::to_string)
-            .collect::<Vec<_>>()
-            .join(", ");
+        let seeds = self.seeds.iter().map(Server::to_string).collect::<Vec<_>>().join(", ");
         let message = match telling {
             _ if state.map_round.is_some() => {
                 format!("Redis Cluster at {seeds}: no node serves slot {slot}")
@@ -325,10 +287,7 @@ impl Topology {
             Some(fault) => format!("cannot find the primary: {fault}"),
             None => format!("cannot find the primary: timed out asking {seeds}"),
         };
-        Fault {
-            kind: FaultKind::NotApplied,
-            message,
-        }
+        Fault { kind: FaultKind::NotApplied, message }
     }
 }
 
@@ -338,17 +297,14 @@ impl State {
     }
 
     fn pool(&mut self, server: Server, dialer: &Arc<Dialer>) -> Arc<Pool> {
-        let source = self
-            .sources
-            .entry(server)
-            .or_insert_with_key(|server| Source {
-                pool: Pool::new(server.clone(), Arc::clone(dialer)),
-                asked: None,
-                is_busy: false,
-                ended: None,
-                fault: None,
-                claim: None,
-            });
+        let source = self.sources.entry(server).or_insert_with_key(|server| Source {
+            pool: Pool::new(server.clone(), Arc::clone(dialer)),
+            asked: None,
+            is_busy: false,
+            ended: None,
+            fault: None,
+            claim: None,
+        });
         if self.closed {
             source.pool.close();
         }

@@ -15,10 +15,7 @@ impl Certificates {
         let certificates = Self { directory };
         certificates.issue("ca", "");
         let leaf = "-CA ca.crt -CAkey ca.key -addext basicConstraints=critical,CA:FALSE";
-        certificates.issue(
-            "server",
-            &format!("{leaf} -addext subjectAltName=IP:127.0.0.1"),
-        );
+        certificates.issue("server", &format!("{leaf} -addext subjectAltName=IP:127.0.0.1"));
         certificates.issue("client", leaf);
         certificates
     }
@@ -44,10 +41,6 @@ impl Certificates {
             .current_dir(&self.directory)
             .output()
             .expect("cannot run openssl; install it with `sudo apt-get install openssl`");
-        assert!(
-            output.status.success(),
-            "openssl: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
+        assert!(output.status.success(), "openssl: {}", String::from_utf8_lossy(&output.stderr));
     }
 }

@@ -54,18 +54,14 @@ impl Cluster {
         let replica = self.node(self.partner(primary));
         replica.query::<()>(&["CLUSTER", "FAILOVER"]);
         let successor = self.wait_for_successor(primary);
-        wait_until("the old primary is demoted", || {
-            self.node(primary).info("role") == "slave"
-        });
+        wait_until("the old primary is demoted", || self.node(primary).info("role") == "slave");
         successor
     }
 
     /// Waits until the replica of `primary` has taken over, and returns its index.
     pub fn wait_for_successor(&self, primary: usize) -> usize {
         let successor = self.partner(primary);
-        wait_until("the replica is promoted", || {
-            self.node(successor).info("role") == "master"
-        });
+        wait_until("the replica is promoted", || self.node(successor).info("role") == "master");
         let mut owners = self.owners.lock().unwrap();
         for owner in owners.iter_mut().filter(|owner| **owner == primary) {
             *owner = successor;
@@ -78,12 +74,7 @@ impl Cluster {
         let source = self.owner(slot);
         self.set_slot(target, slot, "IMPORTING", source);
         self.set_slot(source, slot, "MIGRATING", target);
-        Migration {
-            cluster: self,
-            slot,
-            source,
-            target,
-        }
+        Migration { cluster: self, slot, source, target }
     }
 
     fn start_nodes(count: usize, node_timeout: &str) -> Self {
@@ -94,10 +85,7 @@ impl Cluster {
         );
         let arguments: Vec<_> = arguments.split_whitespace().collect();
         let nodes: Vec<_> = (0..count).map(|_| Redis::start_with(&arguments)).collect();
-        let ids = nodes
-            .iter()
-            .map(|node| node.query(&["CLUSTER", "MYID"]))
-            .collect();
+        let ids = nodes.iter().map(|node| node.query(&["CLUSTER", "MYID"])).collect();
         let owners = Mutex::new((0..SLOTS).map(|slot| slot * PRIMARIES / SLOTS).collect());
         let cluster = Self { nodes, ids, owners };
         cluster.assign_slots();
@@ -115,14 +103,11 @@ impl Cluster {
     fn assign_slots(&self) {
         for (index, node) in self.nodes.iter().enumerate() {
             node.query::<()>(&["CLUSTER", "SET-CONFIG-EPOCH", &(index + 1).to_string()]);
-            let slots: Vec<_> = (0..SLOTS as u16)
-                .filter(|&slot| self.owner(slot) == index)
-                .collect();
+            let slots: Vec<_> =
+                (0..SLOTS as u16).filter(|&slot| self.owner(slot) == index).collect();
             if !slots.is_empty() {
-                let added = redis::cmd("CLUSTER")
-                    .arg("ADDSLOTS")
-                    .arg(slots)
-                    .exec(&mut node.connection());
+                let added =
+                    redis::cmd("CLUSTER").arg("ADDSLOTS").arg(slots).exec(&mut node.connection());
                 added.expect("the slots are free");
             }
         }
@@ -148,9 +133,7 @@ impl Cluster {
             replica.query::<()>(&["CLUSTER", "REPLICATE", primary]);
         }
         for replica in replicas {
-            wait_until("the replica is in sync", || {
-                replica.info("master_link_status") == "up"
-            });
+            wait_until("the replica is in sync", || replica.info("master_link_status") == "up");
         }
         // A node votes only for a replica that it knows as one.
         for node in &self.nodes {
@@ -168,8 +151,7 @@ impl Cluster {
 
     fn set_slot(&self, node: usize, slot: u16, state: &str, other: usize) {
         let slot = slot.to_string();
-        self.node(node)
-            .query::<()>(&["CLUSTER", "SETSLOT", &slot, state, &self.ids[other]]);
+        self.node(node).query::<()>(&["CLUSTER", "SETSLOT", &slot, state, &self.ids[other]]);
     }
 }
 

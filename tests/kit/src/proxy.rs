@@ -85,11 +85,7 @@ impl Proxy {
 
     /// Applies `fault` once, to the next request that contains `bytes`.
     pub fn arm(&self, fault: Fault, bytes: impl AsRef<[u8]>) {
-        self.state
-            .lock()
-            .unwrap()
-            .armed
-            .push((fault, bytes.as_ref().to_vec()));
+        self.state.lock().unwrap().armed.push((fault, bytes.as_ref().to_vec()));
     }
 
     pub fn black_hole(&self) {
@@ -99,10 +95,7 @@ impl Proxy {
     /// Cuts every open connection. New ones work.
     pub fn cut_all(&self) {
         let links = std::mem::take(&mut self.state.lock().unwrap().links);
-        links
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|link| link.cut());
+        links.iter().filter_map(Weak::upgrade).for_each(|link| link.cut());
     }
 
     /// Clears the standing fault and the armed ones.
@@ -139,9 +132,7 @@ impl State {
             let recent = &seen[(fresh + 1).saturating_sub(bytes.len())..];
             bytes.is_empty() || recent.windows(bytes.len()).any(|window| window == bytes)
         });
-        let fault = armed
-            .map(|index| self.armed.remove(index).0)
-            .or(self.standing);
+        let fault = armed.map(|index| self.armed.remove(index).0).or(self.standing);
         self.fired += usize::from(fault.is_some());
         fault
     }

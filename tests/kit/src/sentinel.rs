@@ -19,9 +19,7 @@ impl Sentinel {
         let port = primary.port().to_string();
         let replica = Redis::start_with(&["--replicaof", "127.0.0.1", &port]);
         // Otherwise the sentinels would find the replica only at their next INFO, in ten seconds.
-        wait_until("the replica is in sync", || {
-            replica.info("master_link_status") == "up"
-        });
+        wait_until("the replica is in sync", || replica.info("master_link_status") == "up");
         let service = Self::SERVICE;
         let config = format!(
             "sentinel monitor {service} 127.0.0.1 {port} 2\n\
@@ -36,18 +34,11 @@ impl Sentinel {
                 state["num-other-sentinels"] == "2" && state["num-slaves"] == "1"
             });
         }
-        Self {
-            sentinels,
-            servers: [primary, replica],
-        }
+        Self { sentinels, servers: [primary, replica] }
     }
 
     pub fn url(&self) -> String {
-        format!(
-            "redis+sentinel://{}/{}",
-            host_list(&self.sentinels),
-            Self::SERVICE
-        )
+        format!("redis+sentinel://{}/{}", host_list(&self.sentinels), Self::SERVICE)
     }
 
     /// The sentinels. The helpers here ask the last one, so leave that one running.
@@ -73,9 +64,7 @@ impl Sentinel {
                 return true;
             }
             // Refused while a failover is under way or the replica is not yet known to be fit.
-            let _ = self
-                .witness()
-                .try_query::<()>(&["SENTINEL", "FAILOVER", Self::SERVICE]);
+            let _ = self.witness().try_query::<()>(&["SENTINEL", "FAILOVER", Self::SERVICE]);
             false
         });
         self.primary()
@@ -83,9 +72,7 @@ impl Sentinel {
 
     /// Waits until a server other than `old` is primary, and returns it.
     pub fn wait_for_successor(&self, old: &Redis) -> &Redis {
-        wait_until("the replica is promoted", || {
-            self.primary().port() != old.port()
-        });
+        wait_until("the replica is promoted", || self.primary().port() != old.port());
         self.primary()
     }
 

@@ -60,11 +60,7 @@ impl Redis {
             certificates.path("server.crt"),
             certificates.path("server.key"),
         );
-        redis.url = format!(
-            "rediss://127.0.0.1:{}?{}",
-            port.number(),
-            certificates.url_options()
-        );
+        redis.url = format!("rediss://127.0.0.1:{}?{}", port.number(), certificates.url_options());
         redis.tls = Some((port, certificates));
         redis.launched()
     }
@@ -119,9 +115,7 @@ impl Redis {
     #[track_caller]
     pub fn info(&self, field: &str) -> String {
         let info: String = self.query(&["INFO", "everything"]);
-        let value = info
-            .lines()
-            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        let value = info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
         value.unwrap_or_default().to_owned()
     }
 
@@ -176,10 +170,7 @@ impl Redis {
                 exited || log.contains("Ready to accept connections") || log.contains("+monitor")
             });
             // Another thread's child holds copies of our probing sockets until it execs.
-            assert!(
-                !exited || log.contains("already in use"),
-                "the server did not start:\n{log}"
-            );
+            assert!(!exited || log.contains("already in use"), "the server did not start:\n{log}");
             *self.process() = (!exited).then_some(process);
             !exited
         });
@@ -209,10 +200,8 @@ impl Redis {
         let client = redis::Client::open(("127.0.0.1", self.port()))?;
         let mut connection = client.get_connection_with_timeout(PATIENCE)?;
         connection.set_read_timeout(Some(PATIENCE))?;
-        if let Some([_, password]) = self
-            .arguments
-            .windows(2)
-            .find(|pair| pair[0] == "--requirepass")
+        if let Some([_, password]) =
+            self.arguments.windows(2).find(|pair| pair[0] == "--requirepass")
         {
             redis::cmd("AUTH").arg(password).exec(&mut connection)?;
         }
@@ -226,9 +215,7 @@ impl Redis {
 
 /// The servers as a URL lists them: `127.0.0.1:1,127.0.0.1:2`.
 pub(crate) fn host_list(servers: &[Redis]) -> String {
-    let hosts: Vec<_> = servers
-        .iter()
-        .map(|server| format!("127.0.0.1:{}", server.port()))
-        .collect();
+    let hosts: Vec<_> =
+        servers.iter().map(|server| format!("127.0.0.1:{}", server.port())).collect();
     hosts.join(",")
 }

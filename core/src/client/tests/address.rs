@@ -8,22 +8,13 @@ fn every_form_is_read() {
         ("redis://app:s3cret@[::1]:7000/3", "redis://[::1]:7000/3"),
         ("redis://:s3cret@host?db=2", "redis://host:6379/2"),
         ("redis://:@host", "redis://host:6379"),
-        (
-            "redis+unix:///run/redis@1/a%20b.sock?db=1",
-            "redis+unix:///run/redis@1/a b.sock?db=1",
-        ),
-        (
-            "redis+unix://app:s3cret@/run/redis.sock",
-            "redis+unix:///run/redis.sock",
-        ),
+        ("redis+unix:///run/redis@1/a%20b.sock?db=1", "redis+unix:///run/redis@1/a b.sock?db=1"),
+        ("redis+unix://app:s3cret@/run/redis.sock", "redis+unix:///run/redis.sock"),
         (
             "redis+sentinel://:s3cret@a, b:1/main/4?sentinel_password=s3cret",
             "redis+sentinel://a:26379,b:1/main/4",
         ),
-        (
-            "redis+cluster://a,[::1]:7001/0",
-            "redis+cluster://a:6379,[::1]:7001",
-        ),
+        ("redis+cluster://a,[::1]:7001/0", "redis+cluster://a:6379,[::1]:7001"),
         #[cfg(feature = "tls")]
         ("rediss+cluster://a", "rediss+cluster://a:6379"),
     ] {
@@ -64,39 +55,22 @@ fn errors_name_the_cause_and_no_password() {
         ("redis://host/1?db=2", "twice"),
         ("redis://host?password=s3cret", "unknown option `password`"),
         ("redis://host?ca_file=ca.crt", "needs TLS"),
-        (
-            "redis://host?sentinel_password=s3cret",
-            "needs redis+sentinel",
-        ),
+        ("redis://host?sentinel_password=s3cret", "needs redis+sentinel"),
         ("redis+unix://redis.sock", "absolute"),
         ("redis+cluster://host/1", "only database 0"),
         ("redis+sentinel://host", "service name"),
-        (
-            "redis+sentinel://host:1/main?sentinel_password=a@s3cret",
-            "%40",
-        ),
-        (
-            "redis+sentinel://host/main?sentinel_password=a&s3cret=b",
-            "%26",
-        ),
-        (
-            "redis+sentinel://host/main?sentinel_password=a&s3cret",
-            "%26",
-        ),
+        ("redis+sentinel://host:1/main?sentinel_password=a@s3cret", "%40"),
+        ("redis+sentinel://host/main?sentinel_password=a&s3cret=b", "%26"),
+        ("redis+sentinel://host/main?sentinel_password=a&s3cret", "%26"),
     ] {
         let error = Address::parse(url).unwrap_err().to_string();
-        assert!(
-            error.contains(cause) && !error.contains("s3cret"),
-            "{url}: {error}"
-        );
+        assert!(error.contains(cause) && !error.contains("s3cret"), "{url}: {error}");
     }
 }
 
 #[test]
 fn no_punctuation_in_a_password_exposes_it() {
-    let marks = [
-        "", "/", "#", "@", "?", ":", "&", "=", ",", "%", "[", " ", "://", "é",
-    ];
+    let marks = ["", "/", "#", "@", "?", ":", "&", "=", ",", "%", "[", " ", "://", "é"];
     let templates = [
         "redis://app:{}@host/0",
         "redis://:{}@host:port",
@@ -106,9 +80,8 @@ fn no_punctuation_in_a_password_exposes_it() {
         "redis+sentinel://a:1/main?sentinel_password={}",
         "gossip://a:1?secret={}",
     ];
-    for (template, first, second) in templates
-        .iter()
-        .flat_map(|t| marks.iter().flat_map(move |a| marks.map(|b| (t, a, b))))
+    for (template, first, second) in
+        templates.iter().flat_map(|t| marks.iter().flat_map(move |a| marks.map(|b| (t, a, b))))
     {
         let url = template.replace("{}", &format!("s3cret{first}s3cret{second}s3cret"));
         let shown = format!("{:?} {}", Address::parse(&url), redact(&url));
@@ -119,10 +92,7 @@ fn no_punctuation_in_a_password_exposes_it() {
 #[test]
 fn redaction_keeps_what_is_safe() {
     for (url, shown) in [
-        (
-            "redis://app:s3cret@host:6379/1?db=1",
-            "redis://***@host:6379/1",
-        ),
+        ("redis://app:s3cret@host:6379/1?db=1", "redis://***@host:6379/1"),
         ("redis://app:s3cret", "redis://***"),
         ("shm:///dev/shm/limits", "shm:///dev/shm/limits"),
         ("memory://", "memory://"),

@@ -23,16 +23,10 @@ fn calls_go_straight_to_the_owner_and_past_frozen_nodes() {
         assert_eq!(add(&routed, key).unwrap(), 1);
         assert_eq!(node.info("errorstat_MOVED"), "");
     }
-    let endpoints: HashSet<_> = keys
-        .iter()
-        .map(|key| routed.endpoint(hash_slot(key.as_bytes())))
-        .collect();
+    let endpoints: HashSet<_> =
+        keys.iter().map(|key| routed.endpoint(hash_slot(key.as_bytes()))).collect();
     assert!(endpoints.len() == 3 && !endpoints.contains(&0));
-    assert_fault(
-        add(&client(&cluster.node(0).url()), "k"),
-        Credentials,
-        "use redis+cluster://",
-    );
+    assert_fault(add(&client(&cluster.node(0).url()), "k"), Credentials, "use redis+cluster://");
 
     cluster.node(0).freeze();
     cluster.node(1).freeze();
@@ -59,11 +53,7 @@ fn a_migrating_slot_loses_and_doubles_nothing() {
     migration.move_keys(1);
     // The target has never seen the script, so this takes ASKING twice.
     assert_eq!(add_both().unwrap(), 3);
-    assert_fault(
-        add_within(&client, slot, &["{t}a", "{t}new"], PATIENCE),
-        NotApplied,
-        "TRYAGAIN",
-    );
+    assert_fault(add_within(&client, slot, &["{t}a", "{t}new"], PATIENCE), NotApplied, "TRYAGAIN");
     assert_eq!(client.endpoint(slot), before);
 
     migration.finish();
@@ -77,10 +67,7 @@ fn a_migrating_slot_loses_and_doubles_nothing() {
 #[test]
 fn failovers_are_followed_after_the_only_seed_has_died() {
     let cluster = Cluster::start_with_replicas();
-    let client = client(&format!(
-        "redis+cluster://127.0.0.1:{}",
-        cluster.node(0).port()
-    ));
+    let client = client(&format!("redis+cluster://127.0.0.1:{}", cluster.node(0).port()));
     let keys = [0, 1].map(|node| key_on(&cluster, node));
     assert_eq!(add(&client, &keys[1]).unwrap(), 1);
     cluster.failover(1);
@@ -89,8 +76,6 @@ fn failovers_are_followed_after_the_only_seed_has_died() {
     cluster.node(0).kill();
     assert_eq!(add(&client, &keys[1]).unwrap(), 3);
     cluster.wait_for_successor(0);
-    wait_until("the dead primary's slots are served", || {
-        add(&client, &keys[0]).is_ok()
-    });
+    wait_until("the dead primary's slots are served", || add(&client, &keys[0]).is_ok());
     assert_eq!(add(&client, &keys[0]).unwrap(), 2);
 }

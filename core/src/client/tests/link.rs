@@ -20,19 +20,11 @@ fn a_request_in_doubt_is_never_sent_again() {
     ] {
         let before = add(&client, "k").unwrap();
         proxy.arm(fault, "EVALSHA");
-        assert_fault(
-            add_within(&client, 0, &["k"], Duration::from_secs(1)),
-            MaybeApplied,
-            cause,
-        );
+        assert_fault(add_within(&client, 0, &["k"], Duration::from_secs(1)), MaybeApplied, cause);
         wait_until("the request has landed", || {
             redis.query::<i64>(&["GET", "k"]) == before + applied
         });
-        assert_eq!(
-            add(&client, "k").unwrap(),
-            before + applied + 1,
-            "{fault:?}"
-        );
+        assert_eq!(add(&client, "k").unwrap(), before + applied + 1, "{fault:?}");
     }
     assert_eq!(proxy.fired(), 5);
 }
@@ -59,11 +51,7 @@ fn a_call_past_its_deadline_sends_nothing() {
     let redis = Redis::start();
     let client = client(&redis.url());
     add(&client, "k").unwrap();
-    assert_fault(
-        add_within(&client, 0, &["k"], Duration::ZERO),
-        NotApplied,
-        "timed out",
-    );
+    assert_fault(add_within(&client, 0, &["k"], Duration::ZERO), NotApplied, "timed out");
     assert_eq!(add(&client, "k").unwrap(), 2);
 }
 

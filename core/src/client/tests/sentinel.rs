@@ -5,10 +5,7 @@ use super::*;
 
 /// A sentinel that knows no other, and so never changes its mind.
 fn lone_sentinel(primary: &Redis, extra: &str) -> Redis {
-    Redis::start_sentinel(&format!(
-        "sentinel monitor main 127.0.0.1 {} 2\n{extra}",
-        primary.port()
-    ))
+    Redis::start_sentinel(&format!("sentinel monitor main 127.0.0.1 {} 2\n{extra}", primary.port()))
 }
 
 #[test]
@@ -31,19 +28,15 @@ fn a_frozen_primary_is_left_for_its_successor() {
     add(&client, "k").unwrap();
     old.freeze();
     let new = group.wait_for_successor(old);
-    wait_until("calls succeed again", || {
-        add_briefly(&client, "after").is_ok()
-    });
+    wait_until("calls succeed again", || add_briefly(&client, "after").is_ok());
     assert!(new.query::<bool>(&["EXISTS", "after"]));
 }
 
 #[test]
 fn the_highest_epoch_wins_while_the_old_primary_takes_writes() {
     let (old, new) = (Redis::start(), Redis::start());
-    let (behind, ahead) = (
-        lone_sentinel(&old, ""),
-        lone_sentinel(&new, "sentinel config-epoch main 5\n"),
-    );
+    let (behind, ahead) =
+        (lone_sentinel(&old, ""), lone_sentinel(&new, "sentinel config-epoch main 5\n"));
     new.query::<()>(&["SET", "k", "1000000"]);
     ahead.freeze();
     let client = client(&format!(
@@ -81,32 +74,16 @@ fn mistakes_in_the_url_are_named() {
         Credentials,
         "sentinel_password",
     );
-    let other = at(
-        "redis+sentinel",
-        &sentinel,
-        "other?sentinel_password=s3cret",
-    );
+    let other = at("redis+sentinel", &sentinel, "other?sentinel_password=s3cret");
     assert_fault(add(&other, "k"), Credentials, "no service named `other`");
-    assert_fault(
-        add(&at("redis+sentinel", &primary, "main"), "k"),
-        Credentials,
-        "not a sentinel",
-    );
-    assert_fault(
-        add(&at("redis+cluster", &primary, ""), "k"),
-        Credentials,
-        "not a Cluster node",
-    );
+    assert_fault(add(&at("redis+sentinel", &primary, "main"), "k"), Credentials, "not a sentinel");
+    assert_fault(add(&at("redis+cluster", &primary, ""), "k"), Credentials, "not a Cluster node");
     let direct = client(&format!("redis://:s3cret@127.0.0.1:{}", sentinel.port()));
     assert_fault(add(&direct, "k"), Credentials, "use redis+sentinel://");
 
     let nobody = tidegate_testkit::Port::reserve();
     primary.query::<()>(&["REPLICAOF", "127.0.0.1", &nobody.number().to_string()]);
-    assert_fault(
-        add(&at("redis+sentinel", &sentinel, good), "k"),
-        NotApplied,
-        "replica",
-    );
+    assert_fault(add(&at("redis+sentinel", &sentinel, good), "k"), NotApplied, "replica");
     sentinel.kill();
     assert_fault(
         add(&at("redis+sentinel", &sentinel, good), "k"),

@@ -26,13 +26,7 @@ fn threads_share_the_pool() {
         }
     });
     assert_eq!(redis.query::<i64>(&["GET", "k"]), 1600);
-    assert!(
-        redis
-            .info("total_connections_received")
-            .parse::<u32>()
-            .unwrap()
-            < 100
-    );
+    assert!(redis.info("total_connections_received").parse::<u32>().unwrap() < 100);
 }
 
 #[test]
@@ -42,21 +36,14 @@ fn passwords_users_and_databases() {
         "ACL", "SETUSER", "app", "on", ">s3cret", "~k", "+eval", "+evalsha", "+incrby",
     ]);
     let at = |login: &str, database: u32| {
-        client(&format!(
-            "redis://{login}127.0.0.1:{}/{database}",
-            redis.port()
-        ))
+        client(&format!("redis://{login}127.0.0.1:{}/{database}", redis.port()))
     };
     assert_eq!(add(&at(":s3cret%2F%40@", 0), "k").unwrap(), 1);
     assert_eq!(add(&at(":s3cret/@@", 5), "k").unwrap(), 1);
     assert_eq!(add(&at("app:s3cret@", 0), "k").unwrap(), 2);
     assert_fault(add(&at("app:s3cret@", 0), "other"), Credentials, "NOPERM");
     assert_fault(add(&at("", 0), "k"), Credentials, "no password");
-    assert_fault(
-        add(&at(":s3cret@", 0), "k"),
-        Credentials,
-        "wrong user or password",
-    );
+    assert_fault(add(&at(":s3cret@", 0), "k"), Credentials, "wrong user or password");
     assert_fault(add(&at(":s3cret/@@", 99), "k"), Credentials, "database 99");
     redis.query::<()>(&["ACL", "SETUSER", "app", "-incrby"]);
     assert_fault(add(&at("app:s3cret@", 0), "k"), Credentials, "script");
@@ -74,11 +61,7 @@ fn refusals_say_whether_the_script_ran() {
     let (redis, nobody) = (Redis::start(), tidegate_testkit::Port::reserve());
     let client = client(&redis.url());
     redis.query::<()>(&["LPUSH", "list", "x"]);
-    assert_fault(
-        add_within(&client, 0, &["k", "list"], PATIENCE),
-        MaybeApplied,
-        "WRONGTYPE",
-    );
+    assert_fault(add_within(&client, 0, &["k", "list"], PATIENCE), MaybeApplied, "WRONGTYPE");
     redis.query::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
     assert_fault(add(&client, "k"), NotApplied, "OOM");
     redis.query::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
@@ -105,16 +88,9 @@ fn a_restart_costs_no_call() {
     assert_eq!(add(&client, "k").unwrap(), 1);
     redis.kill();
     wait_until("the port refuses", || {
-        add(&client, "k")
-            .unwrap_err()
-            .message
-            .contains("cannot connect")
+        add(&client, "k").unwrap_err().message.contains("cannot connect")
     });
-    assert_fault(
-        add(&client, "k"),
-        NotApplied,
-        &format!("127.0.0.1:{}", redis.port()),
-    );
+    assert_fault(add(&client, "k"), NotApplied, &format!("127.0.0.1:{}", redis.port()));
     redis.restart_empty();
     assert_eq!(add(&client, "k").unwrap(), 1);
 }

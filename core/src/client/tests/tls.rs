@@ -18,27 +18,11 @@ fn both_sides_check_certificates() {
     );
 
     assert_eq!(add(&client(&redis.url()), "k").unwrap(), 1);
-    assert_fault(
-        add(&at("127.0.0.1", theirs.url_options()), "k"),
-        Credentials,
-        "not trusted",
-    );
-    assert_fault(
-        add(&at("127.0.0.1", String::new()), "k"),
-        Credentials,
-        "not trusted",
-    );
-    assert_fault(
-        add(&at("localhost", ours.url_options()), "k"),
-        Credentials,
-        "not trusted",
-    );
+    assert_fault(add(&at("127.0.0.1", theirs.url_options()), "k"), Credentials, "not trusted");
+    assert_fault(add(&at("127.0.0.1", String::new()), "k"), Credentials, "not trusted");
+    assert_fault(add(&at("localhost", ours.url_options()), "k"), Credentials, "not trusted");
     assert_fault(add(&at("127.0.0.1", trust), "k"), Credentials, "cert_file");
-    assert_fault(
-        add(&at("127.0.0.1", stranger), "k"),
-        Credentials,
-        "cert_file",
-    );
+    assert_fault(add(&at("127.0.0.1", stranger), "k"), Credentials, "cert_file");
     let plain = client(&format!("redis://127.0.0.1:{}", redis.tls_port()));
     assert_fault(add(&plain, "k"), NotApplied, "rediss://");
 }
@@ -63,24 +47,13 @@ fn bad_files_are_named_when_the_url_is_read() {
     let [certificate, key, other_key] =
         ["client.crt", "client.key", "server.key"].map(|file| files.path(file));
     for (options, cause) in [
-        (
-            format!("ca_file={}", files.path("absent.crt")),
-            "absent.crt: No such file",
-        ),
+        (format!("ca_file={}", files.path("absent.crt")), "absent.crt: No such file"),
         (format!("ca_file={key}"), "holds no certificate"),
         (format!("cert_file={certificate}"), "together"),
-        (
-            format!("cert_file={certificate}&key_file={certificate}"),
-            "private key",
-        ),
-        (
-            format!("cert_file={certificate}&key_file={other_key}"),
-            "not a usable pair",
-        ),
+        (format!("cert_file={certificate}&key_file={certificate}"), "private key"),
+        (format!("cert_file={certificate}&key_file={other_key}"), "not a usable pair"),
     ] {
-        let error = Address::parse(&format!("rediss://host?{options}"))
-            .unwrap_err()
-            .to_string();
+        let error = Address::parse(&format!("rediss://host?{options}")).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
 }
@@ -96,10 +69,8 @@ fn sentinel_over_tls() {
         "tls-port {port}\ntls-replication yes\ntls-ca-cert-file {ca}\ntls-cert-file {certificate}\n\
          tls-key-file {key}\nsentinel monitor main 127.0.0.1 {primary_port} 2\n"
     ));
-    let client = client(&format!(
-        "rediss+sentinel://127.0.0.1:{port}/main?{}",
-        files.url_options()
-    ));
+    let client =
+        client(&format!("rediss+sentinel://127.0.0.1:{port}/main?{}", files.url_options()));
     assert_eq!(add(&client, "k").unwrap(), 1);
 }
 
@@ -109,11 +80,7 @@ fn cluster_over_tls() {
     let client = client(&node.url().replace("rediss", "rediss+cluster"));
     assert_fault(add(&client, "k"), NotApplied, "no slots assigned");
     let slots: Vec<u16> = (0..16_384).collect();
-    redis::cmd("CLUSTER")
-        .arg("ADDSLOTS")
-        .arg(slots)
-        .exec(&mut node.connection())
-        .unwrap();
+    redis::cmd("CLUSTER").arg("ADDSLOTS").arg(slots).exec(&mut node.connection()).unwrap();
     wait_until("the cluster serves", || add(&client, "k").is_ok());
     assert_eq!(node.query::<i64>(&["GET", "k"]), 1);
 }

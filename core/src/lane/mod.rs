@@ -1,0 +1,161 @@
+//! One rate applied to many keys: a table, an algorithm and a clock put together.
+
+mod check;
+mod outbox;
+mod signals;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+pub(crate) use check::{Intent, Outcome};
+pub(crate) use outbox::Outbox;
+pub(crate) use signals::{ALL_TAGS, Signals};
+
+use crate::Error;
+use crate::algorithm::{Bucket, Drain, REFUSED, Receipt, Rule, State, Window};
+use crate::clock::{Clock, Micros, SECOND};
+use crate::options::Algorithm;
+use crate::rate::Rate;
+use crate::table::{Table, Tenant, Worth};
+
+/// A key that has been lapsed this long gives its slot to a new one even while there is room.
+const IDLE: Micros = 60 * SECOND;
+
+pub(crate) struct Lane {
+    pub(crate) table: Table,
+    pub(crate) clock: Clock,
+    pub(crate) algorithm: Algorithm,
+    pub(crate) window: Micros,
+    /// The limit in the low half and the capacity in the high, so that they change together.
+    limits: AtomicU64,
+    /// Whether the coarse clock's lag is too small a part of the burst to matter.
+    trusts_coarse_clock: AtomicBool,
+    pub(crate) outbox: Option<Outbox>,
+}
+
+impl Lane {
+    /// With `signals`, the lane keeps track of what a store must be told.
+    pub(crate) fn new(
+        rate: Rate,
+        algorithm: Algorithm,
+        table: Table,
+        clock: Clock,
+        signals: Option<Arc<Signals>>,
+    ) -> Result<Self, Error> {
+        let outbox = signals.map(|signals| Outbox::new(&table, signals)).transpose()?;
+        let lane = Self {
+            table,
+            clock,
+            algorithm,
+            window: rate.window,
+            limits: AtomicU64::new(0),
+            trusts_coarse_clock: AtomicBool::new(false),
+            outbox,
+        };
+        lane.set_rate(rate);
+        Ok(lane)
+    }
+
+    pub(crate) fn rate(&self) -> Rate {
+        let (limit, capacity) = self.limits();
+        Rate { limit, window: self.window, burst: (capacity != limit).then_some(capacity) }
+    }
+
+    /// Buckets drain at the limit set last by anyone who maps the table.
+    pub(crate) fn drain(&self) -> Drain {
+        Drain(self.table.shared_word().load())
+    }
+
+    pub(crate) fn set_rate(&self, rate: Rate) {
+        let word = self.table.shared_word();
+        let mut drain = word.load();
+        while let Err(newer) =
+            word.compare_exchange(drain, Drain(drain).bend(self.clock.now(), rate.limit).0)
+        {
+            drain = newer;
+        }
+        let (limit, capacity) = (u64::from(rate.limit), u64::from(rate.capacity()));
+        self.limits.store(capacity << 32 | limit, Relaxed);
+        let drains_slowly =
+            u128::from(capacity) * u128::from(self.window) >= (limit * SECOND).into();
+        self.trusts_coarse_clock.store(limit > 0 && (drains_slowly || !self.is_bucket()), Relaxed);
+    }
+
+    #[inline(always)]
+    fn limits(&self) -> (u32, u32) {
+        let limits = self.limits.load(Relaxed);
+        (limits as u32, (limits >> 32) as u32)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_bucket(&self) -> bool {
+        self.algorithm == Algorithm::TokenBucket
+    }
+
+    /// The rate at a reading of the lane's clock.
+    #[inline]
+    pub(crate) fn rule(&self, now: Micros) -> Rule {
+        self.rule_as(self.is_bucket(), self.outbox.is_some(), now)
+    }
+
+    /// [`Self::rule`] for callers that know the lane's kind at compile time.
+    #[inline(always)]
+    fn rule_as(&self, bucket: bool, shared: bool, now: Micros) -> Rule {
+        let (limit, capacity) = self.limits();
+        if bucket {
+            Rule::Bucket(Bucket::new(self.drain(), capacity, self.window, now, shared))
+        } else {
+            let sliding = self.algorithm == Algorithm::SlidingWindow;
+            Rule::Window(Window::new(limit, self.window, sliding, self.clock.unix(now), shared))
+        }
+    }
+
+    /// Gives cost back here, and returns the part that the store must give back too.
+    pub(crate) fn refund(&self, key: &[u8], cost: u32, receipt: Option<Receipt>) -> u32 {
+        let refund = |state| self.rule(self.clock.now()).refund(state, cost, receipt);
+        let entry = self.table.find(self.table.fingerprint(key));
+        entry.and_then(|mut entry| entry.update(refund)).unwrap_or(cost)
+    }
+
+    /// Forgets the key's use here, including what is unsent.
+    pub(crate) fn reset(&self, key: &[u8]) {
+        if let Some(mut entry) = self.table.find(self.table.fingerprint(key)) {
+            entry.update(|_| (0, ()));
+        }
+        if let Some(outbox) = &self.outbox {
+            outbox.forget_heard(crate::key::Digest::of(key));
+        }
+    }
+
+    /// A Unix time in the window that a refund with this receipt belongs to.
+    pub(crate) fn refund_time(&self, receipt: Option<Receipt>) -> Micros {
+        let now = self.clock.now();
+        match (self.rule(now), receipt) {
+            (Rule::Window(window), Some(receipt)) => window.time_of(receipt),
+            _ => self.clock.unix(now),
+        }
+    }
+}
+
+impl Tenant for Lane {
+    fn now(&self) -> Micros {
+        self.clock.now()
+    }
+
+    fn worth(&self, state: State, now: Micros) -> Worth {
+        let rule = self.rule(now);
+        match rule.lapsed_for(state) {
+            Some(IDLE..) => Worth::Idle,
+            Some(_) => Worth::Lapsed,
+            None if state & REFUSED != 0 => Worth::Refused(rule.used(state)),
+            None => Worth::Used(rule.used(state)),
+        }
+    }
+
+    fn evicted(&self, state: State) {
+        if let Some(outbox) = &self.outbox {
+            outbox.dropped.fetch_add(self.rule(self.clock.now()).unsent(state), Relaxed);
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! What the checks of one limiter and its sync thread tell each other.
+
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use crossbeam_utils::CachePadded;
+
+use crate::options::OnOutage;
+use crate::primitives::{AtomicBool, AtomicU32, AtomicU64, Thread};
+use crate::process;
+
+/// Every tag, as a set of one bit each.
+pub(crate) const ALL_TAGS: u64 = u64::MAX;
+
+pub(crate) struct Signals {
+    /// The fork epoch in which the sync thread was started.
+    epoch: AtomicU64,
+    /// The tags whose part of the store is in an outage.
+    down: AtomicU64,
+    nodes: AtomicU32,
+    pub(crate) on_outage: OnOutage,
+    pub(crate) bell: CachePadded<Bell>,
+}
+
+impl Signals {
+    pub(crate) fn new(on_outage: OnOutage) -> Self {
+        Self {
+            epoch: AtomicU64::new(process::epoch()),
+            down: AtomicU64::new(0),
+            nodes: AtomicU32::new(1),
+            on_outage,
+            bell: CachePadded::default(),
+        }
+    }
+
+    /// False in a forked child until [`Self::adopt`].
+    #[inline(always)]
+    pub(crate) fn is_this_process(&self) -> bool {
+        // Acquire: pairs with `adopt`, which follows the discarding of the parent's counts.
+        self.epoch.load(Acquire) == process::epoch()
+    }
+
+    pub(crate) fn adopt(&self) {
+        self.epoch.store(process::epoch(), Release);
+    }
+
+    #[inline(always)]
+    pub(crate) fn down(&self) -> u64 {
+        // Acquire: pairs with `set_down`, which follows the setting of shares.
+        self.down.load(Acquire)
+    }
+
+    pub(crate) fn set_down(&self, tags: u64) {
+        self.down.store(tags, Release);
+    }
+
+    pub(crate) fn nodes(&self) -> u32 {
+        self.nodes.load(Relaxed)
+    }
+
+    pub(crate) fn set_nodes(&self, nodes: u32) {
+        self.nodes.store(nodes.clamp(1, 1 << 20), Relaxed);
+    }
+
+    /// A key is flushed early when its unsent cost reaches this fraction of what remains.
+    #[inline(always)]
+    pub(crate) fn steps(&self) -> u32 {
+        4 * self.nodes.load(Relaxed)
+    }
+}
+
+/// Wakes the sync thread, at most once for each time it asks.
+///
+/// The sync thread arms the bell, collects the marks, then parks. A check marks, then rings. Both
+/// swap `armed`, so whichever is second acquires the first: either the marks are collected, or
+/// the check finds the bell armed and unparks the thread.
+#[derive(Default)]
+pub(crate) struct Bell {
+    armed: AtomicBool,
+    thread: AtomicPtr<Thread>,
+}
+
+impl Bell {
+    /// Called once in each process. The handle of a parent's thread is forgotten, not dropped.
+    pub(crate) fn wakes(&self, thread: Thread) {
+        self.thread.store(Box::into_raw(Box::new(thread)), Release);
+    }
+
+    pub(crate) fn arm(&self) {
+        self.armed.swap(true, AcqRel);
+    }
+
+    /// A check whose mark was already there owes no ring. It still gives one if it sees the bell
+    /// armed, in case the thread that marked was stopped.
+    #[inline]
+    pub(crate) fn ring(&self, newly_marked: bool) {
+        if (newly_marked || self.armed.load(Relaxed)) && self.armed.swap(false, AcqRel) {
+            // SAFETY: it is null or a box from `wakes`, and only `drop` frees that.
+            if let Some(thread) = unsafe { self.thread.load(Acquire).as_ref() } {
+                thread.unpark();
+            }
+        }
+    }
+}
+
+impl Drop for Bell {
+    fn drop(&mut self) {
+        let thread = *self.thread.get_mut();
+        if !thread.is_null() {
+            // SAFETY: it is a box from `wakes`, and `&mut self` rules out a `ring`. Dropping the
+            // handle only lowers a count, so it is safe in a child too.
+            drop(unsafe { Box::from_raw(thread) });
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The verbs that take time: `wait`, and the forms that never block an event loop.
+
+use std::time::{Duration, Instant};
+
+use super::Limiter;
+use crate::background::{Pending, sleep};
+use crate::clock::ManualClock;
+use crate::decision::{Decision, Reason};
+use crate::engine::Request;
+use crate::error::Error;
+use crate::key::Key;
+use crate::lane::Intent;
+
+/// As long as any wait, and short enough to add to an `Instant`.
+pub(super) const FOR_EVER: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+
+/// A refund, a reset or a new rate can end a wait early, so a long one looks again this often.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// The time left to one `wait`.
+struct Patience {
+    clock: Option<ManualClock>,
+    started: Instant,
+    skipped: Duration,
+    timeout: Duration,
+}
+
+impl Patience {
+    /// How long to sleep before the next try, or `None` if the decision is final. A manual clock
+    /// is advanced instead.
+    fn pause_after(&mut self, decision: &Decision) -> Option<Duration> {
+        let waited = if self.clock.is_some() { self.skipped } else { self.started.elapsed() };
+        let left = self.timeout.checked_sub(waited).filter(|left| !left.is_zero())?;
+        let pause = match decision.reason.filter(|_| !decision.allowed)? {
+            Reason::OverLimit if decision.retry_after <= left => decision.retry_after,
+            Reason::OverLimit | Reason::NeverFits => return None,
+            Reason::StoreUnreachable => {
+                self.skipped += LONGEST_PAUSE / 10;
+                return Some(left.min(LONGEST_PAUSE / 10));
+            }
+        };
+        let Some(clock) = &self.clock else { return Some(pause.min(LONGEST_PAUSE)) };
+        clock.advance(pause);
+        self.skipped += pause;
+        Some(Duration::ZERO)
+    }
+}
+
+impl Limiter {
+    fn patience(&self, timeout: Duration) -> Patience {
+        let clock = self.lane.clock.manual().cloned();
+        Patience { clock, started: Instant::now(), skipped: Duration::ZERO, timeout }
+    }
+
+    /// Sleeps until the cost is admitted, to pace outgoing calls. It refuses at once if that would
+    /// take longer than `timeout`. On a [`ManualClock`] it advances the clock instead.
+    pub fn wait(&self, key: impl Key, cost: u64, timeout: Duration) -> Decision {
+        let mut patience = self.patience(timeout);
+        loop {
+            let decision = self.check(&key, cost);
+            match patience.pause_after(&decision) {
+                Some(pause) => std::thread::sleep(pause),
+                None => return decision,
+            }
+        }
+    }
+
+    /// [`wait`](Self::wait) for any executor. Nothing is charged until it is polled.
+    pub fn wait_async(&self, key: impl Key, cost: u64, timeout: Duration) -> Pending<Decision> {
+        let (limiter, key) = (self.clone(), key.with_bytes(<[u8]>::to_vec));
+        let mut patience = self.patience(timeout);
+        Pending::from_future(async move {
+            loop {
+                let decision = limiter.check_async(&key, cost).await;
+                match patience.pause_after(&decision) {
+                    Some(pause) => sleep(pause).await,
+                    None => return decision,
+                }
+            }
+        })
+    }
+
+    /// [`check`](Self::check) for any executor. The check starts at once, and dropping the future
+    /// does not undo it. One that needs no wait is ready, and allocates nothing.
+    pub fn check_async(&self, key: impl Key, cost: u64) -> Pending<Decision> {
+        key.with_bytes(|key| self.ask_async(key, cost, Intent::Check))
+    }
+
+    /// [`peek`](Self::peek) for any executor.
+    pub fn peek_async(&self, key: impl Key, cost: u64) -> Pending<Decision> {
+        key.with_bytes(|key| self.ask_async(key, cost, Intent::Peek))
+    }
+
+    /// [`reset`](Self::reset) for any executor.
+    pub fn reset_async(&self, key: impl Key) -> Pending<Result<(), Error>> {
+        if self.lane.outbox.is_none() {
+            return Pending::ready(self.reset(key));
+        }
+        let (store, deadline) = (self.inner.store.clone(), self.deadline());
+        let key = key.with_bytes(<[u8]>::to_vec);
+        self.inner.pool.run(move || store.reset(&key, deadline))
+    }
+
+    /// [`flush`](Self::flush) for any executor.
+    pub fn flush_async(&self, timeout: Duration) -> Pending<Result<(), Error>> {
+        let limiter = self.clone();
+        self.inner.pool.run(move || limiter.flush(timeout))
+    }
+
+    fn ask_async(&self, key: &[u8], cost: u64, intent: Intent) -> Pending<Decision> {
+        if let Some(decision) = self.try_ask(key, cost, intent) {
+            return Pending::ready(decision);
+        }
+        // The deadline runs from now, so time spent in the queue counts.
+        let (limiter, key, deadline) = (self.clone(), key.to_vec(), self.deadline());
+        let ask = move || limiter.decide(&mut Request::new(&key, cost, intent), Some(deadline));
+        self.inner.pool.run(ask)
+    }
+}

@@ -1,0 +1,31 @@
+//! What a limiter reports about itself.
+
+use std::time::Duration;
+
+/// A snapshot of one limiter in this process. Totals run from when it was built.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Keys in the table, including lapsed ones whose room has not been needed yet.
+    pub keys: u64,
+    /// Live keys forgotten to make room at `max_keys`.
+    pub evictions: u64,
+    /// Whether the store is answering. Always true for a store on this host.
+    pub connected: bool,
+    /// The latest failure of the store or the sync thread. It stays after recovery.
+    pub last_error: Option<String>,
+    /// The time since the store last answered, if it ever has.
+    pub last_sync_age: Option<Duration>,
+    /// Cost admitted here that the store has not yet confirmed.
+    pub unsent: u64,
+    /// Cost admitted here that will never reach the store.
+    pub dropped: u64,
+    /// Live nodes with this limiter's name, this one included.
+    pub nodes: u64,
+    /// Those of them whose rates or algorithms differ from this node's.
+    pub disagreeing_nodes: u64,
+    /// Cost admitted here that the store then showed to be over the limit.
+    pub overshoot: u64,
+    /// Requests that `dry_run` admitted and would otherwise have refused.
+    pub would_refuse: u64,
+}

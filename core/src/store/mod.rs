@@ -1,0 +1,117 @@
+//! Where counts are shared. Each store puts an [`Engine`] behind the same verbs.
+
+mod memory;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::decision::Decision;
+use crate::engine::{Engine, Receipts, Request};
+use crate::error::{Error, quoted};
+use crate::options::Algorithm;
+use crate::rate::Rate;
+use crate::settings::Settings;
+use crate::stats::Stats;
+
+/// The defaults suit a store whose tables are the only copy of the counts.
+///
+/// A lone lane in eventual mode is checked directly, without the store, for as long as its
+/// signals show this process and no outage. So a store with a thread must restart it in a forked
+/// child from each of these verbs.
+pub(crate) trait Store: Send + Sync {
+    fn engine(&self) -> &Engine;
+
+    /// Decides if that needs no waiting. Otherwise it changes nothing.
+    fn try_decide(&self, request: &mut Request) -> Option<Decision> {
+        Some(self.engine().decide(request, false))
+    }
+
+    /// Decides by the deadline.
+    fn decide(&self, request: &mut Request, _deadline: Instant) -> Decision {
+        self.try_decide(request).expect("a store that can wait overrides this")
+    }
+
+    /// Never waits. `receipts` are those of the charge being undone, if it is that.
+    fn refund(&self, key: &[u8], cost: u32, receipts: Option<&Receipts>) -> Result<(), Error> {
+        for (number, lane) in self.engine().lanes.iter().enumerate() {
+            lane.refund(key, cost, receipts.map(|receipts| receipts[number]));
+        }
+        Ok(())
+    }
+
+    fn reset(&self, key: &[u8], _deadline: Instant) -> Result<(), Error> {
+        self.engine().lanes.iter().for_each(|lane| lane.reset(key));
+        Ok(())
+    }
+
+    /// Follows a change to the lanes' limits.
+    fn rates_changed(&self) {}
+
+    /// Starts sending what is unsent, without waiting.
+    fn begin_flush(&self) {}
+
+    fn flush(&self, _timeout: Duration) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Fills in what the tables do not show.
+    fn report(&self, _stats: &mut Stats) {}
+
+    /// Joins the store as a new node if this is a forked child, and waits to catch up.
+    fn after_fork(&self) {}
+
+    /// Flushes for a bounded time counted from `started`, and leaves. Later calls do nothing.
+    fn close(&self, _started: Instant) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Memory,
+    SharedMemory,
+    Redis,
+    Gossip,
+}
+
+impl Kind {
+    pub(crate) fn of(url: &str) -> Result<Self, Error> {
+        // Only a well-formed scheme is ever quoted: the rest may hold a password.
+        let in_scheme = |c: char| c.is_ascii_alphanumeric() || "+-.".contains(c);
+        let parts = url.split_once("://").filter(|(scheme, _)| scheme.chars().all(in_scheme));
+        let problem = match parts.map(|(scheme, rest)| (scheme.to_lowercase(), rest)) {
+            Some((scheme, rest)) => match scheme.split('+').next() {
+                Some("redis" | "rediss") => return Ok(Self::Redis),
+                _ if scheme == "shm" => return Ok(Self::SharedMemory),
+                _ if scheme == "gossip" => return Ok(Self::Gossip),
+                _ if scheme == "memory" && rest.is_empty() => return Ok(Self::Memory),
+                _ if scheme == "memory" => "nothing may follow memory:// in the store URL".into(),
+                _ => format!("unknown store scheme {}", quoted(&scheme)),
+            },
+            None if url.is_empty() => "the store URL is empty".into(),
+            None => "the store URL does not start with a scheme".into(),
+        };
+        Err(Error::Invalid(format!(
+            "{problem}; the stores are memory://, shm://, redis://, rediss://, redis+unix://, \
+             redis+sentinel://, redis+cluster:// and gossip://"
+        )))
+    }
+
+    pub(crate) fn default_algorithm(self, rate: &Rate) -> Algorithm {
+        match Algorithm::default_for(rate) {
+            Algorithm::TokenBucket if self == Self::Gossip => Algorithm::SlidingWindow,
+            algorithm => algorithm,
+        }
+    }
+}
+
+pub(crate) fn open(kind: Kind, settings: &Settings) -> Result<Arc<dyn Store>, Error> {
+    match kind {
+        Kind::Memory => memory::open(settings),
+        Kind::SharedMemory => Err(Error::Invalid("this build has no shm:// store".into())),
+
+        Kind::Redis => Err(Error::Invalid("this build has no Redis store".into())),
+
+        Kind::Gossip => Err(Error::Invalid("this build has no gossip:// store".into())),
+    }
+}

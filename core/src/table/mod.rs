@@ -1,0 +1,227 @@
+//! A lock-free map from keyed fingerprints to 128-bit states, in bounded memory.
+//!
+//! Keys are sharded by fingerprint over many short chains of slots. Slots come from one array, in
+//! order, so a table touches only as many pages as it has keys.
+//!
+//! # States of a slot
+//! The low bits of a slot's word are its generation.
+//! - *Owned* (even): one thread has it, fresh from the array or evicted, and only that thread
+//!   writes the fingerprint. It stays in its chain until someone unlinks it.
+//! - *Live* (odd): it holds a key. Once a link with that generation points to it, anyone may swap
+//!   its state, or evict it by swapping in the next generation.
+//! - *Spare* (even, with a flag): an insert lost its race and left it for the next.
+//!
+//! # Races
+//! - *A check against slot reuse.* A reader loads a link, the fingerprint, then the word. The
+//!   fingerprint changes only after the generation does, so a word with the link's generation
+//!   belongs to that fingerprint. A swap compares the generation too. It would take a thread that
+//!   stops while its one slot is reused a multiple of 2,048 times to defeat that.
+//! - *Two inserts of one key.* An insert walks the chain, then swaps the head that it started
+//!   from. Heads have versions, so the later insert fails and walks again.
+//! - *Unlinking.* An evicted slot's `next` is sealed, then the link to it is swapped. Any walker
+//!   does both, so nobody waits for the evicting thread. A walker rereads the link that it came by
+//!   before it trusts what it read from a slot.
+//! - *Growth.* Heads come in tiers, and keys never move. An insert seals the key's head in each
+//!   earlier tier, after which the key cannot appear there.
+//!
+//! A thread or process that dies at any instruction loses at most the one slot that it owns.
+
+mod chain;
+mod layout;
+mod link;
+mod marks;
+mod memory;
+mod room;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use rapidhash::v3::{RapidSecrets, rapidhash_v3_nano_inline};
+
+pub(crate) use layout::{Layout, MAX_KEYS};
+pub(crate) use marks::Marks;
+pub(crate) use memory::{Memory, Zeroed};
+pub(crate) use room::{Tenant, Worth};
+
+use crate::Error;
+use crate::primitives::{AtomicU64, AtomicU128};
+use layout::{Header, Slot, Tier};
+use link::Link;
+
+pub(crate) const GENERATION_BITS: u32 = 12;
+const GENERATION: u128 = (1 << GENERATION_BITS) - 1;
+
+/// Past this the unchecked walk gives way to the careful one, as slot reuse can lead it in circles.
+const QUICK_STEPS: usize = 8;
+
+#[inline(always)]
+fn generation(word: u128) -> u32 {
+    (word & GENERATION) as u32
+}
+
+pub(crate) struct Table {
+    secrets: RapidSecrets,
+    header: Zeroed<Header>,
+    heads: Zeroed<AtomicU64>,
+    slots: Zeroed<Slot>,
+    first_tier: Tier,
+    layout: Layout,
+}
+
+/// A key's slot, and the state last seen in it.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry<'t> {
+    slot: &'t Slot,
+    index: usize,
+    word: u128,
+}
+
+pub(crate) enum Swap {
+    Done,
+    /// The entry now holds the newer state.
+    Changed,
+    Evicted,
+}
+
+impl Entry<'_> {
+    #[inline(always)]
+    pub(crate) fn index(&self) -> usize {
+        self.index
+    }
+
+    /// The low [`GENERATION_BITS`] are zero.
+    #[inline(always)]
+    pub(crate) fn state(&self) -> u128 {
+        self.word & !GENERATION
+    }
+
+    #[inline(always)]
+    pub(crate) fn swap(&mut self, state: u128) -> Swap {
+        let new = state | self.word & GENERATION;
+        match self.slot.word.compare_exchange(self.word, new) {
+            Ok(_) => {
+                self.word = new;
+                Swap::Done
+            }
+            Err(word) => self.follow(word),
+        }
+    }
+
+    pub(crate) fn reload(&mut self) -> Swap {
+        self.follow(self.slot.word.load())
+    }
+
+    #[inline(always)]
+    fn follow(&mut self, word: u128) -> Swap {
+        if generation(word) != generation(self.word) {
+            return Swap::Evicted;
+        }
+        self.word = word;
+        Swap::Changed
+    }
+
+    /// Applies `change` until its result is stored. `None` if the key is evicted first.
+    pub(crate) fn update<T>(&mut self, mut change: impl FnMut(u128) -> (u128, T)) -> Option<T> {
+        loop {
+            let (state, output) = change(self.state());
+            match self.swap(state) {
+                Swap::Done => return Some(output),
+                Swap::Changed => {}
+                Swap::Evicted => return None,
+            }
+        }
+    }
+}
+
+impl Table {
+    /// A table for this process alone. `seed` keys the fingerprints and must be secret.
+    pub(crate) fn private(max_keys: usize, seed: u64) -> Result<Self, Error> {
+        let layout = Layout::new(max_keys);
+        let memory = Memory::private(layout.bytes())?;
+        Ok(Self::over(&memory, 0, layout, seed))
+    }
+
+    /// The table in `layout.bytes()` of `memory`, from a page-aligned `offset`.
+    pub(crate) fn over(memory: &Memory, offset: usize, layout: Layout, seed: u64) -> Self {
+        for (bytes, huge) in layout.regions() {
+            memory.prefer_huge_pages(offset + bytes.start..offset + bytes.end, huge);
+        }
+        Self {
+            secrets: RapidSecrets::seed(seed),
+            header: memory.array(offset, 1),
+            heads: memory.array(offset + layout.heads_offset(), layout.heads),
+            slots: memory.array(offset + layout.slots_offset(), layout.slots),
+            first_tier: layout.tiers[0],
+            layout,
+        }
+    }
+
+    /// The same in every build, given the seed.
+    #[inline(always)]
+    pub(crate) fn fingerprint(&self, key: &[u8]) -> u64 {
+        rapidhash_v3_nano_inline::<true, false>(key, &self.secrets)
+    }
+
+    #[inline(always)]
+    fn header(&self) -> &Header {
+        &self.header[0]
+    }
+
+    /// A word that everyone who maps the table sees.
+    #[inline(always)]
+    pub(crate) fn shared_word(&self) -> &AtomicU128 {
+        &self.header().shared_word
+    }
+
+    #[inline(always)]
+    fn open_tier(&self) -> Tier {
+        // Relaxed: sealed heads, not this word, decide where a key may be.
+        Tier(self.header().open_tier.load(Relaxed)).max(self.first_tier)
+    }
+
+    /// Finds most keys with no write and no retry. It can miss a key, but never mistakes one.
+    #[inline(always)]
+    pub(crate) fn glance(&self, fingerprint: u64) -> Option<Entry<'_>> {
+        let open = self.open_tier();
+        match self.glance_in(open, fingerprint) {
+            None if open != self.first_tier => self.glance_in(self.first_tier, fingerprint),
+            found => found,
+        }
+    }
+
+    #[inline(always)]
+    fn glance_in(&self, tier: Tier, fingerprint: u64) -> Option<Entry<'_>> {
+        // Acquire, on links and the fingerprint: pairs with the releases in `insert`.
+        let mut link = Link(self.heads.get(tier.head(fingerprint))?.load(Acquire));
+        for _ in 0..QUICK_STEPS {
+            let slot = self.slots.get(link.index())?;
+            if slot.fingerprint.load(Acquire) == fingerprint {
+                let word = slot.word.load();
+                let entry = Entry { slot, index: link.index(), word };
+                return (generation(word) == link.generation()).then_some(entry);
+            }
+            link = Link(slot.next.load(Acquire));
+        }
+        None
+    }
+
+    /// The key in this slot, if it holds one.
+    pub(crate) fn at(&self, index: usize) -> Option<Entry<'_>> {
+        let slot = self.slots.get(index)?;
+        let word = slot.word.load();
+        (generation(word) % 2 == 1).then_some(Entry { slot, index, word })
+    }
+
+    /// The number of slots handed out. All keys are in the slots below it.
+    pub(crate) fn len(&self) -> usize {
+        (self.header().counters.allocated.load(Relaxed) as usize).min(self.slots.len())
+    }
+
+    /// The number of slots that could ever be handed out.
+    pub(crate) fn slot_count(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub(crate) fn evictions(&self) -> u64 {
+        self.header().counters.evictions.load(Relaxed)
+    }
+}
