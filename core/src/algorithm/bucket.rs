@@ -44,7 +44,9 @@ impl Drain {
 
     /// The line that meets this one now and goes on at another rate, so no key's use changes.
     pub(crate) fn bend(self, now: Micros, limit: u32) -> Self {
-        Self(self.at(now).wrapping_sub(parts(now, limit.into())) | u128::from(limit))
+        // A new line starts well above zero, since readings from before `now` are still in use.
+        let drained = if self.0 == 0 { parts(1 << 40, 1 << 32) } else { self.at(now) };
+        Self(drained.wrapping_sub(parts(now, limit.into())) | u128::from(limit))
     }
 }
 
