@@ -35,6 +35,7 @@ mod rate;
 mod settings;
 mod stats;
 mod store;
+mod sync;
 mod table;
 
 pub use background::Pending;

@@ -1,0 +1,5 @@
+//! Reconciling a node's counts with Redis.
+
+mod directory;
+
+pub(crate) use directory::Directory;
