@@ -25,6 +25,7 @@ mod clock;
 mod decision;
 mod engine;
 mod error;
+pub mod http;
 mod key;
 mod lane;
 mod limiter;

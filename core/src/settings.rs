@@ -10,7 +10,7 @@ use crate::rate::Rate;
 use crate::store::{self, Kind};
 use crate::table::MAX_KEYS;
 
-const MAX_NAME: usize = 200;
+pub(crate) const MAX_NAME: usize = 200;
 
 /// Checked options.
 #[derive(Clone)]
