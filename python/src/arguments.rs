@@ -1,0 +1,107 @@
+//! Keys, costs and times, as Python gives them.
+
+use std::time::Duration;
+
+use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyByteArray, PyBytes, PyInt, PyMemoryView, PyString};
+use pyo3::{ffi, intern};
+
+pub(crate) fn wrong_type(expected: &str, given: &Bound<'_, PyAny>) -> PyErr {
+    match given.get_type().name() {
+        Ok(name) => PyTypeError::new_err(format!("{expected}, not {name}")),
+        Err(error) => error,
+    }
+}
+
+/// The usual keys are borrowed from immutable objects, so they stay valid without the GIL.
+pub(crate) enum Key<'a> {
+    Borrowed(&'a [u8]),
+    Number(i64),
+    Copied(Vec<u8>),
+}
+
+impl tidegate::Key for Key<'_> {
+    #[inline]
+    fn with_bytes<R>(&self, with: impl FnOnce(&[u8]) -> R) -> R {
+        match self {
+            Self::Borrowed(bytes) => with(bytes),
+            Self::Number(number) => number.with_bytes(with),
+            Self::Copied(bytes) => with(bytes),
+        }
+    }
+}
+
+impl<'a> Key<'a> {
+    #[inline]
+    pub(crate) fn of(key: &'a Bound<'_, PyAny>) -> PyResult<Self> {
+        if let Ok(text) = key.cast::<PyString>() {
+            return text.to_str().map_or_else(|_| Self::of_surrogates(text), Self::of_text);
+        }
+        if let Ok(bytes) = key.cast::<PyBytes>() {
+            return Ok(Self::Borrowed(bytes.as_bytes()));
+        }
+        if key.is_exact_instance_of::<PyInt>()
+            && let Ok(number) = key.extract()
+        {
+            return Ok(Self::Number(number));
+        }
+        Self::of_unusual(key)
+    }
+
+    fn of_text(text: &'a str) -> PyResult<Self> {
+        Ok(Self::Borrowed(text.as_bytes()))
+    }
+
+    /// A client can put a lone surrogate in JSON, and must be limited rather than raise.
+    #[cold]
+    fn of_surrogates(text: &Bound<'_, PyString>) -> PyResult<Self> {
+        let encode = text.py().get_type::<PyString>().getattr("encode")?;
+        Ok(Self::Copied(encode.call1((text, "utf-8", "surrogatepass"))?.extract()?))
+    }
+
+    #[cold]
+    fn of_unusual(key: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if key.is_instance_of::<PyByteArray>() || key.is_instance_of::<PyMemoryView>() {
+            return Ok(Self::Copied(key.py().get_type::<PyBytes>().call1((key,))?.extract()?));
+        }
+        // A bool is nearly always a comparison passed by mistake, and would put everyone on one key.
+        if key.is_instance_of::<PyBool>() || !key.hasattr(intern!(key.py(), "__index__"))? {
+            return Err(wrong_type("a key must be str, bytes or int", key));
+        }
+        Ok(Self::Copied(integer(key)?.str()?.to_str()?.into()))
+    }
+}
+
+/// `operator.index`, whose result is a plain `int` even for an enum.
+fn integer<'py>(number: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    // SAFETY: the object is live, and the call returns a new reference or sets an exception.
+    unsafe { Bound::from_owned_ptr_or_err(number.py(), ffi::PyNumber_Index(number.as_ptr())) }
+}
+
+/// A whole number from 0 up. One past 64 bits stops there, which is past every maximum.
+pub(crate) fn count(name: &str, given: &Bound<'_, PyAny>) -> PyResult<u64> {
+    given.extract().or_else(|error: PyErr| {
+        if error.is_instance_of::<PyTypeError>(given.py()) {
+            Err(wrong_type(&format!("{name} must be an int"), given))
+        } else if !error.is_instance_of::<PyOverflowError>(given.py()) {
+            Err(error)
+        } else if integer(given)?.lt(0)? {
+            Err(PyValueError::new_err(format!("{name} must not be negative")))
+        } else {
+            Ok(u64::MAX)
+        }
+    })
+}
+
+pub(crate) fn cost(given: &Bound<'_, PyAny>) -> PyResult<u64> {
+    count("cost", given)
+}
+
+/// Infinity is the longest time there is.
+pub(crate) fn duration(name: &str, seconds: f64) -> PyResult<Duration> {
+    if seconds >= 0.0 {
+        return Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+    }
+    Err(PyValueError::new_err(format!("{name} must be 0 or more seconds, not {seconds}")))
+}

@@ -1,0 +1,124 @@
+//! The coroutine that the async verbs return.
+
+use std::pin::Pin;
+use std::sync::{Mutex, PoisonError};
+use std::task::{Context, Poll, Waker};
+
+use pyo3::exceptions::{PyRuntimeError, PyStopIteration, PyTypeError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
+use tidegate::Pending;
+
+use crate::bell::Bell;
+use crate::decision::Decision;
+use crate::error::exception;
+use crate::limiter::Limiter;
+use crate::process::forks;
+
+pub(crate) enum Work {
+    Decision(Pending<tidegate::Decision>),
+    /// The future holds a clone of the limiter. Keeping the original too means that the last
+    /// drop, which can block, happens where the GIL is released.
+    Wait(Pending<tidegate::Decision>, #[expect(dead_code)] Py<Limiter>),
+    Nothing(Pending<Result<(), tidegate::Error>>),
+}
+
+impl Work {
+    /// When it is ready, the exception that ends the coroutine.
+    fn poll(&mut self, waker: &Waker) -> Poll<PyErr> {
+        let context = &mut Context::from_waker(waker);
+        match self {
+            Self::Decision(pending) | Self::Wait(pending, _) => Pin::new(pending)
+                .poll(context)
+                .map(|decision| PyStopIteration::new_err((Decision(decision),))),
+            Self::Nothing(pending) => Pin::new(pending)
+                .poll(context)
+                .map(|result| result.map_or_else(exception, |()| PyStopIteration::new_err(()))),
+        }
+    }
+}
+
+/// A coroutine that has no truth value, so that a forgotten `await` cannot admit everything.
+#[pyclass(frozen, module = "tidegate._tidegate")]
+pub(crate) struct Call {
+    verb: &'static str,
+    forks: u64,
+    work: Mutex<Option<Work>>,
+}
+
+impl Call {
+    pub(crate) fn new(verb: &'static str, work: Work) -> Self {
+        Self { verb, forks: forks(), work: Mutex::new(Some(work)) }
+    }
+
+    fn replace(&self, work: Option<Work>) -> Option<Work> {
+        std::mem::replace(&mut *self.work.lock().unwrap_or_else(PoisonError::into_inner), work)
+    }
+
+    fn misuse(&self, problem: &str) -> PyErr {
+        PyRuntimeError::new_err(format!("this {}() {problem}", self.verb))
+    }
+}
+
+#[pymethods]
+impl Call {
+    fn __await__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    /// Ends the coroutine, or yields an asyncio future that is done when it is worth resuming.
+    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        static RUNNING_WAKEUPS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        if self.forks != forks() {
+            return Err(self.misuse("was started before a fork; call it again in the child"));
+        }
+        let mut work = self.replace(None).ok_or_else(|| self.misuse("was already awaited"))?;
+        if let Poll::Ready(end) = work.poll(Waker::noop()) {
+            return Err(end);
+        }
+        let wakeups = RUNNING_WAKEUPS.import(py, "tidegate._wakeups", "running")?.call0()?;
+        let (waker, ticket) = wakeups.getattr(intern!(py, "bell"))?.cast::<Bell>()?.get().waker();
+        if let Poll::Ready(end) = work.poll(&waker) {
+            return Err(end);
+        }
+        self.replace(Some(work));
+        wakeups.call_method1(intern!(py, "park"), (ticket,))
+    }
+
+    fn send<'py>(&self, value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        self.__next__(value.py())
+    }
+
+    #[pyo3(signature = (error, value = None, _traceback = None, /))]
+    fn throw(
+        &self,
+        error: Bound<'_, PyAny>,
+        value: Option<Bound<'_, PyAny>>,
+        _traceback: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        self.close();
+        Err(match (error.cast::<PyType>(), value) {
+            (Ok(class), Some(value)) => PyErr::from_type(class.clone(), value.unbind()),
+            _ => PyErr::from_value(error),
+        })
+    }
+
+    fn close(&self) {
+        self.replace(None);
+    }
+
+    fn __bool__(&self) -> PyResult<bool> {
+        let verb = self.verb;
+        Err(PyTypeError::new_err(format!("{verb}() has no truth value until it is awaited")))
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<coroutine {}()>", self.verb)
+    }
+}

@@ -1,0 +1,117 @@
+//! The answer to a check.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyTuple, PyType};
+use tidegate::Reason;
+
+use crate::arguments::duration;
+
+/// The answer to a check, true if it is allowed. With several limits it describes the tightest.
+#[pyclass(frozen, eq, module = "tidegate")]
+#[derive(PartialEq)]
+pub(crate) struct Decision(pub(crate) tidegate::Decision);
+
+fn reason_named(name: &str) -> PyResult<Reason> {
+    [Reason::OverLimit, Reason::NeverFits, Reason::StoreUnreachable]
+        .into_iter()
+        .find(|reason| reason.as_str() == name)
+        .ok_or_else(|| PyValueError::new_err(format!("unknown reason {name:?}")))
+}
+
+#[pymethods]
+impl Decision {
+    #[new]
+    #[pyo3(signature = (allowed, limit, window, remaining, retry_after, reset_after, reason = None))]
+    fn new(
+        allowed: bool,
+        limit: u64,
+        window: f64,
+        remaining: u64,
+        retry_after: f64,
+        reset_after: f64,
+        reason: Option<&str>,
+    ) -> PyResult<Self> {
+        Ok(Self(tidegate::Decision {
+            allowed,
+            limit,
+            window: duration("window", window)?,
+            remaining,
+            retry_after: duration("retry_after", retry_after)?,
+            reset_after: duration("reset_after", reset_after)?,
+            reason: reason.map(reason_named).transpose()?,
+        }))
+    }
+
+    /// Whether to serve the request.
+    #[getter]
+    fn allowed(&self) -> bool {
+        self.0.allowed
+    }
+
+    /// The cost admitted per window.
+    #[getter]
+    fn limit(&self) -> u64 {
+        self.0.limit
+    }
+
+    /// The length of that window in seconds.
+    #[getter]
+    fn window(&self) -> f64 {
+        self.0.window.as_secs_f64()
+    }
+
+    /// The cost that could be admitted now. With a burst it can be above `limit`.
+    #[getter]
+    fn remaining(&self) -> u64 {
+        self.0.remaining
+    }
+
+    /// Seconds until the same request would be admitted; 0 if it was.
+    #[getter]
+    fn retry_after(&self) -> f64 {
+        self.0.retry_after.as_secs_f64()
+    }
+
+    /// Seconds until the key has its whole allowance again.
+    #[getter]
+    fn reset_after(&self) -> f64 {
+        self.0.reset_after.as_secs_f64()
+    }
+
+    /// Why the request was refused or, under `dry_run`, would have been.
+    #[getter]
+    fn reason(&self) -> Option<&'static str> {
+        self.0.reason.map(Reason::as_str)
+    }
+
+    fn __bool__(&self) -> bool {
+        self.0.allowed
+    }
+
+    fn __reduce__<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<(Bound<'py, PyType>, Bound<'py, PyTuple>)> {
+        Ok((py.get_type::<Self>(), self.fields(py)?))
+    }
+
+    fn __hash__(&self, py: Python<'_>) -> PyResult<isize> {
+        self.fields(py)?.hash()
+    }
+
+    fn __repr__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let form = "Decision(allowed=%r, limit=%r, window=%r, remaining=%r, retry_after=%r, \
+                    reset_after=%r, reason=%r)";
+        form.into_pyobject(py)?.rem(self.fields(py)?)
+    }
+}
+
+impl Decision {
+    /// In the constructor's order.
+    fn fields<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let (retry, reset) = (self.retry_after(), self.reset_after());
+        (self.allowed(), self.limit(), self.window(), self.remaining(), retry, reset, self.reason())
+            .into_pyobject(py)
+    }
+}

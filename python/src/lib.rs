@@ -1,0 +1,31 @@
+//! The private extension module under the `tidegate` package.
+//!
+//! No thread of the core ever calls into Python, so none can hang an interpreter that is exiting.
+
+mod arguments;
+mod bell;
+mod blocking;
+mod call;
+mod clock;
+mod decision;
+mod error;
+mod limiter;
+mod process;
+mod together;
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = false)]
+fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("StoreError", module.py().get_type::<error::StoreError>())?;
+    module.add_class::<bell::Bell>()?;
+    module.add_class::<clock::ManualClock>()?;
+    module.add_class::<decision::Decision>()?;
+    module.add_class::<limiter::Limiter>()?;
+    module.add_function(wrap_pyfunction!(process::close_all, module)?)?;
+    module.add_function(wrap_pyfunction!(process::rejoin_all, module)?)?;
+    module.add_function(wrap_pyfunction!(together::acheck_all, module)?)?;
+    module.add_function(wrap_pyfunction!(together::check_all, module)?)?;
+    Ok(())
+}

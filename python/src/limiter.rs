@@ -1,0 +1,350 @@
+//! The limiter and its verbs.
+
+use std::mem::ManuallyDrop;
+use std::time::Duration;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyTuple};
+
+use crate::arguments::{self, Key, count, duration};
+use crate::blocking::{self, BRIEF};
+use crate::call::{Call, Work};
+use crate::clock::ManualClock;
+use crate::decision::Decision;
+use crate::error::exception;
+
+/// A rate limiter, from a rate such as "100/minute". Any thread may call it, and it goes on
+/// working in a forked child. Times are in seconds.
+#[pyclass(frozen, weakref, module = "tidegate")]
+pub(crate) struct Limiter {
+    core: ManuallyDrop<tidegate::Limiter>,
+    /// Whether the store is across a network, so that joining and leaving it take time.
+    is_remote: bool,
+}
+
+impl Limiter {
+    pub(crate) fn core(&self) -> &tidegate::Limiter {
+        &self.core
+    }
+
+    #[inline]
+    fn decide(&self, py: Python<'_>, key: &Key, cost: u64) -> PyResult<tidegate::Decision> {
+        match self.core.try_check(key, cost) {
+            Some(decision) => Ok(decision),
+            None if self.core.timeout() <= BRIEF => Ok(py.detach(|| self.core.check(key, cost))),
+            None => blocking::finish(py, self.core.check_async(key, cost)),
+        }
+    }
+
+    fn store_wait(&self) -> Duration {
+        if self.is_remote { self.core.timeout() } else { Duration::ZERO }
+    }
+}
+
+impl Drop for Limiter {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut core = Some(unsafe { ManuallyDrop::take(&mut self.core) });
+        if self.is_remote {
+            // Dropping flushes. An interpreter that is exiting cannot be attached to, and then
+            // the flush is made with the GIL held.
+            Python::try_attach(|py| py.detach(|| drop(core.take())));
+        }
+    }
+}
+
+fn patience(timeout: Option<f64>) -> PyResult<Duration> {
+    timeout.map_or(Ok(Duration::MAX), |seconds| duration("timeout", seconds))
+}
+
+#[pymethods]
+impl Limiter {
+    #[new]
+    #[pyo3(signature = (
+        rate, *, name = None, store = None, algorithm = None, mode = None, on_outage = None,
+        sync_interval = None, timeout = None, max_keys = None, dry_run = false, clock = None,
+    ))]
+    #[expect(clippy::too_many_arguments)]
+    fn new<'py>(
+        py: Python<'py>,
+        rate: &str,
+        name: Option<&str>,
+        store: Option<&str>,
+        algorithm: Option<&str>,
+        mode: Option<&str>,
+        on_outage: Option<&str>,
+        sync_interval: Option<f64>,
+        timeout: Option<f64>,
+        max_keys: Option<&Bound<'py, PyAny>>,
+        dry_run: bool,
+        clock: Option<&Bound<'py, ManualClock>>,
+    ) -> PyResult<Bound<'py, Self>> {
+        static TRACK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let timeout = timeout.map(|seconds| duration("timeout", seconds)).transpose()?;
+        let mut builder = tidegate::Limiter::builder(rate).dry_run(dry_run);
+        macro_rules! set {
+            ($($option:ident => $value:expr,)+) => {$(
+                if let Some($option) = $option {
+                    builder = builder.$option($value);
+                }
+            )+};
+        }
+        set! {
+            name => name,
+            store => store,
+            algorithm => algorithm.parse().map_err(exception)?,
+            mode => mode.parse().map_err(exception)?,
+            on_outage => on_outage.parse().map_err(exception)?,
+            sync_interval => duration("sync_interval", sync_interval)?,
+            timeout => timeout,
+            max_keys => count("max_keys", max_keys)?.try_into().unwrap_or(usize::MAX),
+            clock => &clock.get().0,
+        }
+        let built = blocking::run(py, timeout.unwrap_or(BRIEF), || builder.build())?;
+        let core = built.map_err(exception)?;
+        let is_local = |url: &str| url.starts_with("memory:") || url.starts_with("shm:");
+        let is_remote = core.store().is_some_and(|url| !is_local(&url.to_lowercase()));
+        let limiter = Bound::new(py, Self { core: ManuallyDrop::new(core), is_remote })?;
+        if is_remote {
+            TRACK.import(py, "tidegate._process", "track")?.call1((&limiter,))?;
+        }
+        Ok(limiter)
+    }
+
+    /// Admits and charges one request, or refuses it and charges nothing.
+    #[pyo3(signature = (key, /))]
+    pub(crate) fn allow(&self, key: &Bound<'_, PyAny>) -> PyResult<bool> {
+        if self.core.may_wait() {
+            return Ok(self.decide(key.py(), &Key::of(key)?, 1)?.allowed);
+        }
+        Ok(self.core.allow(Key::of(key)?))
+    }
+
+    /// `allow` for any cost, with the figures behind the answer.
+    #[pyo3(signature = (key, cost = 1))]
+    fn check(
+        &self,
+        key: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = arguments::cost)] cost: u64,
+    ) -> PyResult<Decision> {
+        self.decide(key.py(), &Key::of(key)?, cost).map(Decision)
+    }
+
+    /// What `check` would answer, with nothing charged.
+    #[pyo3(signature = (key, cost = 1))]
+    fn peek(
+        &self,
+        key: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = arguments::cost)] cost: u64,
+    ) -> PyResult<Decision> {
+        let (py, key) = (key.py(), Key::of(key)?);
+        Ok(Decision(match self.core.may_wait() {
+            false => self.core.peek(key, cost),
+            true if self.core.timeout() <= BRIEF => py.detach(|| self.core.peek(key, cost)),
+            true => blocking::finish(py, self.core.peek_async(key, cost))?,
+        }))
+    }
+
+    /// Sleeps until the cost is admitted, to pace outgoing calls. It refuses at once if that would
+    /// take longer than `timeout`.
+    #[pyo3(signature = (key, cost = 1, timeout = None))]
+    fn wait(
+        &self,
+        key: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = arguments::cost)] cost: u64,
+        timeout: Option<f64>,
+    ) -> PyResult<Decision> {
+        let pending = self.core.wait_async(Key::of(key)?, cost, patience(timeout)?);
+        blocking::finish(key.py(), pending).map(Decision)
+    }
+
+    /// Charges a cost whether or not it fits. It never waits.
+    fn charge(
+        &self,
+        key: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = arguments::cost)] cost: u64,
+    ) -> PyResult<()> {
+        self.core.charge(Key::of(key)?, cost).map_err(exception)
+    }
+
+    /// Gives back cost, but never more than is in use. It never waits.
+    fn refund(
+        &self,
+        key: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = arguments::cost)] cost: u64,
+    ) -> PyResult<()> {
+        self.core.refund(Key::of(key)?, cost).map_err(exception)
+    }
+
+    /// Forgets what a key has used, on every node.
+    fn reset(&self, key: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, key) = (key.py(), Key::of(key)?);
+        if self.store_wait() <= BRIEF {
+            return py.detach(|| self.core.reset(key)).map_err(exception);
+        }
+        blocking::finish(py, self.core.reset_async(key))?.map_err(exception)
+    }
+
+    /// Changes this process's limits and bursts, never a window, and keeps what has been used.
+    fn set_rate(&self, rate: &str) -> PyResult<()> {
+        self.core.set_rate(rate).map_err(exception)
+    }
+
+    /// Returns when the store has every count admitted so far, or raises `StoreError`.
+    #[pyo3(signature = (timeout = 5.0))]
+    fn flush(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
+        let timeout = duration("timeout", timeout)?;
+        if !self.is_remote || timeout <= BRIEF {
+            return py.detach(|| self.core.flush(timeout)).map_err(exception);
+        }
+        blocking::finish(py, self.core.flush_async(timeout))?.map_err(exception)
+    }
+
+    /// `check` that never blocks the event loop.
+    #[pyo3(signature = (key, cost = 1))]
+    fn acheck(
+        &self,
+        key: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = arguments::cost)] cost: u64,
+    ) -> PyResult<Call> {
+        Ok(Call::new("acheck", Work::Decision(self.core.check_async(Key::of(key)?, cost))))
+    }
+
+    /// `peek` that never blocks the event loop.
+    #[pyo3(signature = (key, cost = 1))]
+    fn apeek(
+        &self,
+        key: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = arguments::cost)] cost: u64,
+    ) -> PyResult<Call> {
+        Ok(Call::new("apeek", Work::Decision(self.core.peek_async(Key::of(key)?, cost))))
+    }
+
+    /// `wait` that never blocks the event loop.
+    #[pyo3(signature = (key, cost = 1, timeout = None))]
+    fn wait_async(
+        this: Bound<'_, Self>,
+        key: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = arguments::cost)] cost: u64,
+        timeout: Option<f64>,
+    ) -> PyResult<Call> {
+        let pending = this.get().core.wait_async(Key::of(key)?, cost, patience(timeout)?);
+        Ok(Call::new("wait_async", Work::Wait(pending, this.unbind())))
+    }
+
+    /// `reset` that never blocks the event loop.
+    fn areset(&self, key: &Bound<'_, PyAny>) -> PyResult<Call> {
+        Ok(Call::new("areset", Work::Nothing(self.core.reset_async(Key::of(key)?))))
+    }
+
+    /// `flush` that never blocks the event loop.
+    #[pyo3(signature = (timeout = 5.0))]
+    fn aflush(&self, timeout: f64) -> PyResult<Call> {
+        Ok(Call::new("aflush", Work::Nothing(self.core.flush_async(duration("timeout", timeout)?))))
+    }
+
+    /// A snapshot of the limiter's health. It never waits for the store.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        static STATS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let (stats, fields) = (py.detach(|| self.core.stats()), PyDict::new(py));
+        macro_rules! copy {
+            ($($field:ident),+) => { $(fields.set_item(stringify!($field), stats.$field)?;)+ };
+        }
+        copy!(keys, evictions, connected, last_error, unsent, dropped);
+        copy!(nodes, disagreeing_nodes, overshoot, would_refuse);
+        fields.set_item("last_sync_age", stats.last_sync_age.map(|age| age.as_secs_f64()))?;
+        STATS.import(py, "tidegate._stats", "Stats")?.call((), Some(&fields))
+    }
+
+    /// In a forked child, joins the store and catches up. `os.fork` calls it for you.
+    fn after_fork(&self, py: Python<'_>) -> PyResult<()> {
+        let core = self.core().clone();
+        blocking::run(py, self.store_wait(), move || core.after_fork())
+    }
+
+    /// Flushes for a bounded time and leaves the store. Later checks follow `on_outage`.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let core = self.core().clone();
+        blocking::run(py, self.store_wait(), move || core.close())?.map_err(exception)
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (kind, _error, _traceback, /))]
+    fn __exit__(
+        &self,
+        kind: &Bound<'_, PyAny>,
+        _error: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let core = self.core().clone();
+        let closed = blocking::run(kind.py(), self.store_wait(), move || core.close())?;
+        // A failed flush must not replace the exception that ended the block.
+        if kind.is_none() { closed.map_err(exception) } else { Ok(()) }
+    }
+
+    /// The current rates, such as "60/minute; 1000/day".
+    #[getter]
+    fn rate(&self) -> String {
+        self.core.rate()
+    }
+
+    /// The algorithm of each rate, shortest window first.
+    #[getter]
+    fn algorithms<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.core.rates().iter().map(|(_, algorithm)| algorithm.as_str()))
+    }
+
+    #[getter]
+    fn name(&self) -> Option<&str> {
+        self.core.name()
+    }
+
+    /// The store's URL with any secret hidden.
+    #[getter]
+    fn store(&self) -> String {
+        self.core.store().unwrap_or_else(|| "memory://".into())
+    }
+
+    #[getter]
+    fn mode(&self) -> &'static str {
+        self.core.mode().as_str()
+    }
+
+    #[getter]
+    fn on_outage(&self) -> &'static str {
+        self.core.on_outage().as_str()
+    }
+
+    #[getter]
+    fn timeout(&self) -> f64 {
+        self.core.timeout().as_secs_f64()
+    }
+
+    #[getter]
+    fn dry_run(&self) -> bool {
+        self.core.is_dry_run()
+    }
+
+    /// Whether a check can ever wait for the store.
+    #[getter]
+    fn may_wait(&self) -> bool {
+        self.core.may_wait()
+    }
+
+    fn __reduce__(&self) -> PyResult<()> {
+        Err(PyTypeError::new_err(
+            "a Limiter cannot be pickled or copied; to share its counts, build one with the same \
+             name and store in each process",
+        ))
+    }
+
+    fn __repr__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let form = "Limiter(%r, name=%r, store=%r, mode=%r)".into_pyobject(py)?;
+        form.rem((self.rate(), self.name(), self.store(), self.mode()))
+    }
+}

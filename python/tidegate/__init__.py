@@ -1,0 +1,31 @@
+"""A rate limiter for fleets of servers.
+
+>>> limiter = Limiter("2/minute")
+>>> [limiter.allow("203.0.113.7") for _ in range(3)]
+[True, True, False]
+"""
+
+from tidegate import _process
+from tidegate._stats import Stats
+from tidegate._tidegate import (
+    Decision,
+    Limiter,
+    ManualClock,
+    StoreError,
+    __version__,
+    acheck_all,
+    check_all,
+)
+
+__all__ = [
+    "Decision",
+    "Limiter",
+    "ManualClock",
+    "Stats",
+    "StoreError",
+    "__version__",
+    "acheck_all",
+    "check_all",
+]
+
+_process.watch_forks()

@@ -1,0 +1,160 @@
+from collections.abc import Coroutine, Iterable, Sequence
+from types import TracebackType
+from typing import Any, Literal, SupportsIndex, TypeAlias, final
+
+from typing_extensions import Self
+
+from tidegate._stats import Stats
+
+__all__ = [
+    "Bell",
+    "Decision",
+    "Limiter",
+    "ManualClock",
+    "StoreError",
+    "__version__",
+    "acheck_all",
+    "check_all",
+    "close_all",
+    "rejoin_all",
+]
+
+_Key: TypeAlias = str | bytes | int | bytearray | memoryview | SupportsIndex
+_Check: TypeAlias = tuple[Limiter, _Key] | tuple[Limiter, _Key, int]
+_Reason: TypeAlias = Literal["over_limit", "never_fits", "store_unreachable"]
+
+__version__: str
+
+class StoreError(Exception):
+    """The store could not be reached, or refused. The message never holds a password."""
+
+@final
+class ManualClock:
+    """A clock that moves only when told to, so that tests need not sleep."""
+
+    def __new__(cls, start: float = 0.0) -> Self: ...
+    def advance(self, seconds: float) -> None: ...
+    def now(self) -> float: ...
+
+@final
+class Decision:
+    """The answer to a check, true if it is allowed. Times are in seconds."""
+
+    def __new__(
+        cls,
+        allowed: bool,
+        limit: int,
+        window: float,
+        remaining: int,
+        retry_after: float,
+        reset_after: float,
+        reason: _Reason | None = None,
+    ) -> Self: ...
+    @property
+    def allowed(self) -> bool: ...
+    @property
+    def limit(self) -> int: ...
+    @property
+    def window(self) -> float: ...
+    @property
+    def remaining(self) -> int: ...
+    @property
+    def retry_after(self) -> float: ...
+    @property
+    def reset_after(self) -> float: ...
+    @property
+    def reason(self) -> _Reason | None: ...
+    def __bool__(self) -> bool: ...
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
+
+@final
+class Limiter:
+    """A rate limiter, from a rate such as "100/minute". Times are in seconds."""
+
+    def __new__(
+        cls,
+        rate: str,
+        *,
+        name: str | None = None,
+        store: str | None = None,
+        algorithm: str | None = None,
+        mode: str | None = None,
+        on_outage: str | None = None,
+        sync_interval: float | None = None,
+        timeout: float | None = None,
+        max_keys: int | None = None,
+        dry_run: bool = False,
+        clock: ManualClock | None = None,
+    ) -> Self: ...
+    def allow(self, key: _Key, /) -> bool:
+        """Admits and charges one request, or refuses it and charges nothing."""
+    def check(self, key: _Key, cost: int = 1) -> Decision:
+        """`allow` for any cost, with the figures behind the answer."""
+    def peek(self, key: _Key, cost: int = 1) -> Decision:
+        """What `check` would answer, with nothing charged."""
+    def wait(self, key: _Key, cost: int = 1, timeout: float | None = None) -> Decision:
+        """Sleeps until the cost is admitted, or refuses at once if that takes over `timeout`."""
+    def charge(self, key: _Key, cost: int) -> None:
+        """Charges a cost whether or not it fits. It never waits."""
+    def refund(self, key: _Key, cost: int) -> None:
+        """Gives back cost, but never more than is in use. It never waits."""
+    def reset(self, key: _Key) -> None:
+        """Forgets what a key has used, on every node."""
+    def set_rate(self, rate: str) -> None:
+        """Changes this process's limits and bursts, never a window."""
+    def flush(self, timeout: float = 5.0) -> None:
+        """Returns when the store has every count admitted so far, or raises `StoreError`."""
+    def acheck(self, key: _Key, cost: int = 1) -> Coroutine[Any, Any, Decision]: ...
+    def apeek(self, key: _Key, cost: int = 1) -> Coroutine[Any, Any, Decision]: ...
+    def wait_async(
+        self, key: _Key, cost: int = 1, timeout: float | None = None
+    ) -> Coroutine[Any, Any, Decision]: ...
+    def areset(self, key: _Key) -> Coroutine[Any, Any, None]: ...
+    def aflush(self, timeout: float = 5.0) -> Coroutine[Any, Any, None]: ...
+    def stats(self) -> Stats:
+        """A snapshot of the limiter's health. It never waits for the store."""
+    def after_fork(self) -> None:
+        """In a forked child, joins the store and catches up. `os.fork` calls it for you."""
+    def close(self) -> None:
+        """Flushes for a bounded time and leaves the store. Later checks follow `on_outage`."""
+    def __enter__(self) -> Self: ...
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+    @property
+    def rate(self) -> str: ...
+    @property
+    def algorithms(self) -> tuple[str, ...]: ...
+    @property
+    def name(self) -> str | None: ...
+    @property
+    def store(self) -> str: ...
+    @property
+    def mode(self) -> str: ...
+    @property
+    def on_outage(self) -> str: ...
+    @property
+    def timeout(self) -> float: ...
+    @property
+    def dry_run(self) -> bool: ...
+    @property
+    def may_wait(self) -> bool: ...
+
+def check_all(checks: Iterable[_Check], /) -> Decision:
+    """Charges every `(limiter, key[, cost])` or none. The decision is the tightest."""
+
+def acheck_all(checks: Iterable[_Check], /) -> Coroutine[Any, Any, Decision]: ...
+
+@final
+class Bell:
+    def __new__(cls) -> Self: ...
+    def fileno(self) -> int: ...
+    def drain(self) -> list[int]: ...
+
+def close_all(limiters: Sequence[Limiter]) -> None: ...
+def rejoin_all(limiters: Sequence[Limiter]) -> None: ...
