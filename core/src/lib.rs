@@ -29,6 +29,8 @@ pub mod http;
 mod key;
 mod lane;
 mod limiter;
+#[cfg(feature = "metrics")]
+pub mod metrics;
 mod options;
 mod primitives;
 mod process;
@@ -38,6 +40,8 @@ mod stats;
 mod store;
 mod sync;
 mod table;
+#[cfg(feature = "tower")]
+pub mod tower;
 
 pub use background::Pending;
 pub use clock::ManualClock;

@@ -32,13 +32,14 @@ use crate::{Error, Limiter};
 /// Fails for a limiter whose store was never chosen. Under a server that runs several processes,
 /// each would count alone and nothing would show it.
 pub fn require_store(limiter: &Limiter) -> Result<(), Error> {
-    limiter.store().map(drop).ok_or_else(|| {
-        Error::Invalid(format!(
-            "the limiter for `{}` has no store, so each worker would count alone: give it a \
-             shared store such as redis:// or shm://, or memory:// if that is what you want",
-            limiter.rate()
-        ))
-    })
+    if limiter.has_store() {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "the limiter for `{}` has no store, so each worker would count alone: give it a shared \
+         store such as redis:// or shm://, or memory:// if that is what you want",
+        limiter.rate()
+    )))
 }
 
 /// The key that the application chose, or `None` if it is empty or blank. Such a request is

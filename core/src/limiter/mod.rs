@@ -283,6 +283,10 @@ impl Limiter {
         self.inner.settings.url.as_deref().map(crate::client::redact)
     }
 
+    pub(crate) fn has_store(&self) -> bool {
+        self.inner.settings.url.is_some()
+    }
+
     /// The mode.
     pub fn mode(&self) -> Mode {
         self.inner.settings.mode
