@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use crate::process::{PerProcess, lock, spawn, wait_while};
+use crate::process::{PerProcess, contain, lock, spawn, wait_while};
 
 const MAX_THREADS: usize = 64;
 const IDLE: Duration = Duration::from_secs(10);
@@ -114,7 +114,8 @@ fn serve(queue: &Mutex<Queue>, arrived: &Condvar) {
             return;
         };
         drop(waiting);
-        job();
+        // A waker is the caller's code, and its panic must not cost the pool a thread.
+        let _ = contain(job);
     }
 }
 
@@ -168,6 +169,7 @@ fn ring(alarms: &Mutex<Alarms>, changed: &Condvar) {
             return;
         };
         drop(guard);
-        waker.wake();
+        // A waker that panics must not silence every other alarm.
+        let _ = contain(|| waker.wake());
     }
 }

@@ -48,6 +48,11 @@ impl Drain {
         let drained = if self.0 == 0 { parts(1 << 40, 1 << 32) } else { self.at(now) };
         Self(drained.wrapping_sub(parts(now, limit.into())) | u128::from(limit))
     }
+
+    /// The line after `faster` more parts have drained in each microsecond of `time`.
+    pub(crate) fn lift(self, time: Micros, faster: u32) -> Self {
+        Self(self.0.wrapping_add(parts(time, faster.into())))
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -129,6 +134,19 @@ impl Bucket {
     pub(crate) fn is_settled(&self, state: State, cost: u32, fits: bool) -> bool {
         let room = self.parts(self.burst.wrapping_sub(cost));
         fits || self.in_use(state) > room + parts(COARSE_LAG, self.limit.into())
+    }
+
+    /// Whether the use may be just over a whole number only because this rule's moment is behind
+    /// that of the last write, which would take one off `remaining`.
+    #[inline]
+    pub(crate) fn rounds_on_lag(&self, state: State) -> bool {
+        match u64::try_from(self.in_use(state) >> LEVEL_SHIFT) {
+            Ok(0) => false,
+            Ok(in_use) => {
+                (1..=COARSE_LAG * u64::from(self.limit)).contains(&(in_use % self.window))
+            }
+            Err(_) => true,
+        }
     }
 
     pub(crate) fn wait(&self, state: State, cost: u32) -> Micros {
@@ -227,11 +245,12 @@ impl Bucket {
     }
 }
 
-/// A 128-bit division costs several checks, and most amounts do not need one.
+/// A 128-bit division costs several checks, and most amounts do not need one. The result stops at
+/// a figure that can be added to any time.
 #[inline]
 fn divide_up(amount: u128, by: u64) -> u64 {
     match u64::try_from(amount) {
-        Ok(amount) => amount.div_ceil(by),
+        Ok(amount) => amount.div_ceil(by).min(1 << 62),
         Err(_) => amount.div_ceil(by.into()).min(1 << 62) as u64,
     }
 }

@@ -105,6 +105,7 @@ impl Window {
         if !self.sliding || previous == 0 {
             return 0;
         }
+        let to_come = to_come.min(self.length);
         match u64::from(previous).checked_mul(to_come) {
             Some(product) => product / self.length,
             None => (u128::from(previous) * u128::from(to_come) / u128::from(self.length)) as u64,
@@ -119,11 +120,19 @@ impl Window {
         ((u128::from(room + 1) * u128::from(self.length) - 1) / u128::from(previous)) as Micros
     }
 
+    /// The time to the end of the counts' window, which is the next one if the clock went back.
+    #[inline(always)]
+    fn to_end(&self, counts: Counts) -> Micros {
+        self.to_come + if counts.number == self.number { 0 } else { self.length }
+    }
+
     /// The time until at most `room` is in use.
-    fn time_until(&self, count: u32, previous: u32, room: u64) -> Micros {
-        match room.checked_sub(count.into()) {
-            Some(room) => self.to_come.saturating_sub(self.to_come_when_within(previous, room)),
-            None => self.to_come + self.length - self.to_come_when_within(count, room),
+    fn time_until(&self, counts: Counts, room: u64) -> Micros {
+        let to_end = self.to_end(counts);
+        match room.checked_sub(counts.count.into()) {
+            Some(room) if self.weigh(counts.previous, to_end) <= room => 0,
+            Some(room) => to_end - self.to_come_when_within(counts.previous, room),
+            None => to_end + self.length - self.to_come_when_within(counts.count, room),
         }
     }
 
@@ -134,7 +143,7 @@ impl Window {
     #[inline(always)]
     pub(crate) fn used(&self, state: State) -> u64 {
         let counts = self.open(state);
-        u64::from(counts.count) + self.weigh(counts.previous, self.to_come)
+        u64::from(counts.count) + self.weigh(counts.previous, self.to_end(counts))
     }
 
     #[inline(always)]
@@ -158,13 +167,11 @@ impl Window {
     }
 
     pub(crate) fn wait(&self, state: State, cost: u32) -> Micros {
-        let counts = self.open(state);
-        self.time_until(counts.count, counts.previous, self.limit.saturating_sub(cost).into())
+        self.time_until(self.open(state), self.limit.saturating_sub(cost).into())
     }
 
     pub(crate) fn reset_after(&self, state: State) -> Micros {
-        let counts = self.open(state);
-        self.time_until(counts.count, counts.previous, 0)
+        self.time_until(self.open(state), 0)
     }
 
     pub(crate) fn lapsed_for(&self, state: State) -> Option<Micros> {
@@ -243,7 +250,8 @@ impl Window {
         share: Share,
     ) -> Result<State, Micros> {
         let counts = self.open(state);
-        let own = u64::from(counts.unsent) + self.weigh(counts.unsent_previous, self.to_come);
+        let own =
+            u64::from(counts.unsent) + self.weigh(counts.unsent_previous, self.to_end(counts));
         let free = self.capacity().saturating_sub(self.used(state).saturating_sub(own));
         let within_share = own + u64::from(cost) <= share.of(free) || counts.unsent == 0;
         if !self.fits(state, cost) {
@@ -251,7 +259,7 @@ impl Window {
         } else if within_share {
             Ok(self.charge(state, cost))
         } else {
-            Err(self.to_come)
+            Err(self.to_end(counts))
         }
     }
 }

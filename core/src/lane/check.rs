@@ -143,7 +143,8 @@ impl Lane {
             let state = entry.map_or_else(|| self.first_state(key), |entry| entry.state());
             let rule = self.rule(if coarse { self.clock.coarse() } else { self.clock.now() });
             let fits = rule.fits(state, cost);
-            if coarse && !never_fits && !rule.is_settled(state, cost, fits) {
+            let misleads = || matches!(rule, Rule::Bucket(bucket) if bucket.rounds_on_lag(state));
+            if coarse && (!rule.is_settled(state, cost, fits) || misleads()) {
                 coarse = false;
                 continue;
             }

@@ -3,9 +3,11 @@
 mod check;
 mod outbox;
 mod signals;
+#[cfg(all(test, not(tidegate_loom)))]
+mod tests;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use check::{Intent, Outcome};
@@ -68,18 +70,38 @@ impl Lane {
     }
 
     pub(crate) fn set_rate(&self, rate: Rate) {
-        let word = self.table.shared_word();
-        let mut drain = word.load();
-        while let Err(newer) =
-            word.compare_exchange(drain, Drain(drain).bend(self.clock.now(), rate.limit).0)
-        {
-            drain = newer;
+        let mut limits = u64::from(rate.capacity()) << 32 | u64::from(rate.limit);
+        self.limits.swap(limits, AcqRel);
+        loop {
+            let (limit, capacity) = (limits as u32, limits >> 32);
+            self.bend_drain(limit);
+            let drains_slowly = u128::from(capacity) * u128::from(self.window)
+                >= u128::from(limit) * u128::from(SECOND);
+            let trusted = limit > 0 && (drains_slowly || !self.is_bucket());
+            self.trusts_coarse_clock.store(trusted, Relaxed);
+            // Of two calls at once, the one that finishes last must leave the rate that was set last.
+            match self.limits.compare_exchange(limits, limits, AcqRel, Acquire) {
+                Ok(_) => return,
+                Err(newer) => limits = newer,
+            }
         }
-        let (limit, capacity) = (u64::from(rate.limit), u64::from(rate.capacity()));
-        self.limits.store(capacity << 32 | limit, Relaxed);
-        let drains_slowly =
-            u128::from(capacity) * u128::from(self.window) >= (limit * SECOND).into();
-        self.trusts_coarse_clock.store(limit > 0 && (drains_slowly || !self.is_bucket()), Relaxed);
+    }
+
+    fn bend_drain(&self, limit: u32) {
+        let word = self.table.shared_word();
+        let (old, bent_at) = loop {
+            let (old, now) = (self.drain(), self.clock.now());
+            if word.compare_exchange(old.0, old.bend(now, limit).0).is_ok() {
+                break (old, now);
+            }
+        };
+        // Checks went by the old line until the swap. Were it left ahead of the new one, they
+        // would owe the difference, and repay it at the lower rate.
+        let (late, faster) = (self.clock.now() - bent_at, old.limit().saturating_sub(limit));
+        let mut drain = self.drain();
+        while let Err(newer) = word.compare_exchange(drain.0, drain.lift(late, faster).0) {
+            drain = Drain(newer);
+        }
     }
 
     #[inline(always)]

@@ -105,13 +105,17 @@ impl Lane {
     /// Takes the unsent cost of the key in this slot. It swaps even when there is none, as
     /// [`Marks`] requires.
     pub(crate) fn take(&self, index: usize) -> Option<(Digest, Unsent)> {
-        let mut entry = self.table.at(index)?;
-        let digest = self.outbox().digest(index);
-        let unsent = entry.update(|state| {
-            let now = self.clock.now();
-            self.rule(now).take(state, self.clock.unix(now))
-        })?;
-        Some((digest, unsent))
+        loop {
+            let mut entry = self.table.at_marked(index)?;
+            let digest = self.outbox().digest(index);
+            let taken = entry.update(|state| {
+                let now = self.clock.now();
+                self.rule(now).take(state, self.clock.unix(now))
+            });
+            if let Some(unsent) = taken {
+                return Some((digest, unsent));
+            }
+        }
     }
 
     /// Brings a report into an entry, and returns whether the key is now due an early flush.

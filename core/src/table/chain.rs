@@ -47,12 +47,15 @@ impl Table {
             Ok(place) => place,
             Err(entry) => return entry,
         };
-        let Owned { index, generation } = self.make_room(fingerprint, tenant);
+        let Owned { index, generation } = match self.make_room(fingerprint, tenant) {
+            Ok(owned) => owned,
+            Err(entry) => return entry,
+        };
         let (slot, generation) = (&self.slots[index], generation + 1);
         // Release: a reader who sees this also sees that the old generation has ended.
         slot.fingerprint.store(fingerprint, Release);
         let word = prepare(index) | u128::from(generation);
-        slot.word.store(word);
+        slot.replace(word);
 
         let mut place = Ok((tier, head));
         loop {

@@ -48,6 +48,16 @@ pub(super) struct Slot {
     pub next: AtomicU64,
 }
 
+impl Slot {
+    /// For the slot's owner. A swap and not a store, to acquire from [`super::Table::at_marked`].
+    pub(super) fn replace(&self, new: u128) {
+        let mut word = self.word.load();
+        while let Err(newer) = self.word.compare_exchange(word, new) {
+            word = newer;
+        }
+    }
+}
+
 // SAFETY: every field is an atomic integer.
 unsafe impl Atomics for Header {}
 // SAFETY: every field is an atomic integer.

@@ -211,6 +211,17 @@ impl Table {
         (generation(word) % 2 == 1).then_some(Entry { slot, index, word })
     }
 
+    /// [`Self::at`] for the collector of [`Marks`]. It swaps a slot that holds no key, so that
+    /// whoever puts one there sees the cleared mark.
+    pub(crate) fn at_marked(&self, index: usize) -> Option<Entry<'_>> {
+        let slot = self.slots.get(index)?;
+        let mut word = slot.word.load();
+        while generation(word).is_multiple_of(2) {
+            word = slot.word.compare_exchange(word, word).err()?;
+        }
+        Some(Entry { slot, index, word })
+    }
+
     /// The number of slots handed out. All keys are in the slots below it.
     pub(crate) fn len(&self) -> usize {
         (self.header().counters.allocated.load(Relaxed) as usize).min(self.slots.len())

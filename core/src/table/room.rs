@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::layout::SAMPLE;
-use super::{GENERATION, GENERATION_BITS, Table, generation};
+use super::{Entry, GENERATION, GENERATION_BITS, Table, generation};
 use crate::clock::{MILLISECOND, Micros};
 use crate::primitives::yield_now;
 
@@ -50,7 +50,12 @@ struct Candidate {
 }
 
 impl Table {
-    pub(super) fn make_room(&self, fingerprint: u64, tenant: &impl Tenant) -> Owned {
+    /// Returns the key's entry instead if another thread inserts it before a live key must go.
+    pub(super) fn make_room(
+        &self,
+        fingerprint: u64,
+        tenant: &impl Tenant,
+    ) -> Result<Owned, Entry<'_>> {
         let mut dice = fastrand::Rng::with_seed(fingerprint);
         let mut failures = 0;
         loop {
@@ -58,19 +63,26 @@ impl Table {
             let victim = if len < self.layout.full {
                 let sampled = (len > 0).then(|| self.appraise(dice.usize(..len), tenant, now));
                 sampled.flatten().filter(|victim| victim.worth == Worth::Idle)
+            } else if self.layout.full <= SAMPLE {
+                self.search(len, dice.usize(..len), tenant, now)
             } else {
-                self.choose_victim(len, &mut dice, tenant, now)
+                self.sample(len, &mut dice, tenant, now)
             };
-            if let Some(owned) = victim.and_then(|victim| self.evict(victim, tenant)) {
-                return owned;
+            if victim.is_some_and(|victim| victim.worth > Worth::Lapsed)
+                && let Some((_, entry)) = self.locate(fingerprint)
+            {
+                return Err(entry);
             }
-            // The same victim can keep failing, if the thread that is inserting it has stopped.
+            if let Some(owned) = victim.and_then(|victim| self.evict(victim, tenant)) {
+                return Ok(owned);
+            }
+            // The slots that would make room may be in the hands of stopped threads.
             failures += 1;
             let stuck = len >= self.layout.full && failures > PATIENCE;
             if let Some(owned) =
                 self.allocate(if stuck { self.slots.len() } else { self.layout.full })
             {
-                return owned;
+                return Ok(owned);
             }
             if stuck {
                 yield_now();
@@ -91,7 +103,35 @@ impl Table {
         Some(Owned { index, generation: 0 })
     }
 
-    fn choose_victim(
+    /// Examines every slot of a small table. Slots that other inserts hold are not keys yet, so
+    /// they are neither victims nor a reason to evict one.
+    fn search(
+        &self,
+        len: usize,
+        start: usize,
+        tenant: &impl Tenant,
+        now: Micros,
+    ) -> Option<Candidate> {
+        let (mut best, mut live) = (None::<Candidate>, 0);
+        for index in (start..len).chain(0..start) {
+            let Some(found) = self.appraise(index, tenant, now) else { continue };
+            let is_linked = || {
+                let entry = self.find(self.slots[index].fingerprint.load(Acquire));
+                entry.is_some_and(|entry| entry.index == index)
+            };
+            if generation(found.word) % 2 == 1 && !is_linked() {
+                continue;
+            }
+            if found.worth <= Worth::Lapsed {
+                return Some(found);
+            }
+            live += 1;
+            best = best.into_iter().chain([found]).min_by_key(|candidate| candidate.worth);
+        }
+        best.filter(|_| live >= self.layout.full)
+    }
+
+    fn sample(
         &self,
         len: usize,
         dice: &mut fastrand::Rng,
@@ -99,23 +139,18 @@ impl Table {
         now: Micros,
     ) -> Option<Candidate> {
         let crowded_until = &self.header().counters.crowded_until;
-        let is_small = len <= SAMPLE;
-        let crowded = !is_small && now < crowded_until.load(Relaxed);
-        let start = dice.usize(..len);
+        let crowded = now < crowded_until.load(Relaxed);
         let mut best: Option<Candidate> = None;
-        for examined in 0..SAMPLE.min(len) {
-            let index = if is_small { (start + examined) % len } else { dice.usize(..len) };
-            let found = self.appraise(index, tenant, now);
+        for examined in 1..=SAMPLE {
+            let found = self.appraise(dice.usize(..len), tenant, now);
             best = best.into_iter().chain(found).min_by_key(|candidate| candidate.worth);
             match best.map(|best| best.worth) {
                 Some(Worth::Idle | Worth::Lapsed) => return best,
-                Some(Worth::Used(_)) if crowded && examined + 1 >= CROWDED_SAMPLE => return best,
+                Some(Worth::Used(_)) if crowded && examined >= CROWDED_SAMPLE => return best,
                 _ => {}
             }
         }
-        if !is_small {
-            crowded_until.store(now + CROWDED_FOR, Relaxed);
-        }
+        crowded_until.store(now + CROWDED_FOR, Relaxed);
         best
     }
 
@@ -156,6 +191,6 @@ impl Table {
     }
 
     pub(super) fn leave_spare(&self, index: usize, live_generation: u32) {
-        self.slots[index].word.store(u128::from(live_generation + 1) & GENERATION | SPARE);
+        self.slots[index].replace(u128::from(live_generation + 1) & GENERATION | SPARE);
     }
 }
