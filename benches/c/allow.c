@@ -1,0 +1,97 @@
+/* tidegate_allow through the shared library beside Limiter::allow, in interleaved rounds. */
+
+#define _POSIX_C_SOURCE 200809L
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include <tidegate.h>
+
+enum { KEYS = 10000, LAPS = 20, CHECKS = KEYS * LAPS, ROUNDS = 101 };
+
+typedef struct {
+    char text[24];
+    size_t len;
+} key;
+
+void *rust_new(const char *rate, const char *store);
+bool rust_is_connected(const void *limiter);
+size_t rust_loop(const void *limiter, const key *keys, size_t count, size_t laps);
+void rust_free(void *limiter);
+
+static key keys[KEYS];
+
+static void require(bool holds, const char *what) {
+    if (holds) return;
+    fprintf(stderr, "expected %s. %s\n", what, tidegate_last_error());
+    exit(1);
+}
+
+static size_t c_loop(const void *limiter, const key *keys, size_t count, size_t laps) {
+    size_t admitted = 0;
+    for (size_t lap = 0; lap < laps; lap++)
+        for (size_t i = 0; i < count; i++)
+            admitted += tidegate_allow(limiter, keys[i].text, keys[i].len);
+    return admitted;
+}
+
+static double now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e9 + (double)now.tv_nsec;
+}
+
+static int ascending(const void *left, const void *right) {
+    double difference = *(const double *)left - *(const double *)right;
+    return (difference > 0) - (difference < 0);
+}
+
+static double median(double *times) {
+    qsort(times, ROUNDS, sizeof *times, ascending);
+    return times[ROUNDS / 2];
+}
+
+static void compare(const char *label, const char *rate, const char *store, size_t distinct,
+                    bool admits) {
+    for (size_t i = 0; i < KEYS; i++) {
+        size_t client = i * 7919 % distinct;
+        keys[i].len = (size_t)sprintf(keys[i].text, "10.20.%zu.%zu", client / 256, client % 256);
+    }
+    tidegate_options options = {.size = sizeof options, .name = "c", .store = store};
+    tidegate_limiter *c = tidegate_limiter_new(rate, &options);
+    require(c, "a limiter");
+    void *rust = rust_new(rate, store);
+    rust_loop(rust, keys, KEYS, LAPS);
+    c_loop(c, keys, KEYS, LAPS);
+
+    double rust_times[ROUNDS], c_times[ROUNDS];
+    for (int turn = 0; turn < 2 * ROUNDS; turn++) {
+        /* Each side goes first in every other round. */
+        bool is_c = (turn + turn / 2) % 2;
+        double start = now_ns();
+        size_t admitted = is_c ? c_loop(c, keys, KEYS, LAPS) : rust_loop(rust, keys, KEYS, LAPS);
+        (is_c ? c_times : rust_times)[turn / 2] = (now_ns() - start) / CHECKS;
+        require(admitted == (admits ? CHECKS : 0), "one answer to every check");
+    }
+
+    tidegate_limiter_stats stats;
+    require(!tidegate_stats(c, &stats, sizeof stats) && stats.connected && rust_is_connected(rust),
+            "a store that answers");
+    double rust_ns = median(rust_times), c_ns = median(c_times);
+    printf("| %s | %.1f | %.1f | %+.1f |\n", label, rust_ns, c_ns, c_ns - rust_ns);
+    tidegate_limiter_free(c);
+    rust_free(rust);
+}
+
+int main(int argc, char **argv) {
+    require(argc == 2, "a Redis URL");
+    const char *bucket = "1000000000/minute", *window = "1000000000/day";
+    puts("| check | Rust, ns | C, shared library, ns | difference, ns |\n|---|---|---|---|");
+    compare("token bucket, 1 key", bucket, "memory://", 1, true);
+    compare("token bucket, 10,000 keys", bucket, "memory://", KEYS, true);
+    compare("fixed window, 1 key", window, "memory://", 1, true);
+    compare("fixed window, 1 key, refused", "5/366 days", "memory://", 1, false);
+    compare("token bucket, 1 key, Redis attached", bucket, argv[1], 1, true);
+    compare("token bucket, 10,000 keys, Redis attached", bucket, argv[1], KEYS, true);
+}

@@ -1,0 +1,357 @@
+// Tidegate for C++17: owning handles over tidegate.h, which documents each call.
+// A failure throws tidegate::Error. A refused request is not a failure.
+
+#ifndef TIDEGATE_HPP
+#define TIDEGATE_HPP
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tidegate.h"
+
+namespace tidegate {
+
+using Duration = std::chrono::microseconds;
+using Stats = tidegate_limiter_stats;
+using Settings = tidegate_limiter_settings;
+using Response = tidegate_response;
+
+class Error : public std::runtime_error {
+public:
+    Error(tidegate_status status, const std::string &message)
+        : std::runtime_error(message), status_(status) {}
+
+    tidegate_status status() const noexcept { return status_; }
+
+private:
+    tidegate_status status_;
+};
+
+namespace detail {
+
+[[noreturn]] inline void fail() { throw Error(tidegate_last_status(), tidegate_last_error()); }
+
+inline void require(tidegate_status status) {
+    if (status != TIDEGATE_OK) fail();
+}
+
+template <class T> T *made(T *handle) {
+    if (!handle) fail();
+    return handle;
+}
+
+template <auto release> struct Free {
+    template <class T> void operator()(T *handle) const noexcept { release(handle); }
+};
+
+// An empty view may point nowhere.
+inline const char *bytes(std::string_view text) noexcept { return text.empty() ? "" : text.data(); }
+
+// C would read only as far as the NUL.
+inline std::string setting(const char *name, std::string_view text) {
+    if (text.find('\0') != text.npos)
+        throw Error(TIDEGATE_INVALID, name + std::string(" has a NUL"));
+    return std::string(text);
+}
+
+// A deadline that has passed leaves no time.
+inline uint64_t micros(Duration time) noexcept {
+    return time.count() < 0 ? 0 : static_cast<uint64_t>(time.count());
+}
+
+// In C, 0 would mean the default.
+inline uint64_t positive(const char *name, uint64_t value) {
+    if (value == 0) throw Error(TIDEGATE_INVALID, name + std::string(" must be above 0"));
+    return value;
+}
+
+inline Duration duration(uint64_t micros) noexcept {
+    return micros > uint64_t{INT64_MAX} ? Duration::max() : Duration(static_cast<int64_t>(micros));
+}
+
+} // namespace detail
+
+// True if the request is admitted.
+struct [[nodiscard]] Decision : tidegate_decision {
+    explicit operator bool() const noexcept { return allowed; }
+    Duration retry_after() const noexcept { return detail::duration(retry_after_us); }
+    Duration reset_after() const noexcept { return detail::duration(reset_after_us); }
+};
+
+class ManualClock {
+public:
+    explicit ManualClock(Duration unix_time = {})
+        : handle_(detail::made(tidegate_clock_new(detail::micros(unix_time)))) {}
+
+    void advance(Duration by) const {
+        detail::require(tidegate_clock_advance(get(), detail::micros(by)));
+    }
+
+    Duration now() const {
+        uint64_t unix_time = 0;
+        detail::require(tidegate_clock_now(get(), &unix_time));
+        return detail::duration(unix_time);
+    }
+
+    const tidegate_clock *get() const noexcept { return handle_.get(); }
+
+private:
+    std::unique_ptr<tidegate_clock, detail::Free<tidegate_clock_free>> handle_;
+};
+
+// Each setter returns the options, so that calls chain.
+class Options {
+public:
+    Options &name(std::string_view name) {
+        name_ = detail::setting("name", name);
+        return *this;
+    }
+    Options &store(std::string_view url) {
+        store_ = detail::setting("store", url);
+        return *this;
+    }
+    Options &algorithm(tidegate_algorithm algorithm) {
+        raw_.algorithm = algorithm;
+        return *this;
+    }
+    Options &mode(tidegate_mode mode) {
+        raw_.mode = mode;
+        return *this;
+    }
+    Options &on_outage(tidegate_on_outage on_outage) {
+        raw_.on_outage = on_outage;
+        return *this;
+    }
+    Options &dry_run(bool dry_run = true) {
+        raw_.dry_run = dry_run;
+        return *this;
+    }
+
+    // The clock must last until the limiter is made.
+    Options &clock(const ManualClock &clock) {
+        raw_.clock = clock.get();
+        return *this;
+    }
+
+    Options &sync_interval(Duration time) {
+        raw_.sync_interval_us = detail::positive("sync_interval", detail::micros(time));
+        return *this;
+    }
+
+    Options &timeout(Duration time) {
+        raw_.timeout_us = detail::positive("timeout", detail::micros(time));
+        return *this;
+    }
+
+    Options &max_keys(uint64_t max_keys) {
+        raw_.max_keys = detail::positive("max_keys", max_keys);
+        return *this;
+    }
+
+private:
+    friend class Limiter;
+    tidegate_options raw_ = TIDEGATE_OPTIONS_INIT;
+    std::optional<std::string> name_, store_;
+};
+
+// A call that may not have its answer yet. While poll() gives nothing, watch fd().
+// A reset or a flush that has succeeded gives a decision that only admits.
+class [[nodiscard]] Pending {
+public:
+    // `start` is one of the tidegate_*_async calls, given its two outputs.
+    template <class Start> static Pending of(Start start) {
+        Pending call;
+        tidegate_pending *handle = nullptr;
+        tidegate_status status = start(&call.decision_, &handle);
+        call.handle_.reset(handle);
+        if (status != TIDEGATE_PENDING) detail::require(status);
+        return call;
+    }
+
+    std::optional<Decision> poll() {
+        tidegate_status status =
+            handle_ ? tidegate_pending_poll(handle_.get(), &decision_) : TIDEGATE_OK;
+        if (status == TIDEGATE_PENDING) return std::nullopt;
+        detail::require(status);
+        return decision_;
+    }
+
+    // Only after poll() has given nothing. It is open until this object is destroyed.
+    int fd() {
+        int fd = tidegate_pending_fd(handle_.get());
+        if (fd < 0) detail::fail();
+        return fd;
+    }
+
+private:
+    Pending() { decision_.allowed = true; }
+
+    Decision decision_{};
+    std::unique_ptr<tidegate_pending, detail::Free<tidegate_pending_free>> handle_;
+};
+
+// Any threads may call one limiter at once. Destroying it flushes, for a bounded time.
+class Limiter {
+public:
+    explicit Limiter(std::string_view rate, const Options &options = {}) {
+        tidegate_options raw = options.raw_;
+        raw.name = options.name_ ? options.name_->c_str() : nullptr;
+        raw.store = options.store_ ? options.store_->c_str() : nullptr;
+        handle_.reset(
+            detail::made(tidegate_limiter_new(detail::setting("rate", rate).c_str(), &raw)));
+    }
+
+    [[nodiscard]] bool allow(std::string_view key) const noexcept {
+        return tidegate_allow(get(), detail::bytes(key), key.size());
+    }
+
+    Decision check(std::string_view key, uint64_t cost = 1) const {
+        return decide(tidegate_check, key, cost);
+    }
+    Decision peek(std::string_view key, uint64_t cost = 1) const {
+        return decide(tidegate_peek, key, cost);
+    }
+
+    Decision wait(std::string_view key, uint64_t cost, Duration timeout) const {
+        return decide(tidegate_wait, key, cost, detail::micros(timeout));
+    }
+
+    // Nothing, and no charge, if the answer needs a wait on the store.
+    [[nodiscard]] std::optional<Decision> try_check(std::string_view key, uint64_t cost = 1) const {
+        Decision decision{};
+        tidegate_status status = keyed(tidegate_try_check, key, cost, &decision);
+        if (status == TIDEGATE_WOULD_WAIT) return std::nullopt;
+        detail::require(status);
+        return decision;
+    }
+
+    Pending check_async(std::string_view key, uint64_t cost = 1) const {
+        return start(tidegate_check_async, key, cost);
+    }
+    Pending peek_async(std::string_view key, uint64_t cost = 1) const {
+        return start(tidegate_peek_async, key, cost);
+    }
+
+    Pending wait_async(std::string_view key, uint64_t cost, Duration timeout) const {
+        return start(tidegate_wait_async, key, cost, detail::micros(timeout));
+    }
+
+    Pending reset_async(std::string_view key) const {
+        return Pending::of(
+            [&](auto, auto pending) { return keyed(tidegate_reset_async, key, pending); });
+    }
+
+    Pending flush_async(Duration timeout) const {
+        return Pending::of([&](auto, auto pending) {
+            return tidegate_flush_async(get(), detail::micros(timeout), pending);
+        });
+    }
+
+    void charge(std::string_view key, uint64_t cost) const {
+        detail::require(keyed(tidegate_charge, key, cost));
+    }
+    void refund(std::string_view key, uint64_t cost) const {
+        detail::require(keyed(tidegate_refund, key, cost));
+    }
+    void reset(std::string_view key) const { detail::require(keyed(tidegate_reset, key)); }
+    void flush(Duration timeout) const {
+        detail::require(tidegate_flush(get(), detail::micros(timeout)));
+    }
+    void after_fork() const { detail::require(tidegate_after_fork(get())); }
+    void close() const { detail::require(tidegate_close(get())); }
+
+    void set_rate(std::string_view rate) const {
+        detail::require(tidegate_set_rate(get(), detail::setting("rate", rate).c_str()));
+    }
+
+    Stats stats() const {
+        Stats stats{};
+        detail::require(tidegate_stats(get(), &stats, sizeof stats));
+        return stats;
+    }
+
+    Settings settings() const {
+        Settings settings{};
+        detail::require(tidegate_settings(get(), &settings, sizeof settings));
+        return settings;
+    }
+
+    Response http_response(const Decision &decision,
+                           tidegate_header_style style = TIDEGATE_HEADERS_X_RATELIMIT) const {
+        Response response;
+        detail::require(tidegate_http_response(get(), &decision, style, &response));
+        return response;
+    }
+
+    const tidegate_limiter *get() const noexcept { return handle_.get(); }
+
+private:
+    template <class Call, class... Rest>
+    tidegate_status keyed(Call call, std::string_view key, Rest... rest) const {
+        return call(get(), detail::bytes(key), key.size(), rest...);
+    }
+
+    template <class Call, class... Rest>
+    Decision decide(Call call, std::string_view key, Rest... rest) const {
+        Decision decision{};
+        detail::require(keyed(call, key, rest..., &decision));
+        return decision;
+    }
+
+    template <class Call, class... Rest>
+    Pending start(Call call, std::string_view key, Rest... rest) const {
+        return Pending::of([&](auto... outputs) { return keyed(call, key, rest..., outputs...); });
+    }
+
+    std::unique_ptr<tidegate_limiter, detail::Free<tidegate_limiter_free>> handle_;
+};
+
+// One of several checks made together. It borrows the limiter and the key.
+inline tidegate_request request(const Limiter &limiter, std::string_view key,
+                                uint64_t cost = 1) noexcept {
+    return {limiter.get(), detail::bytes(key), key.size(), cost};
+}
+
+inline Decision check_all(const std::vector<tidegate_request> &requests) {
+    Decision decision{};
+    detail::require(tidegate_check_all(requests.data(), requests.size(), &decision));
+    return decision;
+}
+
+inline Pending check_all_async(const std::vector<tidegate_request> &requests) {
+    return Pending::of([&](auto... outputs) {
+        return tidegate_check_all_async(requests.data(), requests.size(), outputs...);
+    });
+}
+
+class TrustedProxies {
+public:
+    explicit TrustedProxies(std::string_view list = {})
+        : handle_(detail::made(tidegate_proxies_new(detail::setting("list", list).c_str()))) {}
+
+    // `peer` is an address as text, and `forwarded_for` every X-Forwarded-For line in order.
+    std::string client_key(std::string_view peer,
+                           const std::vector<std::string_view> &forwarded_for = {}) const {
+        std::vector<tidegate_bytes> lines;
+        for (auto line : forwarded_for) lines.push_back({detail::bytes(line), line.size()});
+        tidegate_client_key key;
+        detail::require(tidegate_http_client_key_from_text(get(), detail::bytes(peer), peer.size(),
+                                                           lines.data(), lines.size(), &key));
+        return {key.text, key.len};
+    }
+
+    const tidegate_proxies *get() const noexcept { return handle_.get(); }
+
+private:
+    std::unique_ptr<tidegate_proxies, detail::Free<tidegate_proxies_free>> handle_;
+};
+
+} // namespace tidegate
+
+#endif // TIDEGATE_HPP

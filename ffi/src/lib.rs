@@ -1,0 +1,20 @@
+//! The C library. The doc comments of the exports become `include/tidegate.h`, and each unsafe
+//! export is sound for a caller who keeps to that header.
+
+#![allow(non_camel_case_types)]
+
+#[cfg(panic = "abort")]
+compile_error!("libtidegate turns panics into errors, so it needs panic = \"unwind\"");
+
+mod arguments;
+mod checks;
+mod clock;
+mod decision;
+mod error;
+mod http;
+mod limiter;
+mod logging;
+mod nonblocking;
+mod options;
+mod pending;
+mod reports;

@@ -1,0 +1,160 @@
+//! A limiter's options.
+
+use std::ffi::c_char;
+use std::mem::offset_of;
+use std::time::Duration;
+
+use tidegate::{Algorithm, Builder, Mode, OnOutage};
+
+use crate::arguments::{read_sized, text};
+use crate::clock::tidegate_clock;
+use crate::error::Failure;
+
+/// How use is counted: one of TIDEGATE_ALGORITHM_*.
+pub type tidegate_algorithm = u32;
+/// A bucket for a window of up to a minute or with a burst, and otherwise a fixed window.
+pub const TIDEGATE_ALGORITHM_DEFAULT: tidegate_algorithm = 0;
+/// Use drains steadily, and up to the burst is admitted at once.
+pub const TIDEGATE_ALGORITHM_TOKEN_BUCKET: tidegate_algorithm = 1;
+/// The count starts again at each multiple of the window since the Unix epoch.
+pub const TIDEGATE_ALGORITHM_FIXED_WINDOW: tidegate_algorithm = 2;
+/// A fixed window that also counts a shrinking part of the one before.
+pub const TIDEGATE_ALGORITHM_SLIDING_WINDOW: tidegate_algorithm = 3;
+
+/// What a check waits for: one of TIDEGATE_MODE_*.
+pub type tidegate_mode = u32;
+/// Eventual.
+pub const TIDEGATE_MODE_DEFAULT: tidegate_mode = 0;
+/// Never waits for the store. The fleet can overshoot a little.
+pub const TIDEGATE_MODE_EVENTUAL: tidegate_mode = 1;
+/// Spends credit granted in advance, and waits only when it has none. Never overshoots.
+pub const TIDEGATE_MODE_LEASED: tidegate_mode = 2;
+/// Asks the store on every check. Exact.
+pub const TIDEGATE_MODE_STRICT: tidegate_mode = 3;
+
+/// What checks do while the store is unreachable: one of TIDEGATE_ON_OUTAGE_*.
+pub type tidegate_on_outage = u32;
+/// Local in eventual mode, and deny in the others.
+pub const TIDEGATE_ON_OUTAGE_DEFAULT: tidegate_on_outage = 0;
+/// Go on from what this process knew.
+pub const TIDEGATE_ON_OUTAGE_LOCAL: tidegate_on_outage = 1;
+/// Allow this process's equal part of every limit.
+pub const TIDEGATE_ON_OUTAGE_DIVIDE: tidegate_on_outage = 2;
+/// Refuse.
+pub const TIDEGATE_ON_OUTAGE_DENY: tidegate_on_outage = 3;
+
+/// A limiter's options. Start from TIDEGATE_OPTIONS_INIT; a field left at 0 or NULL has its
+/// default. Later versions only add fields at the end.
+#[repr(C)]
+pub struct tidegate_options {
+    /// sizeof(tidegate_options), which tells the library the fields that the caller knows.
+    pub size: usize,
+    /// Limiters share counts when their names match. Required with any store but memory://.
+    pub name: *const c_char,
+    /// The store's URL. The default is memory://, this process alone.
+    pub store: *const c_char,
+    /// A manual clock to run on, in place of the system's and the store's.
+    pub clock: *const tidegate_clock,
+    /// How often changed keys are sent to the store. The default is 100 ms.
+    pub sync_interval_us: u64,
+    /// The longest of any wait on the store. The default is 250 ms.
+    pub timeout_us: u64,
+    /// How many live keys are kept before some are forgotten. The default is 1,000,000.
+    pub max_keys: u64,
+    pub algorithm: tidegate_algorithm,
+    pub mode: tidegate_mode,
+    pub on_outage: tidegate_on_outage,
+    /// If not 0, admits everything and reports what it would have refused.
+    pub dry_run: u32,
+}
+
+const FIRST_SIZE: usize = offset_of!(tidegate_options, dry_run) + size_of::<u32>();
+// A later field placed in padding would be read from an older caller's unset bytes.
+const _: () = assert!(size_of::<tidegate_options>() == FIRST_SIZE);
+
+/// The values of one option, each with its number in the header.
+pub(crate) struct Choices<T>(&'static str, [(u32, T); 3]);
+
+pub(crate) const ALGORITHMS: Choices<Algorithm> = Choices(
+    "algorithm",
+    [
+        (TIDEGATE_ALGORITHM_TOKEN_BUCKET, Algorithm::TokenBucket),
+        (TIDEGATE_ALGORITHM_FIXED_WINDOW, Algorithm::FixedWindow),
+        (TIDEGATE_ALGORITHM_SLIDING_WINDOW, Algorithm::SlidingWindow),
+    ],
+);
+
+pub(crate) const MODES: Choices<Mode> = Choices(
+    "mode",
+    [
+        (TIDEGATE_MODE_EVENTUAL, Mode::Eventual),
+        (TIDEGATE_MODE_LEASED, Mode::Leased),
+        (TIDEGATE_MODE_STRICT, Mode::Strict),
+    ],
+);
+
+pub(crate) const OUTAGE_POLICIES: Choices<OnOutage> = Choices(
+    "on_outage",
+    [
+        (TIDEGATE_ON_OUTAGE_LOCAL, OnOutage::Local),
+        (TIDEGATE_ON_OUTAGE_DIVIDE, OnOutage::Divide),
+        (TIDEGATE_ON_OUTAGE_DENY, OnOutage::Deny),
+    ],
+);
+
+impl<T: Copy + PartialEq> Choices<T> {
+    fn value(&self, number: u32) -> Result<T, Failure> {
+        let Self(option, choices) = self;
+        let found = choices.iter().find(|(known, _)| *known == number);
+        found.map(|(_, value)| *value).ok_or_else(|| {
+            let prefix = option.to_uppercase();
+            Failure::invalid(format!("unknown {option} {number}; use a TIDEGATE_{prefix}_*"))
+        })
+    }
+
+    pub(crate) fn number(&self, value: T) -> u32 {
+        self.1.iter().find(|(_, known)| *known == value).map_or(0, |(number, _)| *number)
+    }
+}
+
+/// # Safety
+/// `options` is null or as the header describes it.
+pub(crate) unsafe fn apply(
+    mut builder: Builder,
+    options: *const tidegate_options,
+) -> Result<Builder, Failure> {
+    // SAFETY: the struct is all integers and pointers, and the caller vouches for the pointers.
+    let (name, store, clock, options) = unsafe {
+        let options = read_sized("options", options, FIRST_SIZE)?;
+        let (name, store) = (text("name", options.name)?, text("store", options.store)?);
+        (name, store, options.clock.as_ref(), options)
+    };
+    if let Some(name) = name {
+        builder = builder.name(name);
+    }
+    if let Some(store) = store {
+        builder = builder.store(store);
+    }
+    if let Some(clock) = clock {
+        builder = builder.clock(&clock.0);
+    }
+    if options.sync_interval_us != 0 {
+        builder = builder.sync_interval(Duration::from_micros(options.sync_interval_us));
+    }
+    if options.timeout_us != 0 {
+        builder = builder.timeout(Duration::from_micros(options.timeout_us));
+    }
+    if options.max_keys != 0 {
+        builder = builder.max_keys(options.max_keys.try_into().unwrap_or(usize::MAX));
+    }
+    if options.algorithm != TIDEGATE_ALGORITHM_DEFAULT {
+        builder = builder.algorithm(ALGORITHMS.value(options.algorithm)?);
+    }
+    if options.mode != TIDEGATE_MODE_DEFAULT {
+        builder = builder.mode(MODES.value(options.mode)?);
+    }
+    if options.on_outage != TIDEGATE_ON_OUTAGE_DEFAULT {
+        builder = builder.on_outage(OUTAGE_POLICIES.value(options.on_outage)?);
+    }
+    Ok(builder.dry_run(options.dry_run != 0))
+}

@@ -1,0 +1,217 @@
+//! A future behind a descriptor that an event loop can watch.
+
+use std::ffi::c_int;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+
+use tidegate::{Decision, Error, Pending};
+
+use crate::arguments::required;
+use crate::decision::tidegate_decision;
+use crate::error::tidegate_status::{self, *};
+use crate::error::{Failure, free, guard};
+
+pub(crate) enum Call {
+    Check(Pending<Decision>),
+    Command(Pending<Result<(), Error>>),
+}
+
+type Answer = Result<Option<Decision>, Error>;
+
+impl Call {
+    fn poll(&mut self, waker: &Waker) -> Poll<Answer> {
+        let context = &mut Context::from_waker(waker);
+        match self {
+            Self::Check(call) => Pin::new(call).poll(context).map(|decision| Ok(Some(decision))),
+            Self::Command(call) => Pin::new(call).poll(context).map_ok(|()| None),
+        }
+    }
+}
+
+/// The descriptor is made only when asked for, so a shortage of them loses no answer.
+#[derive(Default)]
+struct Bell {
+    rung: bool,
+    eventfd: Option<File>,
+}
+
+impl Bell {
+    fn ring(&mut self) {
+        self.rung = true;
+        if let Some(mut eventfd) = self.eventfd.as_ref() {
+            // It can fail only when the counter is full, and then it is readable already.
+            let _ = eventfd.write(&1u64.to_ne_bytes());
+        }
+    }
+
+    fn silence(&mut self) {
+        if let (true, Some(mut eventfd)) = (std::mem::take(&mut self.rung), self.eventfd.as_ref()) {
+            let _ = eventfd.read(&mut [0; 8]);
+        }
+    }
+
+    fn descriptor(&mut self) -> io::Result<c_int> {
+        if let Some(eventfd) = &self.eventfd {
+            return Ok(eventfd.as_raw_fd());
+        }
+        // SAFETY: the call takes no pointers.
+        let fd = unsafe { libc::eventfd(self.rung.into(), libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is open and nothing else owns it.
+        self.eventfd = Some(unsafe { File::from_raw_fd(fd) });
+        Ok(fd)
+    }
+}
+
+#[derive(Default)]
+struct SharedBell(Mutex<Bell>);
+
+impl SharedBell {
+    fn lock(&self) -> MutexGuard<'_, Bell> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Wake for SharedBell {
+    fn wake(self: Arc<Self>) {
+        self.lock().ring();
+    }
+}
+
+/// A call that has started and has no answer yet. It belongs to the process that started it.
+pub struct tidegate_pending {
+    /// Never dropped in a forked child, where its locks may be held by threads that are gone.
+    call: ManuallyDrop<Call>,
+    answer: Poll<Answer>,
+    bell: Arc<SharedBell>,
+    process: u32,
+}
+
+impl tidegate_pending {
+    fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    fn advance(&mut self) {
+        if self.answer.is_pending() {
+            // First, so that a ring during the poll is not lost.
+            self.bell.lock().silence();
+            self.answer = self.call.poll(&self.bell.clone().into());
+            if self.answer.is_ready() {
+                self.bell.lock().ring();
+            }
+        }
+    }
+}
+
+impl Drop for tidegate_pending {
+    fn drop(&mut self) {
+        // A waker may outlive the handle, and the descriptor must not.
+        if !self.is_inherited() {
+            self.bell.lock().eventfd = None;
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.call) };
+        } else if let Ok(mut bell) = self.bell.0.try_lock() {
+            bell.eventfd = None;
+        }
+    }
+}
+
+fn own(pending: Option<&mut tidegate_pending>) -> Result<&mut tidegate_pending, Failure> {
+    match required("pending", pending)? {
+        pending if pending.is_inherited() => {
+            Err(Failure::invalid("this call was started before fork(); the parent has its answer"))
+        }
+        pending => Ok(pending),
+    }
+}
+
+fn deliver(
+    answer: Answer,
+    decision: Option<&mut MaybeUninit<tidegate_decision>>,
+) -> Result<tidegate_status, Failure> {
+    if let Some(answer) = answer? {
+        required("decision", decision)?.write(answer.into());
+    }
+    Ok(TIDEGATE_OK)
+}
+
+/// Answers at once if it can, with no allocation, and otherwise hands out a pending handle.
+pub(crate) fn start(
+    call: impl FnOnce() -> Call,
+    decision: Option<&mut MaybeUninit<tidegate_decision>>,
+    pending: Option<&mut MaybeUninit<*mut tidegate_pending>>,
+) -> Result<tidegate_status, Failure> {
+    let pending = required("pending", pending)?;
+    let mut call = call();
+    if let Poll::Ready(answer) = call.poll(Waker::noop()) {
+        let status = deliver(answer, decision)?;
+        pending.write(std::ptr::null_mut());
+        return Ok(status);
+    }
+    let mut handle = Box::new(tidegate_pending {
+        call: ManuallyDrop::new(call),
+        answer: Poll::Pending,
+        bell: Arc::default(),
+        process: std::process::id(),
+    });
+    handle.advance();
+    pending.write(Box::into_raw(handle));
+    Ok(TIDEGATE_PENDING)
+}
+
+/// A descriptor that becomes readable when tidegate_pending_poll should be called. It is opened
+/// at the first call, and suits poll, select and epoll, level- or edge-triggered. Returns -1 and
+/// sets the last error on failure; the call goes on, and can still be polled.
+///
+/// Ownership: the handle's. Do not read or close it, and stop watching it before
+/// tidegate_pending_free. Thread safety: one thread at a time for each handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_pending_fd(pending: Option<&mut tidegate_pending>) -> c_int {
+    let opened = guard(|| {
+        own(pending)?.bell.lock().descriptor().map_err(|cause| {
+            Failure(TIDEGATE_INTERNAL_ERROR, format!("cannot open a descriptor: {cause}"))
+        })
+    });
+    opened.unwrap_or(-1)
+}
+
+/// Returns TIDEGATE_PENDING if there is no answer yet, even just after the descriptor was
+/// readable: go on watching it. Any other status is the call's own, and is repeated by later
+/// polls. `decision` may be NULL for a reset or a flush. It never waits.
+///
+/// Ownership: borrows its arguments. Thread safety: one thread at a time for each handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_pending_poll(
+    pending: Option<&mut tidegate_pending>,
+    decision: Option<&mut MaybeUninit<tidegate_decision>>,
+) -> tidegate_status {
+    let polled = guard(|| {
+        let pending = own(pending)?;
+        if matches!(*pending.call, Call::Check(_)) {
+            required("decision", decision.as_ref())?;
+        }
+        pending.advance();
+        match pending.answer.clone() {
+            Poll::Ready(answer) => deliver(answer, decision),
+            Poll::Pending => Ok(TIDEGATE_PENDING),
+        }
+    });
+    polled.unwrap_or_else(|failure| failure)
+}
+
+/// Closes the descriptor and frees the handle, answered or not. A check that is on its way to the
+/// store may still be charged; a wait stops trying. NULL is ignored.
+///
+/// Ownership: takes the handle. Thread safety: no other call may be using this handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_pending_free(pending: Option<Box<tidegate_pending>>) {
+    free(pending);
+}

@@ -1,0 +1,62 @@
+#include "expect.h"
+
+#include <tidegate.hpp>
+
+using namespace std::chrono_literals;
+using namespace std::string_view_literals;
+using tidegate::Limiter;
+using tidegate::Options;
+
+template <class Call> static bool throws(const char *cause, Call call) {
+    try {
+        call();
+    } catch (const tidegate::Error &error) {
+        return error.status() == TIDEGATE_INVALID && strstr(error.what(), cause);
+    }
+    return false;
+}
+
+static void verbs() {
+    tidegate::ManualClock clock(24h);
+    Limiter limiter("10/day", Options().name("api").clock(clock).timeout(1s).max_keys(100));
+    EXPECT(limiter.allow("key"sv.substr(0, 1)) && limiter.allow(std::string_view()));
+    EXPECT(limiter.check("k", 9) && !limiter.peek("k"));
+    EXPECT(limiter.check("k").retry_after() == 24h && limiter.peek("k").reset_after() == 24h);
+    EXPECT(limiter.http_response(limiter.check("k")).status == 429);
+    limiter.refund("k", 4);
+    limiter.charge("k", 1);
+    EXPECT(limiter.try_check("k")->remaining == 2);
+    limiter.set_rate("20/day");
+    EXPECT(limiter.check_async("k", 12).poll()->allowed && !*limiter.peek_async("k").poll());
+    EXPECT(!limiter.wait("k", 1, -1s) && limiter.wait("k", 1, 24h) && clock.now() == 48h);
+    limiter.reset("k");
+    EXPECT(limiter.peek("k").remaining == 20 && limiter.reset_async("k").poll());
+    limiter.after_fork();
+    limiter.flush(1s);
+    EXPECT(limiter.stats().connected && limiter.settings().timeout_us == TIDEGATE_SECOND);
+
+    Limiter route("1/day", Options().clock(clock));
+    auto both = {tidegate::request(limiter, "k", 2), tidegate::request(route, "k")};
+    EXPECT(tidegate::check_all(both) && !*tidegate::check_all_async(both).poll());
+    clock.advance(24h);
+
+    Limiter moved = std::move(route);
+    EXPECT(moved.allow("k") && !route.allow("k"));
+    moved.close();
+    EXPECT(tidegate::TrustedProxies("10.0.0.1").client_key("10.0.0.1:80", {"192.0.2.1"}) ==
+           "192.0.2.1");
+}
+
+static void errors() {
+    EXPECT(throws("9 pr day", [] { Limiter("9 pr day"); }));
+    EXPECT(throws("rate has a NUL", [] { Limiter("1/s\0; 5/day"sv); }));
+    EXPECT(throws("name has a NUL", [] { Options().name("a\0b"sv); }));
+    EXPECT(throws("timeout must be above 0", [] { Options().timeout(-1s); }));
+    EXPECT(throws("unknown mode 7", [] { Limiter("1/s", Options().mode(7)); }));
+    EXPECT(throws("window", [] { Limiter("1/s").set_rate("1/day"); }));
+}
+
+int main() {
+    verbs();
+    errors();
+}
