@@ -10,7 +10,7 @@ pub struct Stats {
     pub keys: u64,
     /// Live keys forgotten to make room at `max_keys`.
     pub evictions: u64,
-    /// Whether the store is answering. Always true for a store on this host.
+    /// Whether the store is answering. With `shm://`, whether its files are still in place.
     pub connected: bool,
     /// The latest failure of the store or the sync thread. It stays after recovery.
     pub last_error: Option<String>,

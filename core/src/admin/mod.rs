@@ -67,6 +67,11 @@ impl Admin {
         match Kind::of(&url)? {
             Kind::Redis => Err(Error::Invalid("this build has no Redis store".into())),
 
+            #[cfg(not(tidegate_loom))]
+            Kind::SharedMemory => {
+                Ok(Self(Box::new(crate::store::shm::Inspector::open(&url, timeout)?)))
+            }
+            #[cfg(tidegate_loom)]
             Kind::SharedMemory => Err(Error::Invalid("this build has no shm:// store".into())),
 
             Kind::Memory | Kind::Gossip => Err(Error::Invalid(

@@ -42,6 +42,12 @@ impl Drain {
         (self.0 & LEVEL).wrapping_add(parts(now, self.limit().into()))
     }
 
+    /// Whether some history of limits could have led to this line by now.
+    pub(crate) fn is_possible(self, now: Micros) -> bool {
+        let since_start = self.at(now).wrapping_sub(Self(0).bend(now, 0).at(now));
+        (self.0 & !LEVEL) >> 32 == 0 && since_start <= parts(now.min(1 << 50), u32::MAX.into())
+    }
+
     /// The line that meets this one now and goes on at another rate, so no key's use changes.
     pub(crate) fn bend(self, now: Micros, limit: u32) -> Self {
         // A new line starts well above zero, since readings from before `now` are still in use.

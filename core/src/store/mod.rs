@@ -1,6 +1,8 @@
 //! Where counts are shared. Each store puts an [`Engine`] behind the same verbs.
 
 mod memory;
+#[cfg(not(tidegate_loom))]
+pub(crate) mod shm;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -108,6 +110,9 @@ impl Kind {
 pub(crate) fn open(kind: Kind, settings: &Settings) -> Result<Arc<dyn Store>, Error> {
     match kind {
         Kind::Memory => memory::open(settings),
+        #[cfg(not(tidegate_loom))]
+        Kind::SharedMemory => shm::open(settings),
+        #[cfg(tidegate_loom)]
         Kind::SharedMemory => Err(Error::Invalid("this build has no shm:// store".into())),
 
         Kind::Redis => Err(Error::Invalid("this build has no Redis store".into())),

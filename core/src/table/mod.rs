@@ -26,6 +26,8 @@
 //!
 //! A thread or process that dies at any instruction loses at most the one slot that it owns.
 
+#[cfg(not(tidegate_loom))]
+mod audit;
 mod chain;
 mod layout;
 mod link;

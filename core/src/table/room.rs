@@ -7,7 +7,7 @@ use super::{Entry, GENERATION, GENERATION_BITS, Table, generation};
 use crate::clock::{MILLISECOND, Micros};
 use crate::primitives::yield_now;
 
-const SPARE: u128 = 1 << GENERATION_BITS;
+pub(super) const SPARE: u128 = 1 << GENERATION_BITS;
 
 /// Slots examined when a full sample has just found no lapsed key.
 const CROWDED_SAMPLE: usize = 8;

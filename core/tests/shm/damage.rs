@@ -1,0 +1,115 @@
+//! Damaged files give an error while they are in use, and a clean start after.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tidegate::{Algorithm, Limiter};
+
+use crate::{Store, TEN, assert_fails, remaining};
+
+const KEYS: u64 = 1500;
+
+/// Where the table's own header starts: the rate of refill, then the open tier.
+const TABLE: u64 = 4096;
+
+fn build(store: &Store, algorithm: Algorithm) -> Limiter {
+    store.builder(TEN).algorithm(algorithm).build().unwrap()
+}
+
+fn filled(store: &Store, algorithm: Algorithm) -> (Limiter, File) {
+    let limiter = build(store, algorithm);
+    (0..KEYS).for_each(|key| limiter.charge(key, 4).unwrap());
+    (limiter, File::options().read(true).write(true).open(store.table()).unwrap())
+}
+
+#[test]
+fn damage_is_named_and_never_splits_live_processes() {
+    let cases: [(u64, &[u8], &str); 8] = [
+        (0, b"not ours", "fails its checksum"),
+        (8, &[9], "format version 9"),
+        (64, b"new seed", "fails its checksum"),
+        (TABLE, &[0; 16], "rate of refill"),
+        (TABLE, &[0x5a; 16], "rate of refill"),
+        (TABLE + 16, &[0xff; 8], "counters are out of range"),
+        (TABLE + 1024, &[0; 4096], "missing from its index"),
+        (TABLE + 1024, &[0x5a; 8], "points at no key"),
+    ];
+    for (offset, bytes, cause) in cases {
+        let store = Store::new();
+        let (first, file) = filled(&store, Algorithm::TokenBucket);
+        file.write_all_at(bytes, offset).unwrap();
+        assert_fails(store.builder(TEN).algorithm(Algorithm::TokenBucket), cause);
+        assert_eq!(file.metadata().unwrap().nlink(), 1);
+        store.leave(first);
+        let clean = build(&store, Algorithm::TokenBucket);
+        assert_eq!((clean.stats().keys, remaining(&clean, "7")), (0, 10), "{cause}");
+    }
+}
+
+#[test]
+fn a_short_file_is_never_mapped() {
+    for length in [0, 100, 4096, 50_000] {
+        let store = Store::new();
+        let (first, file) = filled(&store, Algorithm::FixedWindow);
+        store.leave(first);
+        file.set_len(length).unwrap();
+        file.lock_shared().unwrap();
+        assert_fails(store.builder(TEN), "cut short");
+        file.unlock().unwrap();
+        assert_eq!(remaining(&store.limiter(TEN), "7"), 10);
+    }
+}
+
+#[test]
+fn after_noise_anywhere_the_counts_are_whole_or_start_clean() {
+    let mut dice = fastrand::Rng::with_seed(7);
+    let mut clean_starts = 0;
+    for round in 0..90 {
+        let (store, algorithm) = (Store::new(), Algorithm::ALL[round % 3]);
+        let (first, file) = filled(&store, algorithm);
+        store.leave(first);
+        let mut noise = vec![0; [32, 512, 4096][round / 3 % 3]];
+        if dice.bool() {
+            dice.fill(&mut noise);
+        }
+        let blocks = file.metadata().unwrap().len() / noise.len() as u64;
+        file.write_all_at(&noise, dice.u64(..blocks) * noise.len() as u64).unwrap();
+
+        let second = build(&store, algorithm);
+        let expected = if second.stats().keys == 0 { 10 } else { 6 };
+        clean_starts += u32::from(expected == 10);
+        assert!((0..KEYS).all(|key| second.peek(key, 1).remaining == expected), "round {round}");
+        assert!((KEYS..KEYS + 1000).all(|key| second.allow(key)));
+    }
+    assert!(clean_starts > 20, "only {clean_starts} rounds hit anything");
+}
+
+#[test]
+fn writes_during_an_audit_are_not_taken_for_damage() {
+    let (store, done) = (Store::new(), AtomicBool::new(false));
+    let build = || store.builder("3/10 ms").max_keys(300).build();
+    let busy = build().unwrap();
+    std::thread::scope(|scope| {
+        for thread in 0..2 {
+            let (busy, done) = (&busy, &done);
+            scope.spawn(move || {
+                let mut dice = fastrand::Rng::with_seed(thread);
+                while !done.load(Relaxed) {
+                    let _ = busy.allow(dice.u32(..2000));
+                }
+            });
+        }
+        let error = (0..300).find_map(|_| build().err());
+        done.store(true, Relaxed);
+        assert_eq!(error, None);
+    });
+}
+
+#[test]
+fn all_the_space_is_reserved_before_any_is_used() {
+    let store = Store::new();
+    let _limiter = store.limiter(TEN);
+    let table = fs::metadata(store.table()).unwrap();
+    assert!(table.blocks() * 512 >= table.len());
+}
