@@ -9,6 +9,7 @@ mod call;
 mod clock;
 mod decision;
 mod error;
+mod http;
 mod limiter;
 mod process;
 mod together;
@@ -22,6 +23,8 @@ fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<bell::Bell>()?;
     module.add_class::<clock::ManualClock>()?;
     module.add_class::<decision::Decision>()?;
+    module.add_class::<http::Gate>()?;
+    module.add_class::<http::Verdict>()?;
     module.add_class::<limiter::Limiter>()?;
     module.add_function(wrap_pyfunction!(process::close_all, module)?)?;
     module.add_function(wrap_pyfunction!(process::rejoin_all, module)?)?;

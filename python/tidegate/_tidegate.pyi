@@ -9,9 +9,11 @@ from tidegate._stats import Stats
 __all__ = [
     "Bell",
     "Decision",
+    "Gate",
     "Limiter",
     "ManualClock",
     "StoreError",
+    "Verdict",
     "__version__",
     "acheck_all",
     "check_all",
@@ -149,6 +151,37 @@ def check_all(checks: Iterable[_Check], /) -> Decision:
     """Charges every `(limiter, key[, cost])` or none. The decision is the tightest."""
 
 def acheck_all(checks: Iterable[_Check], /) -> Coroutine[Any, Any, Decision]: ...
+
+@final
+class Gate:
+    def __new__(cls, is_asgi: bool, trusted_proxies: Sequence[str], headers: str) -> Self: ...
+    @staticmethod
+    def require_store(limiter: Limiter) -> None: ...
+    def key(self, request: Any, chosen: _Key | None = None, /) -> bytes: ...
+    def try_check(
+        self, limiter: Limiter, request: Any, chosen: _Key | None = None, cost: int = 1, /
+    ) -> Verdict | None: ...
+    def verdict(self, limiter: Limiter, decision: Decision) -> Verdict: ...
+
+@final
+class Verdict:
+    @property
+    def limiter(self) -> Limiter: ...
+    @property
+    def allowed(self) -> bool: ...
+    @property
+    def decision(self) -> Decision: ...
+    @property
+    def status(self) -> int: ...
+    @property
+    def message(self) -> str: ...
+    def asgi_headers(
+        self, status: int, headers: Iterable[Sequence[bytes]], /
+    ) -> list[tuple[bytes, bytes]]: ...
+    def wsgi_headers(
+        self, status: int, headers: Iterable[tuple[str, str]], /
+    ) -> list[tuple[str, str]]: ...
+    def changes(self, status: int, headers: Any, /) -> list[tuple[str, str]]: ...
 
 @final
 class Bell:

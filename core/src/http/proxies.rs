@@ -44,6 +44,12 @@ impl TrustedProxies {
         self.networks.iter().any(|network| network.contains(&peer))
     }
 
+    /// Whether [`client_key`](Self::client_key) would look at the header, for a server in which
+    /// finding it takes time.
+    pub fn reads_header_from(&self, peer: Option<IpAddr>) -> bool {
+        self.trusts(peer) || deserves_warning(peer)
+    }
+
     /// The default key of a request: the first address that is not a trusted proxy, starting at
     /// the peer and reading `X-Forwarded-For` from the right.
     ///

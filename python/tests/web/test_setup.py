@@ -1,0 +1,139 @@
+"""Mistakes in setting a limit up, and the corners of each protocol."""
+
+import asyncio
+import ipaddress
+
+import pytest
+from fastapi import Depends, FastAPI, HTTPException
+from flask import Flask
+from servers import run_python
+from starlette.responses import PlainTextResponse
+from tidegate import Limiter, ManualClock, asgi, django, fastapi, flask, wsgi
+
+INTEGRATIONS = [
+    lambda *args, **options: asgi.RateLimitMiddleware(None, *args, **options),
+    lambda *args, **options: wsgi.RateLimitMiddleware(None, *args, **options),
+    fastapi.RateLimit,
+    flask.rate_limit,
+    django.rate_limit,
+]
+
+
+def limiter(rate="1/minute"):
+    return Limiter(rate, store="memory://", clock=ManualClock())
+
+
+def call(app, path="/", **scope):
+    """The status and headers of one ASGI request."""
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+
+    request = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": []}
+    asyncio.run(app({**request, "client": ("192.0.2.1", 1), **scope}, None, send))
+    return sent[0]["status"], sent[0]["headers"]
+
+
+@pytest.mark.parametrize("make", INTEGRATIONS)
+def test_bad_options_are_refused_with_the_cause(make):
+    with pytest.raises(ValueError, match="has no store"):
+        make(Limiter("1/minute"))
+    with pytest.raises(TypeError, match=r"tidegate\.Limiter.*1/minute"):
+        make("1/minute")
+    for options, cause in [
+        ({"key": "x-api-key"}, "key must be a function"),
+        ({"cost": -1}, "cost must be"),
+        ({"exempt": ["health"]}, "'health'"),
+        ({"trusted_proxies": "*"}, r"`\*`"),
+        ({"headers": "ietf"}, "ietf-draft-10"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=cause):
+            make(limiter(), **options)
+
+
+def test_a_limiter_chosen_per_request_is_held_to_the_same_rules():
+    for chosen, cause in [(Limiter("1/s"), "has no store"), (None, "returned None")]:
+        with pytest.raises((TypeError, ValueError), match=cause):
+            call(asgi.RateLimitMiddleware(None, lambda _, chosen=chosen: chosen))
+
+
+def test_an_async_exemption_is_awaited_or_refused():
+    async def nobody(_):
+        return False
+
+    assert call(asgi.RateLimitMiddleware(None, limiter("0/s"), exempt=nobody))[0] == 429
+    with pytest.raises(TypeError, match="async"):
+        wsgi.RateLimitMiddleware(None, limiter(), exempt=nobody)({}, None)
+
+
+def test_exempt_paths_are_below_the_root_path():
+    app = asgi.RateLimitMiddleware(PlainTextResponse("ok"), limiter("0/s"), exempt="/health")
+    assert call(app, "/v1/health", root_path="/v1")[0] == 200
+    assert call(app, "/health", root_path="/he")[0] == 200
+    assert call(app, "/v1/other", root_path="/v1")[0] == 429
+
+
+def test_a_response_that_is_sent_again_keeps_no_headers():
+    app = asgi.RateLimitMiddleware(PlainTextResponse("ok"), limiter("5/minute"))
+    call(app)
+    headers = call(app, client=("192.0.2.2", 1))[1]
+    assert [value for name, value in headers if name == b"x-ratelimit-remaining"] == [b"4"]
+    assert len(app.app.raw_headers) == 2
+
+
+def test_the_client_key_reads_repeated_headers_and_unix_sockets():
+    lines = [(b"x-forwarded-for", b"1.1.1.1, 192.0.2.7:80"), [b"X-Forwarded-For", b"10.0.0.2"]]
+    proxies = ["unix", ipaddress.ip_network("10.0.0.0/8")]
+    assert asgi.client_key({"client": None, "headers": lines}, proxies) == "192.0.2.7"
+    assert asgi.client_key({"client": ["2001:db8::1", 1], "headers": lines}) == "2001:db8::/64"
+    environ = {"REMOTE_ADDR": "", "HTTP_X_FORWARDED_FOR": "192.0.2.7"}
+    assert [wsgi.client_key(environ, trusted) for trusted in ("unix", ())] == [
+        "192.0.2.7",
+        "unknown",
+    ]
+
+
+def test_fastapi_shows_the_limit_with_and_without_middleware():
+    for path, restored in [("/dict", False), ("/own", True), ("/missing", True)]:
+        app = FastAPI(dependencies=[Depends(fastapi.RateLimit(limiter()))])
+        if restored:
+            app.add_middleware(fastapi.RateLimitHeaders)
+        app.get("/dict")(lambda: {})
+        app.get("/own")(lambda: PlainTextResponse("ok"))
+
+        @app.get("/missing")
+        def missing():
+            raise HTTPException(404)
+
+        assert call(app, path)[1].count((b"x-ratelimit-remaining", b"0")) == 1
+        status, headers = call(app, path)
+        assert (status, headers.count((b"retry-after", b"60"))) == (429, 1)
+
+
+def test_flask_limits_a_view_whichever_decorator_comes_first():
+    app = Flask(__name__)
+
+    @flask.rate_limit(limiter("2/minute"))
+    @flask.rate_limit(limiter("9/minute"))
+    @app.get("/above")
+    def above():
+        return "ok"
+
+    def shared():
+        return "ok"
+
+    app.add_url_rule("/bare", "bare", shared)
+    app.add_url_rule("/limited", "limited", flask.rate_limit(limiter())(shared))
+    app.register_error_handler(429, lambda _: ("handled", 429))
+
+    client = app.test_client()
+    for path, expected in [("/above", 2), ("/bare", 3), ("/limited", 1)]:
+        assert [client.get(path).status_code for _ in range(3)].count(200) == expected
+    refused = client.get("/above")
+    assert (refused.text, refused.headers["Retry-After"]) == ("handled", "30")
+
+
+def test_the_package_and_its_middleware_import_no_framework():
+    loaded = run_python("import sys, tidegate.asgi, tidegate.wsgi; print(*sys.modules)").split()
+    assert not {"fastapi", "starlette", "flask", "django", "prometheus_client"} & set(loaded)

@@ -1,0 +1,133 @@
+"""What the web integrations share: their options, and the path from a request to a verdict."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from tidegate._tidegate import Decision, Gate, Limiter, Verdict
+
+_T = TypeVar("_T")
+
+Hook: TypeAlias = Callable[[Any], _T | Awaitable[_T]]
+Limiters: TypeAlias = Limiter | Hook[Limiter]
+Key: TypeAlias = Hook[str | bytes | int | None] | None
+Cost: TypeAlias = int | Hook[int]
+Exempt: TypeAlias = str | Iterable[str] | Hook[bool] | None
+Refusal: TypeAlias = Callable[[Any, Decision], Any] | None
+Proxies: TypeAlias = str | Iterable[str | IPv4Address | IPv6Address | IPv4Network | IPv6Network]
+Headers: TypeAlias = Literal["x-ratelimit", "ietf-draft-10", "none"]
+
+PLAIN_TEXT = "text/plain; charset=utf-8"
+
+refusal_observers: list[Callable[[Verdict], None]] = []
+
+
+def gate(is_asgi: bool, trusted_proxies: Proxies, headers: Headers = "none") -> Gate:
+    entries = [trusted_proxies] if isinstance(trusted_proxies, str) else trusted_proxies
+    return Gate(is_asgi, [str(entry) for entry in entries], headers)
+
+
+class Guard:
+    """One limit's options. Hooks are given `request`; `raw` is its scope or environ."""
+
+    def __init__(
+        self,
+        gate: Gate,
+        limiter: Limiters,
+        key: Key,
+        cost: Cost,
+        exempt: Exempt,
+        refusal: Refusal,
+        path_of: Callable[[Any], str],
+    ) -> None:
+        if isinstance(limiter, Limiter):
+            Gate.require_store(limiter)
+        elif not callable(limiter):
+            raise TypeError(
+                f"limiter must be a tidegate.Limiter or a function that returns one: {limiter!r}"
+            )
+        for option, hook in (("key", key), ("refusal", refusal)):
+            if hook is not None and not callable(hook):
+                raise TypeError(f"{option} must be a function, not {type(hook).__name__}")
+        if not callable(cost) and not (isinstance(cost, int) and cost >= 0):
+            raise ValueError(f"cost must be a function or an int from 0 up, not {cost!r}")
+        self.gate = gate
+        self.refusal = refusal
+        self.exempt = exempt if exempt is None or callable(exempt) else _on_paths(exempt, path_of)
+        self._options: tuple[Any, Any, Any] = (limiter, key, cost)
+
+    def check(self, request: Any, raw: Any) -> Verdict | None:
+        """The verdict, or `None` for an exempt request."""
+        if self.exempt is not None and now(self.exempt(request)):
+            return None
+        limiter, key, cost = self._options
+        if callable(limiter):
+            limiter = _chosen(now(limiter(request)))
+        if key is not None:
+            key = now(key(request))
+        if callable(cost):
+            cost = now(cost(request))
+        verdict = self.gate.try_check(limiter, raw, key, cost)
+        if verdict is None:
+            verdict = self.gate.verdict(limiter, limiter.check(self.gate.key(raw, key), cost))
+        return verdict if verdict.allowed else observed(verdict)
+
+    async def acheck(self, request: Any, raw: Any) -> Verdict | None:
+        """`check` with hooks that may be async, and no wait that blocks the event loop."""
+        if self.exempt is not None and await settled(self.exempt(request)):
+            return None
+        limiter, key, cost = self._options
+        if callable(limiter):
+            limiter = _chosen(await settled(limiter(request)))
+        if key is not None:
+            key = await settled(key(request))
+        if callable(cost):
+            cost = await settled(cost(request))
+        verdict = self.gate.try_check(limiter, raw, key, cost)
+        if verdict is None:
+            decision = await limiter.acheck(self.gate.key(raw, key), cost)
+            verdict = self.gate.verdict(limiter, decision)
+        return verdict if verdict.allowed else observed(verdict)
+
+
+def observed(refusal: Verdict) -> Verdict:
+    for observe in refusal_observers:
+        observe(refusal)
+    return refusal
+
+
+def now(result: Any) -> Any:
+    """A coroutine is true, so an async `exempt` that nobody awaited would exempt everyone."""
+    if hasattr(result, "__await__"):
+        if inspect.iscoroutine(result):
+            result.close()
+        raise TypeError("a synchronous view or middleware cannot call an async function")
+    return result
+
+
+async def settled(result: Any) -> Any:
+    return await result if hasattr(result, "__await__") else result
+
+
+def add_headers(verdict: Verdict, response: Any) -> Any:
+    """For a response of Starlette, Flask or Django. A refusal left at 200 gets its status."""
+    if not verdict.allowed and response.status_code == 200:
+        response.status_code = verdict.status
+    for name, value in verdict.changes(response.status_code or 200, response.headers):
+        response.headers[name] = value
+    return response
+
+
+def _chosen(limiter: object) -> Limiter:
+    if not isinstance(limiter, Limiter):
+        raise TypeError(f"the limiter function returned {limiter!r}, not a tidegate.Limiter")
+    return limiter
+
+
+def _on_paths(paths: str | Iterable[str], path_of: Callable[[Any], str]) -> Hook[bool]:
+    exempt = frozenset([paths] if isinstance(paths, str) else paths)
+    for path in exempt:
+        if not (isinstance(path, str) and path.startswith("/")):
+            raise ValueError(f"an exempt path must be a str that starts with '/', not {path!r}")
+    return lambda request: path_of(request) in exempt

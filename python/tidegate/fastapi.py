@@ -1,0 +1,80 @@
+"""Limits on FastAPI's routes and routers."""
+
+from fastapi import HTTPException, Response
+from fastapi.requests import HTTPConnection
+
+from tidegate import _web, asgi
+from tidegate._tidegate import Decision
+
+__all__ = ["RateLimit", "RateLimitHeaders"]
+
+
+class RateLimit:
+    """A dependency that checks a request: `dependencies=[Depends(RateLimit(limiter))]`.
+
+    `limiter`, `key`, `cost` and `exempt` may be functions of the `Request`, plain or async.
+    `exempt` may also be paths. A refusal raises `HTTPException`, unless
+    `refusal(request, decision)` returns a `Response`. The default key is the client's address.
+
+    Its value is the `Decision`, or `None` for an exempt request.
+    """
+
+    def __init__(
+        self,
+        limiter: _web.Limiters,
+        *,
+        key: _web.Key = None,
+        cost: _web.Cost = 1,
+        exempt: _web.Exempt = None,
+        refusal: _web.Refusal = None,
+        trusted_proxies: _web.Proxies = (),
+        headers: _web.Headers = "x-ratelimit",
+    ) -> None:
+        gate = _web.gate(True, trusted_proxies, headers)
+        self._guard = _web.Guard(gate, limiter, key, cost, exempt, refusal, _path_of)
+
+    async def __call__(self, request: HTTPConnection, response: Response) -> Decision | None:
+        verdict = await self._guard.acheck(request, request.scope)
+        if verdict is None:
+            return None
+        request.scope.setdefault(asgi.ROUTE_VERDICTS, []).append(verdict)
+        if verdict.allowed:
+            _web.add_headers(verdict, response)
+            return verdict.decision
+        headers = dict(verdict.changes(verdict.status, {}))
+        if self._guard.refusal is None:
+            raise HTTPException(verdict.status, verdict.message, headers)
+        refused = _Refused(verdict.status, verdict.message, headers)
+        custom = await _web.settled(self._guard.refusal(request, verdict.decision))
+        refused.response = _web.add_headers(verdict, custom)
+        # A dependency can end a request only by raising, and is too late to call
+        # `add_exception_handler`. This is the table that Starlette built from those calls.
+        request.scope["starlette.exception_handlers"][0].setdefault(_Refused, _send_response)
+        raise refused
+
+
+class RateLimitHeaders:
+    """Middleware that puts the headers of `RateLimit` on every response of a limited route.
+
+    FastAPI drops a dependency's headers when a route raises or returns a `Response` of its own.
+    `tidegate.asgi.RateLimitMiddleware` restores them too, so an application needs only one of the
+    two.
+    """
+
+    def __init__(self, app: asgi.App) -> None:
+        self.app = app
+
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        await self.app(scope, receive, asgi.with_headers(scope, send, None))
+
+
+class _Refused(HTTPException):
+    response: Response
+
+
+async def _send_response(_: HTTPConnection, refused: _Refused) -> Response:
+    return refused.response
+
+
+def _path_of(request: HTTPConnection) -> str:
+    return asgi.path_of(request.scope)
