@@ -31,6 +31,8 @@ mod lane;
 mod limiter;
 #[cfg(feature = "metrics")]
 pub mod metrics;
+#[cfg(all(test, tidegate_loom))]
+mod models;
 mod options;
 mod primitives;
 mod process;

@@ -1,0 +1,68 @@
+//! Checks of a known key against each other, the clock and a change of rate.
+
+use super::{Node, explore};
+use crate::Algorithm::{self, FixedWindow, SlidingWindow, TokenBucket};
+
+#[test]
+fn the_last_of_a_limit_is_admitted_once() {
+    for algorithm in Algorithm::ALL {
+        explore(3, move || {
+            let node = Node::alone("3/minute", algorithm, 1);
+            assert!(node.allow("k"));
+            let other = node.spawn(|node| [node.allow("k"), node.allow("k")]);
+            let answers = [[node.allow("k"), node.allow("k")], other.join().unwrap()];
+            assert_eq!(answers.as_flattened().iter().filter(|allowed| **allowed).count(), 2);
+            assert_eq!(node.remaining("k"), 0);
+        });
+    }
+}
+
+#[test]
+fn a_late_check_does_not_undo_a_turn_of_the_window() {
+    // Two windows on, a stale reading no longer passes for a clock that was set back.
+    let turns = [(FixedWindow, 60), (FixedWindow, 120), (SlidingWindow, 120)];
+    let both_ways = |turn| [Node::allow, Node::check].map(|late| (turn, late));
+    for ((algorithm, seconds), late) in turns.into_iter().flat_map(both_ways) {
+        explore(3, move || {
+            let node = Node::alone("2/minute", algorithm, 1);
+            assert!(node.allow("k"));
+            let late = node.spawn(move |node| late(node, "k"));
+            let turner = node.spawn(move |node| {
+                node.advance(seconds);
+                [node.allow("k"), node.allow("k")]
+            });
+            let (late, [first, second]) = (late.join().unwrap(), turner.join().unwrap());
+            assert!(first && (late || second), "the new window admits two");
+            assert_eq!(node.remaining("k"), 0, "the new window's count was lost");
+        });
+    }
+}
+
+#[test]
+fn lowering_a_rate_leaves_no_debt_that_was_never_charged() {
+    explore(3, || {
+        let node = Node::alone("1000/second", TokenBucket, 1);
+        assert!(node.allow("k"));
+        let setter = node.spawn(|node| node.lane.set_rate("5/second".parse().unwrap()));
+        let checker = node.spawn(|node| {
+            node.advance(1);
+            // No load is a second stale. A swap that fails brings loom's view up to date.
+            assert!(node.lane.table.shared_word().compare_exchange(0, 0).is_err());
+            node.allow("k")
+        });
+        setter.join().unwrap();
+        checker.join().unwrap();
+        assert!(node.remaining("k") >= 4);
+    });
+}
+
+#[test]
+fn two_new_rates_at_once_leave_one_of_them() {
+    explore(3, || {
+        let node = Node::alone("1/second", TokenBucket, 1);
+        let other = node.spawn(|node| node.lane.set_rate("2/second".parse().unwrap()));
+        node.lane.set_rate("3/second".parse().unwrap());
+        other.join().unwrap();
+        assert_eq!(node.lane.drain().limit(), node.lane.rate().limit);
+    });
+}

@@ -1,0 +1,110 @@
+//! Checks against the sync thread.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Node, explore};
+use crate::Algorithm::{FixedWindow, TokenBucket};
+use crate::key::Digest;
+use crate::table::Marks;
+
+/// The cost taken from the marked keys, by digest.
+fn collect(node: &Node, marks: &Marks) -> Vec<(Digest, u64)> {
+    let mut taken = Vec::new();
+    marks.drain(|index| {
+        let Some((digest, unsent)) = node.lane.take(index) else { return };
+        let earlier_window = if node.lane.is_bucket() { 0 } else { unsent.usage.extra };
+        taken.push((digest, u64::from(unsent.cost) + earlier_window));
+    });
+    taken
+}
+
+fn flush(node: &Node) -> Vec<(Digest, u64)> {
+    collect(node, &node.lane.outbox().changed)
+}
+
+fn total(taken: &[(Digest, u64)], key: &str) -> u64 {
+    let digest = Digest::of(key.as_bytes());
+    taken.iter().filter(|(of, _)| *of == digest).map(|(_, cost)| cost).sum()
+}
+
+#[test]
+fn each_admission_is_flushed_once() {
+    for algorithm in [TokenBucket, FixedWindow] {
+        explore(3, move || {
+            let node = Node::synced("100/minute", algorithm, 1);
+            assert!(node.allow("k"));
+            let checker = node.spawn(|node| node.allow("k") && node.allow("k"));
+            let mut taken = node.spawn(flush).join().unwrap();
+            assert!(checker.join().unwrap());
+            taken.extend(flush(&node));
+            assert_eq!(total(&taken, "k"), 3);
+        });
+    }
+}
+
+#[test]
+fn a_mark_left_on_a_flushed_key_hides_no_admission() {
+    explore(3, || {
+        let node = Node::synced("100/minute", FixedWindow, 1);
+        assert!(node.allow("k"));
+        let (_, early) = node.lane.take(0).unwrap();
+        let checker = node.spawn(|node| node.allow("k"));
+        let mut taken = flush(&node);
+        assert!(checker.join().unwrap());
+        taken.extend(flush(&node));
+        assert_eq!((early.cost, total(&taken, "k")), (1, 1));
+    });
+}
+
+#[test]
+fn each_admission_is_flushed_once_across_a_turn_of_the_window() {
+    explore(3, || {
+        let node = Node::synced("100/minute", FixedWindow, 1);
+        assert!(node.allow("k"));
+        let checker = node.spawn(|node| {
+            node.advance(60);
+            node.allow("k")
+        });
+        let mut taken = flush(&node);
+        assert!(checker.join().unwrap());
+        taken.extend(flush(&node));
+        assert_eq!(total(&taken, "k"), 2);
+    });
+}
+
+#[test]
+fn a_flush_across_slot_reuse_gives_each_key_its_own_count() {
+    explore(3, || {
+        let node = Node::synced("100/minute", FixedWindow, 1);
+        assert!(node.allow("old") && node.allow("old"));
+        let checker = node.spawn(|node| node.allow("new"));
+        let mut taken = flush(&node);
+        assert!(checker.join().unwrap());
+        taken.extend(flush(&node));
+        let dropped = node.lane.outbox().dropped.load(Relaxed);
+        assert_eq!((total(&taken, "old") + dropped, total(&taken, "new")), (2, 1));
+    });
+}
+
+/// loom reports a deadlock if the sync thread stays parked with an urgent count unsent.
+#[test]
+fn no_wake_up_is_lost() {
+    explore(3, || {
+        // So small a limit makes every admission urgent.
+        let node = Node::synced("3/minute", FixedWindow, 1);
+        let outbox = node.lane.outbox();
+        outbox.signals.bell.wakes(loom::thread::current());
+        assert!(node.allow("k"));
+        // Never joined: loom would let the join use up the thread's wake-up.
+        node.spawn(|node| assert!(node.allow("k") && node.allow("k")));
+        let mut sent = 0;
+        loop {
+            outbox.signals.bell.arm();
+            sent += total(&collect(&node, &outbox.urgent), "k");
+            if sent == 3 {
+                break;
+            }
+            loom::thread::park();
+        }
+    });
+}
