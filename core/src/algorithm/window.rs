@@ -113,7 +113,7 @@ impl Window {
     }
 
     /// The most of a window that can be still to come with `previous` weighing at most `room`.
-    fn to_come_when_within(&self, previous: u32, room: u64) -> Micros {
+    fn most_to_come(&self, previous: u32, room: u64) -> Micros {
         if !self.sliding || u64::from(previous) <= room {
             return self.length;
         }
@@ -122,17 +122,17 @@ impl Window {
 
     /// The time to the end of the counts' window, which is the next one if the clock went back.
     #[inline(always)]
-    fn to_end(&self, counts: Counts) -> Micros {
+    fn time_left(&self, counts: Counts) -> Micros {
         self.to_come + if counts.number == self.number { 0 } else { self.length }
     }
 
     /// The time until at most `room` is in use.
     fn time_until(&self, counts: Counts, room: u64) -> Micros {
-        let to_end = self.to_end(counts);
+        let time_left = self.time_left(counts);
         match room.checked_sub(counts.count.into()) {
-            Some(room) if self.weigh(counts.previous, to_end) <= room => 0,
-            Some(room) => to_end - self.to_come_when_within(counts.previous, room),
-            None => to_end + self.length - self.to_come_when_within(counts.count, room),
+            Some(room) if self.weigh(counts.previous, time_left) <= room => 0,
+            Some(room) => time_left - self.most_to_come(counts.previous, room),
+            None => time_left + self.length - self.most_to_come(counts.count, room),
         }
     }
 
@@ -143,7 +143,7 @@ impl Window {
     #[inline(always)]
     pub(crate) fn used(&self, state: State) -> u64 {
         let counts = self.open(state);
-        u64::from(counts.count) + self.weigh(counts.previous, self.to_end(counts))
+        u64::from(counts.count) + self.weigh(counts.previous, self.time_left(counts))
     }
 
     #[inline(always)]
@@ -251,7 +251,7 @@ impl Window {
     ) -> Result<State, Micros> {
         let counts = self.open(state);
         let own =
-            u64::from(counts.unsent) + self.weigh(counts.unsent_previous, self.to_end(counts));
+            u64::from(counts.unsent) + self.weigh(counts.unsent_previous, self.time_left(counts));
         let free = self.capacity().saturating_sub(self.used(state).saturating_sub(own));
         let within_share = own + u64::from(cost) <= share.of(free) || counts.unsent == 0;
         if !self.fits(state, cost) {
@@ -259,7 +259,7 @@ impl Window {
         } else if within_share {
             Ok(self.charge(state, cost))
         } else {
-            Err(self.to_end(counts))
+            Err(self.time_left(counts))
         }
     }
 }
