@@ -17,6 +17,7 @@
 
 #![warn(missing_docs)]
 
+#[cfg(not(tidegate_loom))]
 pub mod admin;
 mod algorithm;
 mod background;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::algorithm::{Rule, State};
 use crate::store::Kind;
 use crate::{Algorithm, Error, Key, Rate};
 
@@ -49,6 +50,20 @@ pub struct Status {
     pub reset_after: Duration,
 }
 
+impl Status {
+    pub(crate) fn of(rate: Rate, algorithm: Algorithm, rule: &Rule, state: State) -> Self {
+        let wait = if rate.limit == 0 { rate.window } else { rule.wait(state, 1) };
+        Self {
+            rate,
+            algorithm,
+            used: rule.used(state),
+            remaining: rule.remaining(state),
+            retry_after: Duration::from_micros(wait),
+            reset_after: Duration::from_micros(rule.reset_after(state)),
+        }
+    }
+}
+
 /// What a store does for an [`Admin`]. Names are those of live limiters that it listed.
 pub(crate) trait Inspect: Send + Sync {
     fn list(&self) -> Result<Vec<Listing>, Error>;
@@ -63,17 +78,11 @@ impl Admin {
     /// `timeout` bounds each wait on the store.
     pub fn open(url: &str, timeout: Duration) -> Result<Self, Error> {
         let url = crate::settings::trim(url);
-        let _ = timeout;
         match Kind::of(&url)? {
-            Kind::Redis => Err(Error::Invalid("this build has no Redis store".into())),
-
-            #[cfg(not(tidegate_loom))]
+            Kind::Redis => Ok(Self(Box::new(crate::store::redis::Inspector::open(&url, timeout)?))),
             Kind::SharedMemory => {
                 Ok(Self(Box::new(crate::store::shm::Inspector::open(&url, timeout)?)))
             }
-            #[cfg(tidegate_loom)]
-            Kind::SharedMemory => Err(Error::Invalid("this build has no shm:// store".into())),
-
             Kind::Memory | Kind::Gossip => Err(Error::Invalid(
                 "this store keeps its counts inside its nodes; only Redis and shm:// can be inspected"
                     .into(),

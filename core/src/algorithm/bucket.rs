@@ -195,10 +195,17 @@ impl Bucket {
 
     pub(crate) fn take(&self, state: State, unix: Micros) -> (State, Unsent) {
         let cost = unsent_field(state);
-        let undrained = self.in_use(state).min(self.parts(cost));
-        let count = self.whole(undrained);
-        let extra = ((self.parts(count) - undrained) >> LEVEL_SHIFT) as u64;
-        (state & (LEVEL | REFUSED), Unsent { cost, usage: Usage { at: unix, count, extra } })
+        let usage = self.usage(self.in_use(state).min(self.parts(cost)), unix);
+        (state & (LEVEL | REFUSED), Unsent { cost, usage })
+    }
+
+    pub(crate) fn sent_usage(&self, state: State, unix: Micros) -> Usage {
+        self.usage(self.in_use(state).saturating_sub(self.parts(unsent_field(state))), unix)
+    }
+
+    fn usage(&self, amount: u128, at: Micros) -> Usage {
+        let count = self.whole(amount);
+        Usage { at, count, extra: ((self.parts(count) - amount) >> LEVEL_SHIFT) as u64 }
     }
 
     pub(crate) fn learn(&self, state: State, usage: Usage, merge: Merge, unix: Micros) -> State {

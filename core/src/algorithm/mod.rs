@@ -120,6 +120,8 @@ either! {
     fn unsent_reaches_step(state: State, steps: u32) -> bool;
     /// Takes the unsent cost out. `unix` is this rule's moment.
     fn take(state: State, unix: Micros) -> (State, Unsent);
+    /// The usage less what is unsent. `unix` is this rule's moment.
+    fn sent_usage(state: State, unix: Micros) -> Usage;
     /// Brings in a report from the store. `unix` is this rule's moment.
     fn learn(state: State, usage: Usage, merge: Merge, unix: Micros) -> State;
     /// Charges against this node's share, or returns the time until that would fit.

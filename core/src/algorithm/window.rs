@@ -222,6 +222,16 @@ impl Window {
         (sent | state & REFUSED, Unsent { cost: counts.unsent, usage })
     }
 
+    pub(crate) fn sent_usage(&self, state: State, unix: Micros) -> Usage {
+        let counts = self.open(state);
+        let previous = counts.previous.saturating_sub(counts.unsent_previous);
+        Usage {
+            at: unix.max(counts.number * self.length),
+            count: counts.count.saturating_sub(counts.unsent).into(),
+            extra: if self.sliding { previous.into() } else { 0 },
+        }
+    }
+
     pub(crate) fn learn(&self, state: State, usage: Usage, merge: Merge, _unix: Micros) -> State {
         let mut counts = self.open(state);
         let merged = |here: u32, in_store: u64, unsent: u32| {

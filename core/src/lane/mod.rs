@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use check::{Intent, Outcome};
 pub(crate) use outbox::Outbox;
-pub(crate) use signals::{ALL_TAGS, Signals};
+pub(crate) use signals::{ALL_TAGS, Bell, Signals};
 
 use crate::Error;
 use crate::algorithm::{Bucket, Drain, REFUSED, Receipt, Rule, State, Window};

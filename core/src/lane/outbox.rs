@@ -130,13 +130,18 @@ impl Lane {
         learned.unwrap_or(false)
     }
 
+    /// A report as it stands now, with nothing of this node's added.
+    pub(crate) fn view_of(&self, usage: Usage) -> (Rule, State) {
+        let now = self.clock.now();
+        let rule = self.rule(now);
+        (rule, rule.learn(0, usage, Merge::Replace, self.clock.unix(now)))
+    }
+
     /// Keeps a report for when a check first brings the key. Unless `is_news`, it only corrects
     /// what was kept before.
     pub(crate) fn hear(&self, digest: Digest, usage: Usage, merge: Merge, is_news: bool) {
         let (heard, alias) = (&self.outbox().heard, self.outbox().alias(digest));
-        let now = self.clock.now();
-        let rule = self.rule(now);
-        let state = rule.learn(0, usage, merge, self.clock.unix(now));
+        let (rule, state) = self.view_of(usage);
         let worth_keeping = is_news && rule.used(state) > 0;
         let made = || worth_keeping.then(|| heard.insert(alias, self, |_| state));
         if let Some(entry) = heard.find(alias).or_else(made) {

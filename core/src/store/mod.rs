@@ -2,6 +2,8 @@
 
 mod memory;
 #[cfg(not(tidegate_loom))]
+pub(crate) mod redis;
+#[cfg(not(tidegate_loom))]
 pub(crate) mod shm;
 
 use std::sync::Arc;
@@ -113,9 +115,10 @@ pub(crate) fn open(kind: Kind, settings: &Settings) -> Result<Arc<dyn Store>, Er
         #[cfg(not(tidegate_loom))]
         Kind::SharedMemory => shm::open(settings),
         #[cfg(tidegate_loom)]
-        Kind::SharedMemory => Err(Error::Invalid("this build has no shm:// store".into())),
+        Kind::SharedMemory | Kind::Redis => Err(Error::Invalid("the models use no store".into())),
 
-        Kind::Redis => Err(Error::Invalid("this build has no Redis store".into())),
+        #[cfg(not(tidegate_loom))]
+        Kind::Redis => redis::open(settings),
 
         Kind::Gossip => Err(Error::Invalid("this build has no gossip:// store".into())),
     }

@@ -1,5 +1,29 @@
 //! Reconciling a node's counts with Redis.
+//!
+//! Nothing here touches a socket, a thread or the system's clock. [`Node`] and [`Leases`] are
+//! given the time and their inputs and return the calls to make, so the same code runs against
+//! Redis and in the simulation.
 
+mod ask;
+mod backlog;
+mod batches;
+mod budget;
+mod channel;
+mod credit;
 mod directory;
+mod inbound;
+mod leases;
+mod ledger;
+mod node;
+mod notices;
+mod outage;
+mod protocol;
 
+pub(crate) use ask::{Answer, Ask, conclude, strict_ask};
+#[cfg(all(test, tidegate_loom))]
+pub(crate) use credit::Credits;
 pub(crate) use directory::Directory;
+pub(crate) use leases::{Begin, Leases};
+pub(crate) use node::{Config, Node};
+pub(crate) use notices::listening_pause;
+pub(crate) use protocol::*;

@@ -1,6 +1,6 @@
 //! Arrays of atomics in zeroed pages, which cost nothing until they are touched.
 
-use crate::primitives::{AtomicU32, AtomicU64};
+use crate::primitives::{AtomicU32, AtomicU64, AtomicU128};
 
 pub(crate) use backing::{Memory, Zeroed};
 
@@ -14,6 +14,8 @@ pub(crate) unsafe trait Atomics: Default + Sync {}
 unsafe impl Atomics for AtomicU32 {}
 // SAFETY: it is an atomic integer.
 unsafe impl Atomics for AtomicU64 {}
+// SAFETY: it is an atomic integer.
+unsafe impl Atomics for AtomicU128 {}
 
 impl<T: Atomics> Zeroed<T> {
     pub(crate) fn new(len: usize) -> Result<Self, crate::Error> {

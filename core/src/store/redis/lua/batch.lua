@@ -1,0 +1,80 @@
+-- Applies a batch of changes to one rate's counters, once, and reports each counter.
+-- KEYS: the node's sequence number, the epoch, then each counter (for a sliding window, followed
+-- by the window before). ARGV: the header, the entries, and an epoch to use if there is none.
+local READ, ADD, ADD_LATE, REFUND, RESET, RESTORE = 0, 1, 2, 3, 4, 5
+local sequence, writes, memory, now, kind, limit, burst, window, slack = unpack('<ddddddddd', ARGV[1])
+
+-- The first write, so that a Redis that is full or read-only refuses the batch whole.
+local repeated = writes == 1 and sequence <= (tonumber(call('GET', KEYS[1])) or 0)
+if writes == 1 and not repeated then call('SET', KEYS[1], sequence, 'PX', memory) end
+
+local epoch = call('GET', KEYS[2])
+if epoch then
+  call('PEXPIRE', KEYS[2], '86400000')
+else
+  epoch = ARGV[3]
+  call('SET', KEYS[2], epoch, 'PX', '86400000')
+end
+
+local function raise(bucket, count, fraction)
+  if count > bucket.used or (count == bucket.used and fraction < bucket.fraction) then
+    bucket.used, bucket.fraction = count, fraction
+  end
+end
+
+local function change_bucket(key, _, change, at, age, cost, count, fraction)
+  local bucket = load_bucket(key, at, limit, window)
+  if change == ADD then
+    drain(bucket, at - age, limit, window)
+    add_to_bucket(bucket, cost)
+  end
+  drain(bucket, at, limit, window)
+  if change == ADD or change == RESTORE then
+    raise(bucket, count, fraction)
+  elseif change == ADD_LATE then
+    local sum, rest = bucket.used + count, bucket.fraction + fraction
+    if rest >= window then sum, rest = sum - 1, rest - window end
+    if sum > 2 * burst then sum, rest = 2 * burst, 0 end
+    raise(bucket, sum, rest)
+    bucket.added = bucket.added + cost
+  elseif change == REFUND then
+    add_to_bucket(bucket, -min(cost, bucket.used))
+  elseif change == RESET then
+    add_to_bucket(bucket, -bucket.used)
+    bucket.held = 0
+    for _, lease in pairs(bucket.leases or {}) do lease.amount, lease.changed = 0, true end
+  end
+  if change ~= READ and (bucket.expires > 0 or bucket.used > 0 or bucket.added > 0) then
+    save_bucket(key, bucket, now, limit, window, slack)
+  end
+  return pack('<dddd', bucket.at, bucket.used + bucket.held, bucket.fraction, bucket.total)
+end
+
+local function change_window(key, key_before, change, at, _, cost, count, previous)
+  local life = ceil((at - at % window + window + slack - now) / 1000)
+  local amount, amount_before = 0, 0
+  if change == ADD then
+    amount = cost
+  elseif change == REFUND then
+    amount = -min(cost, count_of(key))
+  elseif change == RESET then
+    amount, amount_before = -count_of(key), key_before and -count_of(key_before)
+  elseif change == RESTORE then
+    amount, amount_before = max(count - count_of(key), 0), key_before and max(previous - count_of(key_before), 0)
+  end
+  previous = key_before and add_to_window(key_before, amount_before, life - window / 1000) or 0
+  count = add_to_window(key, amount, life)
+  return pack('<dddd', at, count, previous, count)
+end
+
+local apply = kind == BUCKET and change_bucket or change_window
+local stride = kind == SLIDING and 2 or 1
+local entries, position, reports = ARGV[2], 1, { epoch }
+for i = 3, #KEYS, stride do
+  local change, at, age, cost, count, extra
+  change, at, age, cost, count, extra, position = unpack('<Bddddd', entries, position)
+  -- A script that fails is not rolled back, so one bad key must not stop the rest.
+  local applied, report = pcall(apply, KEYS[i], stride == 2 and KEYS[i + 1], repeated and READ or change, at, age, cost, count, extra)
+  reports[#reports + 1] = applied and report or { type(report) == 'table' and report.err or tostring(report) }
+end
+return reports

@@ -1,0 +1,114 @@
+-- The arithmetic and the counters, shared by batch.lua and ask.lua.
+-- Lua's numbers are exact to 2^53, and every value here is a whole number below that.
+local call, pack, unpack = redis.call, struct.pack, struct.unpack
+local min, max, ceil = math.min, math.max, math.ceil
+local BUCKET, SLIDING = 0, 2
+local MAX_USED, MAX_COUNT = 2 ^ 35, 2 ^ 32 - 1
+
+-- The quotient and remainder of a * b / m, for m < 2^45 and b < 2^36.
+local function muldiv(a, b, m)
+  local product = a * b
+  if product < 2 ^ 52 then
+    local rest = product % m
+    return (product - rest) / m, rest
+  end
+  local low = math.fmod(a, m)
+  local quotient, rest = 0, 0
+  for shift = 30, 0, -6 do
+    local sum = rest * 64 + low * (math.floor(b / 2 ^ shift) % 64)
+    rest = sum % m
+    quotient = quotient * 64 + (sum - rest) / m
+  end
+  return (a - low) / m * b + quotient, rest
+end
+
+-- Redis formats a number slowly, and most are 1.
+local function text(number)
+  return number == 1 and '1' or number
+end
+
+local function count_of(key)
+  local stored = call('GET', key)
+  return stored and (tonumber(stored) or error('the counter is not a number', 0)) or 0
+end
+
+-- Changes a window's counter, and returns its count. `life` is in milliseconds.
+local function add_to_window(key, amount, life)
+  if amount == 0 then return count_of(key) end
+  local count = call('INCRBY', key, text(amount))
+  if count == amount then call('PEXPIRE', key, max(life, 1)) end
+  return count
+end
+
+-- A bucket's use at time `at` is `used - fraction / window`.
+local function drain(bucket, to, limit, window)
+  if to <= bucket.at then return end
+  if bucket.used > 0 then
+    local whole, fraction = muldiv(to - bucket.at, limit, window)
+    fraction = fraction + bucket.fraction
+    if fraction >= window then whole, fraction = whole + 1, fraction - window end
+    if whole >= bucket.used then whole, fraction = bucket.used, 0 end
+    bucket.used, bucket.fraction = bucket.used - whole, fraction
+  end
+  bucket.at = to
+end
+
+local function add_to_bucket(bucket, amount)
+  bucket.added, bucket.used = bucket.added + amount, min(bucket.used + amount, MAX_USED)
+  if bucket.used == 0 then bucket.fraction = 0 end
+end
+
+-- A lease that ended by `now` counts as spent at its end.
+local function load_bucket(key, now, limit, window)
+  local bucket = { total = 0, added = 0, used = 0, fraction = 0, at = 0, expires = 0, held = 0 }
+  local fields, drained = call('HGETALL', key), 0
+  for i = 1, #fields, 2 do
+    local field, value = fields[i], fields[i + 1]
+    if field == 'n' then
+      bucket.total = tonumber(value)
+    elseif field == 'd' then
+      drained, bucket.fraction, bucket.at, bucket.expires = unpack('<dddd', value)
+    else
+      local amount, ends, number = unpack('<ddd', value)
+      bucket.leases = bucket.leases or {}
+      bucket.leases[field] = { amount = amount, ends = ends, number = number }
+    end
+  end
+  bucket.used = bucket.total - drained
+  if bucket.leases then
+    local ended = {}
+    for _, lease in pairs(bucket.leases) do
+      if lease.ends <= now then ended[#ended + 1] = lease else bucket.held = bucket.held + lease.amount end
+    end
+    table.sort(ended, function(a, b) return a.ends < b.ends end)
+    for _, lease in ipairs(ended) do
+      drain(bucket, lease.ends, limit, window)
+      add_to_bucket(bucket, lease.amount)
+      lease.amount, lease.changed = 0, true
+    end
+  end
+  return bucket
+end
+
+-- The key lives until it has drained, and for a half to a whole `slack` more.
+local function save_bucket(key, bucket, now, limit, window, slack)
+  local added = bucket.added
+  if bucket.total > 2 ^ 50 then added = bucket.used - bucket.total end
+  if added ~= 0 then bucket.total = call('HINCRBY', key, 'n', text(added)) end
+  local quiet_from = max(bucket.at, now)
+  if bucket.leases then
+    for field, lease in pairs(bucket.leases) do
+      if lease.amount > 0 then quiet_from = max(quiet_from, lease.ends) end
+      if lease.changed and lease.amount > 0 then
+        call('HSET', key, field, pack('<ddd', lease.amount, lease.ends, lease.number))
+      elseif lease.changed then
+        call('HDEL', key, field)
+      end
+    end
+  end
+  local empty_at = quiet_from + min((bucket.used + bucket.held) * window / max(limit, 1), 2 ^ 48)
+  local extends = bucket.expires < empty_at + slack / 2
+  if extends then bucket.expires = ceil(empty_at + slack) end
+  call('HSET', key, 'd', pack('<dddd', bucket.total - bucket.used, bucket.fraction, bucket.at, bucket.expires))
+  if extends then call('PEXPIRE', key, ceil((bucket.expires - now) / 1000)) end
+end

@@ -1,0 +1,197 @@
+//! One limiter in one process on a link: its sync machine, and what drives and waits on it.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use super::link::Link;
+use super::wire::Wire;
+use crate::Error;
+use crate::clock::{Micros, micros, monotonic};
+use crate::engine::Engine;
+use crate::key::TAGS;
+use crate::lane::Signals;
+use crate::options::Mode;
+use crate::process::{contain, lock, random, wait_while, warn};
+use crate::settings::Settings;
+use crate::sync::{Config, Leases, Node, Terms};
+
+pub(super) struct State {
+    pub node: Node,
+    /// The id of the last post that the node was given.
+    pub heard_up_to: (u64, u64),
+    pub has_caught_up: bool,
+}
+
+pub(super) struct Member {
+    pub link: Arc<Link>,
+    pub wire: Wire,
+    pub engine: Engine,
+    pub signals: Arc<Signals>,
+    pub timeout: Duration,
+    pub state: Mutex<State>,
+    /// Signalled, with `state`, after every input and every lease ask.
+    pub progressed: Condvar,
+    /// One for each lane in `leased` mode, and otherwise none.
+    pub leases: Vec<Leases>,
+    pub is_closing: AtomicBool,
+    is_listening: AtomicBool,
+    label: String,
+}
+
+impl Member {
+    pub(super) fn new(
+        link: Arc<Link>,
+        coordinator: &Thread,
+        engine: &Engine,
+        settings: &Settings,
+        is_cluster: bool,
+    ) -> Result<Self, Error> {
+        let name = settings.name.as_deref().unwrap_or_default();
+        let config = Config {
+            shards: if is_cluster { TAGS } else { 1 },
+            interval: micros(settings.sync_interval),
+            timeout: micros(settings.timeout),
+            aligns: settings.clock.is_none(),
+            adjusts_at_once: settings.mode != Mode::Eventual,
+            flushes_early: true,
+            seed: random()?,
+        };
+        let terms: Vec<_> = engine.lanes.iter().map(|lane| Terms::of(lane)).collect();
+        let leased = engine.lanes.iter().filter(|_| settings.mode == Mode::Leased);
+        let leases = leased.map(|lane| Leases::new(lane.clone())).collect::<Result<Vec<_>, _>>()?;
+        let signals = engine.lanes[0].outbox().signals.clone();
+        let bells = leases.iter().map(|leases| &leases.bell).chain([&*signals.bell]);
+        bells.for_each(|bell| bell.wakes(coordinator.clone()));
+        let node = Node::new(engine, config, monotonic());
+        Ok(Self {
+            wire: Wire::new(link.server.clone(), name, settings.dry_run, &terms, !config.aligns)?,
+            link,
+            engine: engine.clone(),
+            signals,
+            timeout: settings.timeout,
+            state: Mutex::new(State { node, heard_up_to: (0, 0), has_caught_up: false }),
+            progressed: Condvar::new(),
+            leases,
+            is_closing: AtomicBool::new(false),
+            is_listening: AtomicBool::new(false),
+            label: crate::error::quoted(name),
+        })
+    }
+
+    pub(super) fn is_listening(&self) -> bool {
+        self.is_listening.load(SeqCst)
+    }
+
+    /// The coordinator's turn. Returns when it is next due.
+    pub(super) fn tend(self: &Arc<Self>) -> Micros {
+        if let Err(cause) = contain(|| self.tend_leases()) {
+            lock(&self.state).node.recover(monotonic(), &cause);
+        }
+        let wake_at = self.step(|_, _| ()).1;
+        if self.leases.is_empty() {
+            wake_at
+        } else {
+            wake_at.min(monotonic() + Leases::REVIEW_EVERY)
+        }
+    }
+
+    /// Gives the machine an input, and sends what follows from it. `None` if that panicked.
+    pub(super) fn drive<T>(
+        self: &Arc<Self>,
+        input: impl FnOnce(&mut Node, Micros) -> T,
+    ) -> Option<T> {
+        let (output, wake_at) = self.step(input);
+        self.link.wake_by(wake_at);
+        output
+    }
+
+    fn step<T>(
+        self: &Arc<Self>,
+        input: impl FnOnce(&mut Node, Micros) -> T,
+    ) -> (Option<T>, Micros) {
+        let mut state = lock(&self.state);
+        let node = &mut state.node;
+        let output = contain(|| {
+            let now = monotonic();
+            let output = input(node, now);
+            for (ticket, call) in node.poll(now) {
+                if let Err(fault) = self.link.send(self, ticket, call) {
+                    node.handle_reply(now, ticket, Err(fault));
+                }
+            }
+            output
+        });
+        let output = output.inspect_err(|cause| node.recover(monotonic(), cause)).ok();
+        let messages: Vec<_> = std::iter::from_fn(|| node.poll_message()).collect();
+        let resets: Vec<_> = std::iter::from_fn(|| node.poll_reset()).collect();
+        let (wake_at, knows_the_time) = (node.wake_at(), node.knows_the_time());
+        drop(state);
+
+        self.progressed.notify_all();
+        for (lane, index) in resets {
+            self.leases.get(lane).inspect(|leases| leases.forfeit(index));
+        }
+        if knows_the_time && !self.is_listening() && !self.is_listening.swap(true, SeqCst) {
+            self.link.listener.include(self);
+        }
+        for message in messages {
+            // The logger is the user's, and may panic.
+            let _ = contain(|| warn(&format!("limiter {}: {message}", self.label)));
+        }
+        (output, wake_at)
+    }
+
+    /// Waits until `done` or the deadline, and returns with the state locked.
+    pub(super) fn wait_until(
+        &self,
+        deadline: Instant,
+        mut done: impl FnMut(&State) -> bool,
+    ) -> (MutexGuard<'_, State>, bool) {
+        let (state, timed_out) =
+            wait_while(&self.progressed, lock(&self.state), deadline, |state| !done(state));
+        (state, !timed_out)
+    }
+
+    /// Waits until the node has joined and caught up, or a call has failed.
+    pub(super) fn catch_up(&self, deadline: Instant) -> Result<(), Error> {
+        let ready = |state: &State| {
+            (state.node.has_joined() && state.has_caught_up) || state.node.has_failed()
+        };
+        let rejection = self.wait_until(deadline, ready).0.node.rejection().map(str::to_owned);
+        rejection.map_or(Ok(()), |cause| Err(Error::Store(cause)))
+    }
+
+    pub(super) fn flush(self: &Arc<Self>, deadline: Instant) -> Result<(), Error> {
+        self.flush_while(deadline, |_| None)
+    }
+
+    /// At the deadline, `extend` may give a later one.
+    pub(super) fn flush_while(
+        self: &Arc<Self>,
+        mut deadline: Instant,
+        extend: impl Fn(&Node) -> Option<Instant>,
+    ) -> Result<(), Error> {
+        let begun = self.drive(|node, now| (node.losses(), node.begin_flush(now)));
+        let (losses, round) =
+            begun.ok_or_else(|| failure(&lock(&self.state).node, "the flush failed"))?;
+        loop {
+            let (state, flushed) = self.wait_until(deadline, |state| state.node.has_flushed(round));
+            match extend(&state.node).filter(|later| *later > Instant::now()) {
+                _ if flushed && state.node.losses() == losses => return Ok(()),
+                _ if flushed => {
+                    return Err(failure(&state.node, "the store did not take every count"));
+                }
+                Some(later) => deadline = later,
+                None => return Err(failure(&state.node, "the store did not confirm in time")),
+            }
+        }
+    }
+}
+
+pub(super) fn failure(node: &Node, what: &str) -> Error {
+    Error::Store(
+        node.last_error().map_or_else(|| what.to_owned(), |cause| format!("{what}: {cause}")),
+    )
+}

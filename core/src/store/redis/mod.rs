@@ -1,0 +1,239 @@
+//! The Redis store: the sync machine, driven over real connections.
+
+mod asking;
+mod inspector;
+mod link;
+mod listener;
+mod member;
+mod names;
+mod packing;
+mod wire;
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+pub(crate) use inspector::Inspector;
+
+use super::Store;
+use crate::Error;
+use crate::client::Address;
+use crate::clock::monotonic;
+use crate::decision::Decision;
+use crate::engine::{Engine, Receipts, Request};
+use crate::key::Digest;
+use crate::lane::{ALL_TAGS, Intent, Signals};
+use crate::options::Mode;
+use crate::process::{PerProcess, close_at_exit, lock, warn};
+use crate::settings::Settings;
+use crate::stats::Stats;
+use crate::sync::{Change, Leases, Node};
+use link::Link;
+use member::{Member, failure};
+
+/// Closing gives up after this long with no answer, and after the longer time in any case.
+const CLOSE_SILENCE: Duration = Duration::from_millis(750);
+const CLOSE_LIMIT: Duration = Duration::from_secs(10);
+
+struct RedisStore {
+    engine: Engine,
+    signals: Arc<Signals>,
+    settings: Settings,
+    address: Address,
+    member: PerProcess<Result<Arc<Member>, Error>>,
+    closed: AtomicBool,
+    this: Weak<Self>,
+}
+
+pub(super) fn open(settings: &Settings) -> Result<Arc<dyn Store>, Error> {
+    let deadline = Instant::now() + settings.timeout;
+    let address = Address::parse(settings.url.as_deref().unwrap_or_default())?;
+    let signals = Arc::new(Signals::new(settings.on_outage));
+    let engine = Engine::private(settings, Some(&signals))?;
+    let store = Arc::new_cyclic(|this| RedisStore {
+        engine,
+        signals,
+        settings: settings.clone(),
+        address,
+        member: PerProcess::new(),
+        closed: AtomicBool::new(false),
+        this: this.clone(),
+    });
+    let member = store.member()?;
+    member.catch_up(deadline).inspect_err(|_| member.link.leave(member))?;
+    Ok(store)
+}
+
+impl RedisStore {
+    /// This process's node, which a forked child starts here.
+    fn member(&self) -> Result<&Arc<Member>, Error> {
+        if self.closed.load(SeqCst) {
+            return Err(Error::Store("the limiter is closed".into()));
+        }
+        self.member.get_or_init(|| self.join()).as_ref().map_err(Error::clone)
+    }
+
+    fn join(&self) -> Result<Arc<Member>, Error> {
+        let is_child = !self.signals.is_this_process();
+        if is_child {
+            self.engine.lanes.iter().for_each(|lane| lane.disown_unsent());
+        }
+        let member = Link::join(&self.address, |link, coordinator| {
+            Member::new(link, coordinator, &self.engine, &self.settings, self.address.is_cluster())
+        });
+        if let (true, Err(error)) = (is_child, &member) {
+            self.signals.set_down(ALL_TAGS);
+            warn(&format!(
+                "this process limits alone, with on_outage={}: {error}",
+                self.settings.on_outage
+            ));
+        }
+        close_at_exit(self.this.clone());
+        self.signals.adopt();
+        member
+    }
+}
+
+impl Store for RedisStore {
+    fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    fn try_decide(&self, request: &mut Request) -> Option<Decision> {
+        let Ok(member) = self.member() else { return Some(self.engine.decide(request, true)) };
+        if self.settings.mode == Mode::Eventual {
+            return Some(member.decide_here(request, false));
+        }
+        if request.intent != Intent::Charge {
+            return member.decide_at_once(request);
+        }
+        Some(member.decide_and_send(request, 0))
+    }
+
+    fn decide(&self, request: &mut Request, deadline: Instant) -> Decision {
+        match self.member() {
+            Ok(member) => member.decide_by(request, deadline),
+            Err(_) => self.engine.decide(request, true),
+        }
+    }
+
+    fn refund(&self, key: &[u8], cost: u32, receipts: Option<&Receipts>) -> Result<(), Error> {
+        let member = self.member()?;
+        let state = lock(&member.state);
+        if !state.node.has_room() {
+            return Err(failure(&state.node, "too many refunds are waiting for the store"));
+        }
+        drop(state);
+        member.give_back(key, cost, receipts, self.engine.lanes.len());
+        Ok(())
+    }
+
+    fn reset(&self, key: &[u8], deadline: Instant) -> Result<(), Error> {
+        let (member, digest) = (self.member()?, Digest::of(key));
+        // Until the time is known, so is not the window to reset. Nor is a reset left to surprise
+        // its caller when an outage ends.
+        let is_down = || self.signals.down() >> digest.tag() & 1 == 1;
+        let (state, _) =
+            member.wait_until(deadline, |state| state.node.knows_the_time() || is_down());
+        if is_down() || !state.node.knows_the_time() || !state.node.has_room() {
+            return Err(failure(&state.node, "the key was not reset"));
+        }
+        let losses = state.node.losses();
+        drop(state);
+        for leases in &member.leases {
+            let table = &leases.lane.table;
+            table.find(table.fingerprint(key)).inspect(|entry| leases.forfeit(entry.index()));
+        }
+        member.drive(|node, _| {
+            for (number, lane) in self.engine.lanes.iter().enumerate() {
+                lane.reset(key);
+                node.adjust(number, digest, lane.refund_time(None), Change::Reset);
+            }
+        });
+        match member.wait_until(deadline, |state| !state.node.is_adjusting(digest)) {
+            (state, true) if state.node.losses() == losses => Ok(()),
+            (state, true) => Err(failure(&state.node, "the key may not have been reset")),
+            (state, false) => Err(failure(
+                &state.node,
+                "the store did not confirm the reset in time, and it is still being sent",
+            )),
+        }
+    }
+
+    fn rates_changed(&self) {
+        if let Ok(member) = self.member() {
+            member.drive(|node, _| node.announce());
+        }
+    }
+
+    fn begin_flush(&self) {
+        if let Some(Ok(member)) = self.member.get().filter(|_| !self.closed.load(SeqCst)) {
+            member.drive(Node::begin_flush);
+        }
+    }
+
+    fn flush(&self, timeout: Duration) -> Result<(), Error> {
+        self.member()?.flush(Instant::now() + timeout)
+    }
+
+    fn report(&self, stats: &mut Stats) {
+        let member = self.member();
+        if let Some(Ok(member)) = self.member.get() {
+            lock(&member.state).node.report(monotonic(), stats);
+        }
+        if let Err(error) = member {
+            stats.connected = false;
+            stats.last_error.get_or_insert(error.to_string());
+        }
+    }
+
+    fn after_fork(&self) {
+        if !self.signals.is_this_process()
+            && let Ok(member) = self.member()
+        {
+            // A rejection shows in `stats`; the child goes on as in an outage.
+            let _ = member.catch_up(Instant::now() + self.settings.timeout);
+        }
+    }
+
+    fn close(&self, started: Instant) -> Result<(), Error> {
+        if self.closed.swap(true, SeqCst) {
+            return Ok(());
+        }
+        // A child that never used the limiter has nothing to send.
+        let closed = match self.member.get() {
+            Some(Ok(member)) => leave(member, started),
+            _ => Ok(()),
+        };
+        self.signals.set_down(ALL_TAGS);
+        closed
+    }
+}
+
+/// Hands back credit, flushes and leaves the roll, for as long as the store keeps answering.
+fn leave(member: &Arc<Member>, started: Instant) -> Result<(), Error> {
+    let in_outage = member.signals.down() != 0;
+    let silence = if in_outage { member.timeout.min(CLOSE_SILENCE) } else { CLOSE_SILENCE };
+    let patience = |node: &Node| {
+        let quiet_for = Duration::from_micros(monotonic().saturating_sub(node.last_synced()?));
+        let until = Instant::now()
+            + silence.checked_sub(quiet_for).filter(|_| member.signals.down() == 0)?;
+        Some(until.min(started + CLOSE_LIMIT))
+    };
+    member.is_closing.store(true, SeqCst);
+    member.drive(Node::begin_flush);
+    member.link.wake_by(0);
+    drop(member.wait_until(started + silence, |_| member.leases.iter().all(Leases::is_settled)));
+    let flushed = member.flush_while(started + silence, patience);
+    if flushed.is_ok() {
+        member.drive(|node, _| node.leave());
+        let (deadline, is_out) =
+            (Instant::now().min(started + silence) + member.timeout.min(silence) / 2, || {
+                member.signals.down() != 0
+            });
+        drop(member.wait_until(deadline, |state| state.node.has_left() || is_out()));
+    }
+    lock(&member.state).node.stop();
+    member.link.leave(member);
+    flushed
+}

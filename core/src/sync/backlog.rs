@@ -1,0 +1,199 @@
+//! What one lane has waiting for the store, queued by shard.
+//!
+//! Unsent cost stays in the table until a batch is built, so the queues hold slot numbers, each at
+//! most once, and an outage of any length needs no more room than the table.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::protocol::Entry;
+use crate::clock::{MILLISECOND, Micros};
+use crate::key::Digest;
+
+/// The most refunds, resets and restores that can wait.
+const MAX_ADJUSTMENTS: usize = 65_536;
+
+/// Rounds number the flushes. Whatever was queued in an earlier round is due.
+pub(super) type Round = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Haste {
+    NearLimit,
+    Early,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Waiting {
+    /// In milliseconds, wrapping: none of the unsent cost is older.
+    since: u32,
+    /// The slot must be taken.
+    owed: bool,
+    /// The counter must be read even if nothing is unsent.
+    read: bool,
+    queued: bool,
+    hurried: [bool; 2],
+}
+
+/// A slot whose turn has come.
+pub(super) struct Turn {
+    pub index: usize,
+    pub age: Micros,
+    pub read: bool,
+}
+
+#[derive(Debug, Default)]
+struct Queues {
+    /// With the low half of the round in which each was queued.
+    regular: VecDeque<(u32, u32)>,
+    hurried: [VecDeque<u32>; 2],
+    adjustments: VecDeque<(Entry, Round)>,
+}
+
+#[derive(Debug)]
+pub(super) struct Backlog {
+    slots: Vec<Waiting>,
+    shards: Vec<Queues>,
+    /// For each key, its adjustments that the store has not confirmed.
+    adjusting: BTreeMap<Digest, u32>,
+    adjustments: usize,
+}
+
+fn milliseconds(time: Micros) -> u32 {
+    (time / MILLISECOND) as u32
+}
+
+impl Backlog {
+    pub(super) fn new(shards: usize) -> Self {
+        let shards = (0..shards).map(|_| Queues::default()).collect();
+        Self { slots: Vec::new(), shards, adjusting: BTreeMap::new(), adjustments: 0 }
+    }
+
+    pub(super) fn shard_of(&self, digest: Digest) -> usize {
+        digest.tag() % self.shards.len()
+    }
+
+    /// Queues a slot whose unsent cost is no older than `since`.
+    pub(super) fn push(
+        &mut self,
+        index: usize,
+        digest: Digest,
+        since: Micros,
+        round: Round,
+        read: bool,
+    ) {
+        if self.slots.len() <= index {
+            self.slots.resize(index + 1, Waiting::default());
+        }
+        let shard = self.shard_of(digest);
+        let slot = &mut self.slots[index];
+        if !slot.owed {
+            slot.since = milliseconds(since);
+        }
+        (slot.owed, slot.read) = (true, slot.read || read);
+        if !std::mem::replace(&mut slot.queued, true) {
+            self.shards[shard].regular.push_back((index as u32, round as u32));
+        }
+    }
+
+    /// Lets a queued slot go before its round.
+    pub(super) fn hurry(&mut self, index: usize, digest: Digest, haste: Haste) {
+        let shard = self.shard_of(digest);
+        if !std::mem::replace(&mut self.slots[index].hurried[haste as usize], true) {
+            self.shards[shard].hurried[haste as usize].push_back(index as u32);
+        }
+    }
+
+    pub(super) fn has_hurried(&self, shard: usize, haste: Haste) -> bool {
+        !self.shards[shard].hurried[haste as usize].is_empty()
+    }
+
+    pub(super) fn pop_hurried(&mut self, shard: usize, haste: Haste, now: Micros) -> Option<Turn> {
+        loop {
+            let index = self.shards[shard].hurried[haste as usize].pop_front()? as usize;
+            self.slots[index].hurried[haste as usize] = false;
+            if let Some(turn) = self.turn(index, now) {
+                return Some(turn);
+            }
+        }
+    }
+
+    pub(super) fn pop_due(&mut self, shard: usize, round: Round, now: Micros) -> Option<Turn> {
+        loop {
+            let regular = &mut self.shards[shard].regular;
+            regular.front().filter(|(_, queued_in)| *queued_in != round as u32)?;
+            let index = regular.pop_front()?.0 as usize;
+            self.slots[index].queued = false;
+            if let Some(turn) = self.turn(index, now) {
+                return Some(turn);
+            }
+            // A flood leaves a long queue behind; its memory goes back once it has emptied.
+            if self.shards[shard].regular.is_empty() {
+                self.shards[shard].regular.shrink_to(1024);
+            }
+        }
+    }
+
+    fn turn(&mut self, index: usize, now: Micros) -> Option<Turn> {
+        let slot = &mut self.slots[index];
+        let age =
+            u64::from(milliseconds(now).wrapping_sub(slot.since)) * MILLISECOND + now % MILLISECOND;
+        std::mem::take(&mut slot.owed).then(|| Turn {
+            index,
+            age,
+            read: std::mem::take(&mut slot.read),
+        })
+    }
+
+    /// The earliest round that still has something queued, or `round` if none has.
+    pub(super) fn oldest_round(&self, shard: usize, round: Round) -> Round {
+        let queues = &self.shards[shard];
+        let widen = |low: u32| round - u64::from((round as u32).wrapping_sub(low));
+        let regular = queues.regular.front().map_or(round, |(_, low)| widen(*low));
+        queues.adjustments.front().map_or(regular, |(_, queued_in)| regular.min(*queued_in))
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.adjustments < MAX_ADJUSTMENTS
+    }
+
+    pub(super) fn is_half_full(&self) -> bool {
+        self.adjustments >= MAX_ADJUSTMENTS / 2
+    }
+
+    pub(super) fn adjust(&mut self, entry: Entry, round: Round) {
+        self.adjustments += 1;
+        *self.adjusting.entry(entry.digest).or_default() += 1;
+        let shard = self.shard_of(entry.digest);
+        self.shards[shard].adjustments.push_back((entry, round));
+    }
+
+    pub(super) fn has_adjustments(&self, shard: usize) -> bool {
+        !self.shards[shard].adjustments.is_empty()
+    }
+
+    pub(super) fn pop_adjustment(&mut self, shard: usize) -> Option<Entry> {
+        self.shards[shard].adjustments.pop_front().map(|(entry, _)| entry)
+    }
+
+    /// The store has answered a popped adjustment, or it was dropped.
+    pub(super) fn adjusted(&mut self, digest: Digest) {
+        self.adjustments -= 1;
+        if let Some(count) = self.adjusting.remove(&digest).filter(|count| *count > 1) {
+            self.adjusting.insert(digest, count - 1);
+        }
+    }
+
+    pub(super) fn is_adjusting(&self, digest: Digest) -> bool {
+        self.adjusting.contains_key(&digest)
+    }
+
+    /// The cost that is queued, given each slot's.
+    pub(super) fn unsent(&self, in_slot: impl Fn(usize) -> u64) -> u64 {
+        let in_shard = |queues: &Queues| {
+            let slots = queues.regular.iter().map(|(index, _)| in_slot(*index as usize));
+            let adjustments =
+                queues.adjustments.iter().map(|(entry, _)| entry.change.cost().into());
+            slots.chain(adjustments).sum::<u64>()
+        };
+        self.shards.iter().map(in_shard).sum()
+    }
+}

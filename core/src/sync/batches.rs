@@ -1,0 +1,275 @@
+//! Building batches: write-behind, early flushes, retries and restores.
+
+use super::backlog::{Haste, Round, Turn};
+use super::channel::Channel;
+use super::node::Node;
+use super::protocol::{Batch, Change, Entry, SEQUENCE_MEMORY, Terms};
+use crate::algorithm::Usage;
+use crate::clock::{MILLISECOND, Micros};
+use crate::options::OnOutage;
+
+/// A key near its limit waits for at most one batch, so they are kept short.
+const MAX_ENTRIES: usize = 256;
+
+/// Early flushes are budgeted in microseconds of the store's time.
+const FLEET_BUDGET_PER_SECOND: f64 = 250_000.0;
+const COST_PER_CALL: f64 = 30.0;
+const COST_PER_ENTRY: f64 = 4.0;
+
+const RESTORE_SLOTS_PER_POLL: usize = 2048;
+
+/// A batch that the store has not confirmed. It is sent again, under the same number, until it is.
+#[derive(Debug)]
+pub(super) struct Pending {
+    pub lane: usize,
+    pub entries: Vec<Entry>,
+    /// The first entries are this many adjustments.
+    pub adjustments: usize,
+    /// Everything from before this round is in the store once this batch is.
+    pub completes: Round,
+    built_at: Micros,
+    /// When an attempt that may have been applied was first sent.
+    pub in_doubt_since: Option<Micros>,
+}
+
+/// A group of tags with its own sequence of batches.
+#[derive(Debug, Default)]
+pub(super) struct Shard {
+    pub channel: Channel,
+    pub pending: Option<Pending>,
+    sequence: u64,
+    /// Everything from before this round is in the store.
+    pub confirmed: Round,
+    /// Send a batch even if it is empty.
+    pub probe: bool,
+    pub epoch: Option<u64>,
+    pub is_down: bool,
+    pub recovered_at: Option<Micros>,
+    /// The lane and slot from which to go on looking for counts that the store has lost.
+    pub restoring: Option<(usize, usize)>,
+    /// Until this round is confirmed, the store knows less than the node.
+    pub distrusted_until: Round,
+    next_lane: usize,
+}
+
+impl Shard {
+    pub(super) fn cost_in_flight(&self, lane: usize) -> u64 {
+        let entries =
+            self.pending.iter().filter(|batch| batch.lane == lane).flat_map(|batch| &batch.entries);
+        entries.map(|entry| u64::from(entry.change.cost())).sum()
+    }
+}
+
+impl Node {
+    /// Arms the bell if a ring could be acted on. While the budget is low, ordinary keys would
+    /// ring it in vain, so the node looks at a fixed pace instead; it returns when.
+    pub(super) fn listen_for_early_flushes(&mut self, now: Micros) -> Option<Micros> {
+        let per_second = FLEET_BUDGET_PER_SECOND / f64::from(self.signals.nodes().max(8));
+        self.early_flushes.earn(now, per_second, (per_second / 10.0).max(4.0 * COST_PER_CALL));
+        let can_send = self.shards.iter().any(|shard| shard.pending.is_none());
+        if !(self.config.flushes_early && can_send && self.knows_the_time()) {
+            return None;
+        }
+        if self.early_flushes.has_plenty() && self.signals.down() == 0 {
+            self.signals.bell.arm();
+            return None;
+        }
+        Some(now + self.early_flushes.time_to_earn(COST_PER_CALL).max(MILLISECOND))
+    }
+
+    pub(super) fn next_batch(&mut self, shard: usize, now: Micros) -> Option<Batch> {
+        if !self.shards[shard].channel.is_ready(now) {
+            return None;
+        }
+        self.drop_if_forgotten(shard, now);
+        if self.shards[shard].pending.is_none() {
+            self.shards[shard].pending = Some(self.build(shard, now)?);
+            self.shards[shard].sequence += 1;
+        }
+        let Shard { pending, sequence, .. } = &self.shards[shard];
+        let Pending { lane, entries, built_at, .. } = pending.as_ref()?;
+        let is_late = self.is_late(shard, now - built_at, now);
+        let clock = &self.ledgers[*lane].lane.clock;
+        let unix = clock.unix(clock.now());
+        let as_sent = |entry: &Entry| self.aged(*lane, *entry, is_late, unix);
+        let terms = Terms::of(&self.ledgers[*lane].lane);
+        Some(Batch {
+            shard,
+            sequence: *sequence,
+            terms,
+            now: unix,
+            entries: entries.iter().map(as_sent).collect(),
+        })
+    }
+
+    /// Sending a batch again after the store has forgotten its number could count it twice.
+    fn drop_if_forgotten(&mut self, shard: usize, now: Micros) {
+        let is_forgotten = |batch: &mut Pending| {
+            batch.in_doubt_since.is_some_and(|since| now - since > SEQUENCE_MEMORY / 2)
+        };
+        if let Some(batch) = self.shards[shard].pending.take_if(is_forgotten) {
+            let ledger = &mut self.ledgers[batch.lane];
+            ledger.dropped +=
+                batch.entries.iter().map(|entry| u64::from(entry.change.cost())).sum::<u64>();
+            batch.entries[..batch.adjustments]
+                .iter()
+                .for_each(|entry| ledger.backlog.adjusted(entry.digest));
+            self.health.losses += u64::from(!batch.entries.is_empty());
+            self.shards[shard].probe = true;
+        }
+    }
+
+    fn build(&mut self, shard: usize, now: Micros) -> Option<Pending> {
+        let lanes = self.ledgers.len();
+        let first = self.shards[shard].next_lane;
+        let filled = (first..first + lanes).map(|lane| lane % lanes).find_map(|lane| {
+            let (entries, adjustments) = self.fill(lane, shard, now);
+            (!entries.is_empty()).then_some((lane, entries, adjustments))
+        });
+        let oldest =
+            self.ledgers.iter().map(|ledger| ledger.backlog.oldest_round(shard, self.round));
+        let completes = oldest.min().unwrap_or(self.round);
+        let shard = &mut self.shards[shard];
+        if filled.is_none() {
+            shard.confirmed = completes;
+        }
+        let probe = std::mem::take(&mut shard.probe).then(|| (0, Vec::new(), 0));
+        let (lane, entries, adjustments) = filled.or(probe)?;
+        shard.next_lane = lane + 1;
+        Some(Pending { lane, entries, adjustments, completes, built_at: now, in_doubt_since: None })
+    }
+
+    /// Adjustments first, as they came before what is unsent; then keys near their limit.
+    fn fill(&mut self, lane: usize, shard: usize, now: Micros) -> (Vec<Entry>, usize) {
+        let (round, budget) = (self.round, &self.early_flushes);
+        let backlog = &mut self.ledgers[lane].backlog;
+        let is_due = backlog.oldest_round(shard, round) < round;
+        let wants_early = |haste| self.config.flushes_early && backlog.has_hurried(shard, haste);
+        let hastes: &[Haste] = match (wants_early(Haste::NearLimit), wants_early(Haste::Early)) {
+            _ if is_due => &[Haste::NearLimit],
+            (true, _) | (_, true) if budget.has_plenty() => &[Haste::NearLimit, Haste::Early],
+            (true, _) if budget.has_any() => &[Haste::NearLimit],
+            _ if backlog.has_adjustments(shard) && budget.has_plenty() => &[],
+            _ => return (Vec::new(), 0),
+        };
+        let mut entries: Vec<_> =
+            std::iter::from_fn(|| backlog.pop_adjustment(shard)).take(MAX_ENTRIES).collect();
+        let adjustments = entries.len();
+        for haste in hastes {
+            while entries.len() < MAX_ENTRIES / 2
+                && let Some(turn) = self.ledgers[lane].backlog.pop_hurried(shard, *haste, now)
+            {
+                self.take(lane, shard, &turn, now, &mut entries);
+            }
+        }
+        while entries.len() < MAX_ENTRIES
+            && let Some(turn) = self.ledgers[lane].backlog.pop_due(shard, round, now)
+        {
+            self.take(lane, shard, &turn, now, &mut entries);
+        }
+        if !is_due && !entries.is_empty() {
+            self.early_flushes.spend(COST_PER_CALL + COST_PER_ENTRY * entries.len() as f64);
+        }
+        (entries, adjustments)
+    }
+
+    fn take(
+        &mut self,
+        lane: usize,
+        shard: usize,
+        turn: &Turn,
+        now: Micros,
+        entries: &mut Vec<Entry>,
+    ) {
+        let Some((digest, unsent)) = self.ledgers[lane].lane.take(turn.index) else { return };
+        let is_late = self.is_late(shard, turn.age, now);
+        let ledger = &mut self.ledgers[lane];
+        ledger.directory.record(&ledger.lane, turn.index, digest);
+        let read = Entry { digest, at: unsent.usage.at, change: Change::Read };
+        let read = (unsent.cost == 0 && (turn.read || unsent.usage.extra > 0)).then_some(read);
+        for entry in ledger.entries(digest, unsent, turn.age).chain(read) {
+            let entry = self.aged(lane, entry, is_late, entry.at);
+            let backlog = &mut self.ledgers[lane].backlog;
+            // The slot can have gone to a key of another shard since it was queued.
+            if backlog.shard_of(digest) == shard {
+                entries.push(entry);
+            } else if backlog.has_room() {
+                backlog.adjust(entry, self.round - 1);
+            } else {
+                self.ledgers[lane].dropped += u64::from(entry.change.cost());
+            }
+        }
+    }
+
+    /// Whether cost of this age was held up, and not just batched.
+    fn is_late(&self, shard: usize, age: Micros, now: Micros) -> bool {
+        let Shard { is_down, recovered_at, .. } = self.shards[shard];
+        is_down
+            || recovered_at.is_some_and(|at| age > now - at + self.config.interval)
+            || age > 2 * self.config.interval + self.config.timeout
+    }
+
+    /// A bucket's late cost counts only as far as it would not have drained by `unix`.
+    fn aged(&self, lane: usize, entry: Entry, is_late: bool, unix: Micros) -> Entry {
+        let lane = &self.ledgers[lane].lane;
+        let (cost, undrained) = match entry.change {
+            _ if !lane.is_bucket() => return entry,
+            // Under `divide` each admission took the room of one from every node.
+            Change::Add { cost, undrained, age }
+                if is_late && age > 0 && self.signals.on_outage == OnOutage::Divide =>
+            {
+                (
+                    cost,
+                    Usage {
+                        count: undrained.count / u64::from(self.signals.nodes()),
+                        extra: 0,
+                        ..undrained
+                    },
+                )
+            }
+            Change::Add { cost, undrained, .. } if is_late => (cost, undrained),
+            Change::AddLate { cost, undrained } => (cost, undrained),
+            _ => return entry,
+        };
+        let undrained = drained(undrained, unix, lane.rate().limit, lane.window);
+        Entry { at: undrained.at, change: Change::AddLate { cost, undrained }, ..entry }
+    }
+
+    /// Looks through some slots for counts that the store has lost. True while there are more.
+    pub(super) fn restore_some(&mut self) -> bool {
+        let mut more = false;
+        for (number, shard) in self.shards.iter_mut().enumerate() {
+            let Some((lane, first)) = shard.restoring.filter(|_| !shard.is_down) else { continue };
+            more = true;
+            let ledger = &mut self.ledgers[lane];
+            if ledger.backlog.is_half_full() {
+                continue;
+            }
+            let end = ledger.lane.table.len().min(first + RESTORE_SLOTS_PER_POLL);
+            for index in first..end {
+                if ledger.backlog.shard_of(ledger.lane.outbox().digest(index)) == number
+                    && let Some(entry) = ledger.restoration(index)
+                    && !ledger.backlog.is_adjusting(entry.digest)
+                {
+                    ledger.backlog.adjust(entry, self.round - 1);
+                }
+            }
+            shard.restoring = if end < ledger.lane.table.len() {
+                Some((lane, end))
+            } else {
+                (lane + 1 < self.ledgers.len()).then_some((lane + 1, 0))
+            };
+            shard.distrusted_until = self.round;
+        }
+        more
+    }
+}
+
+/// A bucket's usage at a later time.
+fn drained(usage: Usage, unix: Micros, limit: u32, window: Micros) -> Usage {
+    let (at, window) = (unix.max(usage.at), u128::from(window));
+    let gone = u128::from(usage.extra) + u128::from(at - usage.at) * u128::from(limit);
+    let left = (u128::from(usage.count) * window).saturating_sub(gone);
+    let count = left.div_ceil(window);
+    Usage { at, count: count as u64, extra: (count * window - left) as u64 }
+}

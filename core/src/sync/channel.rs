@@ -1,0 +1,66 @@
+//! One line to the store: whether a call is out, how long it has been in trouble, when to retry.
+
+use crate::clock::{MILLISECOND, Micros, SECOND};
+
+const FIRST_BACKOFF: Micros = 10 * MILLISECOND;
+const LONGEST_BACKOFF: Micros = SECOND;
+
+#[derive(Debug, Default)]
+pub(super) struct Channel {
+    attempt: u64,
+    sent_at: Option<Micros>,
+    /// When the first of the current run of failed calls was sent.
+    failing_since: Option<Micros>,
+    failures: u32,
+    /// No call is made before this.
+    pub ready_at: Micros,
+    pub has_answered: bool,
+}
+
+impl Channel {
+    pub(super) fn is_ready(&self, now: Micros) -> bool {
+        self.sent_at.is_none() && now >= self.ready_at
+    }
+
+    /// When it will next be ready, unless that depends on a reply.
+    pub(super) fn next_ready(&self) -> Option<Micros> {
+        self.sent_at.is_none().then_some(self.ready_at)
+    }
+
+    pub(super) fn failures(&self) -> u32 {
+        self.failures
+    }
+
+    pub(super) fn unanswered_since(&self) -> Option<Micros> {
+        self.failing_since.or(self.sent_at)
+    }
+
+    /// Returns the attempt's number.
+    pub(super) fn send(&mut self, now: Micros) -> u64 {
+        self.sent_at = Some(now);
+        self.attempt += 1;
+        self.attempt
+    }
+
+    /// When this attempt was sent, unless it has been given up.
+    pub(super) fn settle(&mut self, attempt: u64) -> Option<Micros> {
+        self.sent_at.take_if(|_| attempt == self.attempt)
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.sent_at = None;
+    }
+
+    pub(super) fn succeed(&mut self) {
+        (self.failing_since, self.failures, self.has_answered) = (None, 0, true);
+    }
+
+    /// The first retry is at once, since a pooled connection may only have gone stale. Later ones
+    /// back off, with jitter so that a fleet does not return in step.
+    pub(super) fn fail(&mut self, sent_at: Micros, now: Micros, dice: &mut fastrand::Rng) {
+        self.failing_since.get_or_insert(sent_at);
+        let longest = (FIRST_BACKOFF << self.failures.min(10)).min(LONGEST_BACKOFF);
+        self.ready_at = now + if self.failures == 0 { 0 } else { dice.u64(longest / 2..=longest) };
+        self.failures = self.failures.saturating_add(1);
+    }
+}

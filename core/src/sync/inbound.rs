@@ -1,0 +1,244 @@
+//! Taking in replies, faults and notices.
+
+use super::node::Node;
+use super::protocol::{Change, Entry, Line, News, Notice, Reply, Report, Ticket};
+use crate::algorithm::{Merge, Usage};
+use crate::client::{Fault, FaultKind};
+use crate::clock::Micros;
+use crate::key::Digest;
+
+/// Others are told of a key once at most this fraction of its limit is left.
+const NEARLY_USED_UP: u64 = 8;
+
+const MAX_RESETS: usize = 4096;
+
+impl Node {
+    pub(crate) fn handle_reply(
+        &mut self,
+        now: Micros,
+        ticket: Ticket,
+        reply: Result<Reply, Fault>,
+    ) {
+        let Some(sent_at) = self.channel(ticket.line).settle(ticket.attempt) else { return };
+        let reply = match reply {
+            Ok(reply) => reply,
+            Err(fault) => return self.handle_fault(now, ticket.line, sent_at, fault),
+        };
+        let was_failing = self.channel(ticket.line).failures() > 0;
+        self.channel(ticket.line).succeed();
+        if was_failing && self.shards.len() == 1 {
+            // It is one server, so the other lines need not sit out their backoff.
+            for line in [Line::Time, Line::Beat, Line::Shard(0)] {
+                let channel = self.channel(line);
+                channel.ready_at = if channel.failures() > 0 { now } else { channel.ready_at };
+            }
+        }
+        match (ticket.line, reply) {
+            (_, Reply::Time(store_now)) => self.align(sent_at, now, store_now),
+            (_, Reply::Beat { nodes, agreeing, is_new }) => {
+                self.count_fleet(now, nodes, agreeing, is_new)
+            }
+            (Line::Shard(shard), Reply::Batch { epoch, reports }) => {
+                self.confirm(now, shard, epoch, reports)
+            }
+            _ => {}
+        }
+    }
+
+    fn handle_fault(&mut self, now: Micros, line: Line, sent_at: Micros, fault: Fault) {
+        let mut dice = self.dice.fork();
+        self.channel(line).fail(sent_at, now, &mut dice);
+        if let Line::Shard(shard) = line
+            && let Some(batch) = &mut self.shards[shard].pending
+            && fault.kind != FaultKind::NotApplied
+        {
+            batch.in_doubt_since.get_or_insert(sent_at);
+        }
+        self.health.note(fault);
+    }
+
+    /// A call made outside this machine failed. `digest` is the key that it was about, if any.
+    pub(crate) fn handle_outside_fault(&mut self, digest: Option<Digest>, fault: Fault) {
+        if let Some(digest) = digest {
+            let shard = self.ledgers[0].backlog.shard_of(digest);
+            self.shards[shard].probe = true;
+        }
+        self.health.note(fault);
+    }
+
+    /// The store read its clock between `sent_at` and `now`. An offset that fits that is kept, so
+    /// that a slow reply does not shake the windows.
+    fn align(&mut self, sent_at: Micros, now: Micros, store_now: Micros) {
+        let fits = |offset: &Micros| {
+            store_now.wrapping_sub(sent_at.wrapping_add(*offset)) <= now - sent_at
+        };
+        let clock = &self.ledgers[0].lane.clock;
+        let reading = clock.now();
+        let current = self.store_offset.unwrap_or(clock.unix(reading).wrapping_sub(now));
+        let offset =
+            Some(current).filter(fits).unwrap_or(store_now.wrapping_sub(sent_at.midpoint(now)));
+        if self.config.aligns && offset != current {
+            clock.align(reading, now.wrapping_add(offset));
+        }
+        self.store_offset = Some(offset);
+        self.time.ready_at = now + self.heartbeat_period();
+    }
+
+    fn count_fleet(&mut self, now: Micros, nodes: u32, agreeing: u32, is_new: bool) {
+        self.signals.set_nodes(nodes);
+        self.health.disagreeing = nodes.saturating_sub(agreeing);
+        self.announced[0] = self.announced[1].take();
+        if is_new && nodes > 1 {
+            let at = now.wrapping_add(self.store_offset.unwrap_or(0));
+            self.notices.push(Notice::Joined { nodes, at });
+        }
+        self.has_left = self.farewell_sent;
+        // A beat that crossed with a change must be followed by another.
+        let is_current = self.announced[0].as_deref() == Some(&self.terms()[..]) && !self.leaving;
+        self.beat.ready_at = if is_current { now + self.heartbeat_period() } else { now };
+    }
+
+    fn confirm(
+        &mut self,
+        now: Micros,
+        number: usize,
+        epoch: u64,
+        reports: Vec<Result<Report, String>>,
+    ) {
+        let Some(batch) = self.shards[number].pending.take() else { return };
+        if self.shards[number].epoch.replace(epoch).is_some_and(|known| known != epoch) {
+            self.shards[number].restoring = Some((0, 0));
+            // Its primary held other shards too.
+            self.shards.iter_mut().for_each(|shard| shard.probe |= shard.epoch.is_some());
+            self.health.announce(
+                "the store has lost its data; restoring the keys near their limit".into(),
+            );
+        }
+        let shard = &mut self.shards[number];
+        let trusted = shard.restoring.is_none() && shard.confirmed >= shard.distrusted_until;
+        shard.confirmed = batch.completes;
+        self.health.last_synced = Some(now);
+        for (position, (entry, report)) in batch.entries.iter().zip(reports).enumerate() {
+            if position < batch.adjustments {
+                self.ledgers[batch.lane].backlog.adjusted(entry.digest);
+            }
+            match report {
+                Ok(report) => self.bring_in(batch.lane, entry, &report, trusted),
+                Err(cause) => {
+                    self.ledgers[batch.lane].dropped += u64::from(entry.change.cost());
+                    self.health.losses += u64::from(entry.change != Change::Read);
+                    self.health.complain(format!("the store refused a counter: {cause}"), now);
+                }
+            }
+        }
+    }
+
+    fn bring_in(&mut self, number: usize, entry: &Entry, report: &Report, trusted: bool) {
+        let (ledger, cost) = (&mut self.ledgers[number], entry.change.cost());
+        let lane = ledger.lane.clone();
+        let lowers = matches!(entry.change, Change::Refund(_) | Change::Reset);
+        let merge =
+            if trusted || entry.change == Change::Reset { Merge::Replace } else { Merge::Raise };
+        // A report from before a refund or a reset would undo it here.
+        if !ledger.backlog.is_adjusting(entry.digest) {
+            if let Some(slot) = ledger.directory.find(&lane, entry.digest) {
+                ledger.note_served(slot.index(), entry, cost, report);
+                if lane.learn(slot, report.usage, merge) {
+                    ledger.hurry(slot.index(), self.round);
+                }
+            }
+            if lowers || entry.change == Change::Read {
+                lane.hear(entry.digest, report.usage, merge, false);
+            }
+        }
+        let (news, cost) = match entry.change {
+            Change::Read => return,
+            Change::Reset => (News::Reset, 0),
+            Change::Refund(cost) => (News::Lowered, cost),
+            _ => (News::Raised, cost),
+        };
+        self.spread(number, entry.digest, report.usage, news, cost);
+    }
+
+    /// Posts a notice if the change of `cost` that led to `usage` matters to other nodes.
+    pub(super) fn spread(
+        &mut self,
+        lane: usize,
+        digest: Digest,
+        usage: Usage,
+        news: News,
+        cost: u32,
+    ) {
+        let ledger = &mut self.ledgers[lane];
+        let (rule, state) = ledger.lane.view_of(usage);
+        let (used, capacity, cost) = (rule.used(state), rule.capacity(), u64::from(cost));
+        let (algorithm, window) = (ledger.lane.algorithm, ledger.lane.window);
+        let notice = Notice::Key { news, algorithm, window, digest, usage };
+        let is_near =
+            |used: u64| used > 0 && capacity.saturating_sub(used) * NEARLY_USED_UP <= capacity;
+        if news == News::Raised {
+            ledger.overshoot += used.saturating_sub(capacity).min(cost);
+        }
+        match news {
+            News::Reset => self.notices.push(notice),
+            News::Lowered if is_near(used + cost) => self.notices.push(notice),
+            News::Raised if !self.config.flushes_early => {}
+            News::Raised if used >= capacity.max(1) => self.notices.push(notice),
+            News::Raised if is_near(used) => self.notices.offer(notice),
+            News::Raised | News::Lowered => {}
+        }
+    }
+
+    /// Takes in other nodes' notices, oldest first, once [`Node::knows_the_time`].
+    pub(crate) fn handle_notices(
+        &mut self,
+        now: Micros,
+        notices: impl IntoIterator<Item = Notice>,
+    ) {
+        // A notice can find only the keys that have been collected.
+        for ledger in &mut self.ledgers {
+            ledger.collect(now, self.round);
+            ledger.collect_refusals(now, self.round);
+        }
+        for notice in notices {
+            match notice {
+                Notice::Joined { nodes, at } => {
+                    let store_now = now.wrapping_add(self.store_offset.unwrap_or(0));
+                    if store_now.abs_diff(at) < self.heartbeat_period() {
+                        self.signals.set_nodes(nodes.max(self.signals.nodes()));
+                    }
+                }
+                Notice::Key { news, algorithm, window, digest, usage } => {
+                    let mut lanes = self.ledgers.iter().map(|ledger| &ledger.lane);
+                    if let Some(lane) =
+                        lanes.position(|lane| (lane.algorithm, lane.window) == (algorithm, window))
+                    {
+                        self.hear(lane, digest, usage, news);
+                    }
+                }
+            }
+        }
+    }
+
+    fn hear(&mut self, number: usize, digest: Digest, usage: Usage, news: News) {
+        let ledger = &mut self.ledgers[number];
+        let lane = ledger.lane.clone();
+        if ledger.backlog.is_adjusting(digest) {
+            return;
+        }
+        let merge = if news == News::Raised { Merge::Raise } else { Merge::Replace };
+        let slot = ledger.directory.find(&lane, digest);
+        lane.hear(digest, usage, merge, slot.is_none());
+        let Some(slot) = slot else { return };
+        // The notice may be older than what this node knew, so the store has the last word.
+        if merge == Merge::Replace {
+            ledger.queue(slot.index(), self.round, true);
+        }
+        if lane.learn(slot, usage, merge) || merge == Merge::Replace {
+            ledger.hurry(slot.index(), self.round);
+        }
+        if news == News::Reset && self.resets.len() < MAX_RESETS {
+            self.resets.push_back((number, slot.index()));
+        }
+    }
+}

@@ -1,0 +1,321 @@
+//! `leased`: credit that the store granted in advance, spent here at local speed.
+//!
+//! A key has at most one ask out at a time. The store counts credit as in use from the grant, so
+//! whatever is lost on the way (a reply, a node, an evicted slot) only admits less.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use super::ask::{Answer, Ask, LeaseAsk, outcome_of};
+use super::credit::{Credit, Credits};
+use super::protocol::Terms;
+use crate::Error;
+use crate::algorithm::Merge;
+use crate::clock::{COARSE_LAG, MILLISECOND, Micros, SECOND};
+use crate::decision::Decision;
+use crate::engine::Request;
+use crate::key::Digest;
+use crate::lane::{Bell, Intent, Lane, Outcome};
+use crate::process::lock;
+use crate::table::Marks;
+
+/// A node spends a grant for this long, and renews one in use when half of it has passed.
+const LIFETIME: Micros = 2 * SECOND;
+/// The store keeps a lease this much longer, to cover the error in nodes' clocks.
+const GRACE: Micros = SECOND;
+/// A grant aims to cover this much of the key's recent demand, and goes back after this long unused.
+const HORIZON: Micros = 500 * MILLISECOND;
+/// A grant is at most this many times what was spent of the last.
+const GROWTH: u64 = 8;
+
+/// One key's lease, from this node's side.
+#[derive(Debug)]
+struct Book {
+    digest: Digest,
+    owner: u64,
+    /// The number of the ask that is out.
+    asking: Option<u64>,
+    /// What the store takes the node to hold. Less the credit in hand, it has been spent since.
+    held: u32,
+    /// The Unix time of the last ask, which places the credit in its window.
+    asked_at: Micros,
+    /// The credit when last looked at, and when that last differed.
+    seen: (u32, Micros),
+    /// Refunds that must follow the ask that is out.
+    deferred: u32,
+}
+
+/// Cost for the sync machine to give back to the store.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Owed {
+    pub digest: Digest,
+    pub at: Micros,
+    pub cost: u32,
+}
+
+pub(crate) enum Begin {
+    /// Another ask for the key is out. Try again when it has finished.
+    Busy(usize),
+    /// Make this ask for the key's slot, and pass its outcome to [`Leases::finish`].
+    Ask(usize, Ask),
+}
+
+#[derive(Default)]
+struct Books {
+    by_slot: BTreeMap<usize, Book>,
+    asks: u64,
+    owed: Vec<Owed>,
+    next_review: Micros,
+}
+
+/// The leases of one lane. A forked child makes its own, so it inherits no credit.
+pub(crate) struct Leases {
+    pub lane: Arc<Lane>,
+    /// Rung when a key wants more credit.
+    pub bell: Bell,
+    credits: Credits,
+    running_low: Marks,
+    books: Mutex<Books>,
+}
+
+impl Leases {
+    pub(crate) const REVIEW_EVERY: Micros = HORIZON / 4;
+
+    pub(crate) fn new(lane: Arc<Lane>) -> Result<Self, Error> {
+        let slots = lane.table.slot_count();
+        let (credits, running_low) = (Credits::new(slots)?, Marks::new(slots)?);
+        Ok(Self { lane, bell: Bell::default(), credits, running_low, books: Mutex::default() })
+    }
+
+    fn is_before(&self, deadline: Micros) -> bool {
+        self.lane.clock.coarse() + COARSE_LAG < deadline || self.lane.clock.now() < deadline
+    }
+
+    /// Decides from credit in hand, or refuses a key known to be used up. It takes no lock.
+    #[inline]
+    pub(crate) fn try_decide(&self, key: &[u8], cost: u32, intent: Intent) -> Option<Decision> {
+        let (lane, owner) = (&*self.lane, self.lane.table.fingerprint(key));
+        let entry = lane.table.find(owner)?;
+        let in_hand = || {
+            let credit = self.credits.get(entry.index(), owner);
+            (credit.amount > 0 && self.is_before(credit.deadline)).then_some(credit.amount)
+        };
+        let left = if intent == Intent::Check {
+            self.credits.spend(entry.index(), owner, cost, |deadline| self.is_before(deadline)).map(
+                |spent| {
+                    if spent.wants_more {
+                        self.bell.ring(self.running_low.mark(entry.index()));
+                    }
+                    spent.left
+                },
+            )
+        } else {
+            in_hand().filter(|amount| *amount >= cost)
+        };
+        if let Some(left) = left {
+            let outcome =
+                Outcome::from_store(lane.rule(lane.clock.coarse()), entry.state(), cost, true);
+            return Some(self.with_credit(outcome.decision(lane), left));
+        }
+        if intent == Intent::Peek {
+            return None;
+        }
+        let credit = in_hand().unwrap_or(0);
+        let known = lane.decide(key, cost.saturating_sub(credit).into(), Intent::Probe, false);
+        (!known.admitted()).then(|| self.with_credit(known.decision(lane), credit))
+    }
+
+    /// The store counts this node's credit as used, but the caller can still have it.
+    fn with_credit(&self, decision: Decision, credit: u32) -> Decision {
+        let remaining = (decision.remaining + u64::from(credit)).min(self.lane.rate().burst());
+        Decision { remaining, ..decision }
+    }
+
+    /// Starts an ask for a check that the credit in hand could not cover.
+    pub(crate) fn begin(&self, request: &Request, digest: Digest) -> Begin {
+        let owner = self.lane.table.fingerprint(request.key);
+        let index = self.lane.enter(request.key, owner).index();
+        let mut books = lock(&self.books);
+        let now = self.lane.clock.now();
+        let fresh =
+            Book { digest, owner, asking: None, held: 0, asked_at: 0, seen: (0, now), deferred: 0 };
+        let known = books.by_slot.remove(&index).filter(|book| book.digest == digest);
+        let book = books.by_slot.entry(index).or_insert(known.unwrap_or(fresh));
+        if book.asking.is_some() {
+            return Begin::Busy(index);
+        }
+        let charges = request.intent == Intent::Check;
+        let ask = self.ask(&mut books, index, request.cost as u32, charges, false);
+        Begin::Ask(index, ask)
+    }
+
+    /// With `keeps`, the credit in hand stays spendable while the ask is out.
+    fn ask(&self, books: &mut Books, index: usize, cost: u32, charges: bool, keeps: bool) -> Ask {
+        books.asks += 1;
+        let book = books.by_slot.get_mut(&index).expect("the caller has just seen the book");
+        let (lane, at) = (&self.lane, self.lane.clock.unix(self.lane.clock.now()));
+        let same_window = lane.is_bucket() || at / lane.window == book.asked_at / lane.window;
+        let keeps = keeps && same_window;
+        let in_hand = if keeps {
+            self.credits.get(index, book.owner).amount
+        } else {
+            self.credits.withdraw(index, book.owner)
+        };
+        if !same_window && in_hand > 0 {
+            books.owed.push(Owed { digest: book.digest, at: book.asked_at, cost: in_hand });
+        }
+        let demand = u64::from(book.held.saturating_sub(in_hand)) + u64::from(cost);
+        let elapsed = at.saturating_sub(book.asked_at).max(1);
+        let target = if charges && elapsed < LIFETIME {
+            (demand * HORIZON / elapsed).min(demand * GROWTH)
+        } else {
+            0
+        };
+        let (keep, give_back) =
+            if keeps { (in_hand, 0) } else { (0, if same_window { in_hand } else { 0 }) };
+        let lease = LeaseAsk {
+            number: books.asks,
+            keep,
+            give_back,
+            want: (target.min(u32::MAX.into()) as u32).saturating_sub(keep),
+            steps: lane.outbox().signals.steps(),
+            expires: at + LIFETIME + GRACE,
+        };
+        (book.asking, book.held, book.asked_at) = (Some(lease.number), keep, at);
+        Ask {
+            digest: book.digest,
+            at,
+            cost,
+            charges,
+            terms: vec![Terms::of(lane)],
+            lease: Some(lease),
+        }
+    }
+
+    /// Ends an ask, with its answer if one came.
+    pub(crate) fn finish(&self, index: usize, ask: &Ask, answer: Option<&Answer>) {
+        let books = &mut *lock(&self.books);
+        let is_this_ask = |book: &&mut Book| book.asking == ask.lease.map(|lease| lease.number);
+        let Some(book) = books.by_slot.get_mut(&index).filter(is_this_ask) else { return };
+        book.asking = None;
+        if book.deferred > 0 {
+            books.owed.push(Owed {
+                digest: book.digest,
+                at: ask.at,
+                cost: std::mem::take(&mut book.deferred),
+            });
+        }
+        let Some(answer) = answer else { return };
+        let (lane, now) = (&self.lane, self.lane.clock.now());
+        let window_ends =
+            if lane.is_bucket() { Micros::MAX } else { (ask.at / lane.window + 1) * lane.window };
+        let deadline =
+            (now + window_ends.min(ask.at + LIFETIME)).saturating_sub(lane.clock.unix(now));
+        let topped_up = |credit: Credit| {
+            let amount = answer.granted.saturating_add(if answer.kept { credit.amount } else { 0 });
+            let renew_below =
+                if answer.granted > 0 { amount.ilog2().saturating_sub(1).max(1) as u8 } else { 0 };
+            Credit { amount, deadline, renew_below }
+        };
+        let amount = topped_up(self.credits.update(index, book.owner, topped_up)).amount;
+        book.held = answer.granted.saturating_add(if answer.kept { book.held } else { 0 });
+        book.seen = (amount, now);
+        if let Some(entry) = lane.entry_of(index, book.digest) {
+            let gave_back = ask.lease.is_some_and(|lease| lease.give_back > 0);
+            lane.learn(
+                entry,
+                answer.usages[0],
+                if gave_back { Merge::Replace } else { Merge::Raise },
+            );
+        }
+    }
+
+    /// The decision for a check whose ask was answered.
+    pub(crate) fn conclude(&self, request: &Request, answer: &Answer) -> Decision {
+        let outcome = outcome_of(&self.lane, request, answer.usages[0], answer.fits);
+        self.with_credit(outcome.decision(&self.lane), answer.granted)
+    }
+
+    /// Turns a refund into credit, as far as the store has not been told that it was spent.
+    /// Returns the rest, for the store to give back.
+    pub(crate) fn refund(&self, key: &[u8], cost: u32) -> u32 {
+        let owner = self.lane.table.fingerprint(key);
+        let Some(index) = self.lane.table.find(owner).map(|entry| entry.index()) else {
+            return cost;
+        };
+        let mut books = lock(&self.books);
+        let Some(book) = books.by_slot.get_mut(&index).filter(|book| book.owner == owner) else {
+            return cost;
+        };
+        let refilled = |credit: Credit| Credit {
+            amount: credit.amount.saturating_add(cost).min(book.held.max(credit.amount)),
+            ..credit
+        };
+        let before = self.credits.update(index, owner, refilled);
+        let rest = cost - (refilled(before).amount - before.amount);
+        if book.asking.is_none() {
+            return rest;
+        }
+        book.deferred = book.deferred.saturating_add(rest);
+        0
+    }
+
+    /// After a reset the store has forgotten the key's credit, so none may be spent or returned.
+    pub(crate) fn forfeit(&self, index: usize) {
+        let mut books = lock(&self.books);
+        if let Some(book) = books.by_slot.remove(&index) {
+            self.credits.withdraw(index, book.owner);
+        }
+    }
+
+    /// The asks to make in the background: renewals, and returns of credit that lies unused.
+    /// Call it when the bell rings and every `REVIEW_EVERY`. With `closing`, all credit goes back.
+    pub(crate) fn poll(&self, closing: bool) -> Vec<(usize, Ask)> {
+        self.bell.arm();
+        let (books, now) = (&mut *lock(&self.books), self.lane.clock.now());
+        let mut due = BTreeMap::new();
+        self.running_low.drain(|index| {
+            due.insert(index, true);
+        });
+        if closing || now >= books.next_review {
+            books.next_review = now + Self::REVIEW_EVERY / 2;
+            books.by_slot.retain(|index, book| {
+                let credit = self.credits.get(*index, book.owner);
+                if credit.amount != book.seen.0 {
+                    book.seen = (credit.amount, now);
+                }
+                let unused_for = now.saturating_sub(book.seen.1);
+                let age = self.lane.clock.unix(now).saturating_sub(book.asked_at);
+                if book.held > 0 && (closing || unused_for >= HORIZON) {
+                    due.insert(*index, false);
+                } else if book.held > 0 && (age >= LIFETIME / 2 || now >= credit.deadline) {
+                    due.insert(*index, true);
+                }
+                book.asking.is_some() || book.held > 0 || unused_for < LIFETIME
+            });
+        }
+        let down = self.lane.outbox().signals.down();
+        let mut asks = Vec::new();
+        for (index, renews) in due {
+            let is_free = |book: &Book| book.asking.is_none() && down >> book.digest.tag() & 1 == 0;
+            if books.by_slot.get(&index).is_some_and(is_free) && !(closing && renews) {
+                asks.push((index, self.ask(books, index, 0, renews, renews)));
+            }
+        }
+        asks
+    }
+
+    /// Credit from a window that has ended, and refunds that waited for an ask.
+    pub(crate) fn take_owed(&self) -> Vec<Owed> {
+        std::mem::take(&mut lock(&self.books).owed)
+    }
+
+    pub(crate) fn is_asking(&self, index: usize) -> bool {
+        lock(&self.books).by_slot.get(&index).is_some_and(|book| book.asking.is_some())
+    }
+
+    /// Whether no credit is held and no ask is out.
+    pub(crate) fn is_settled(&self) -> bool {
+        lock(&self.books).by_slot.values().all(|book| book.held == 0 && book.asking.is_none())
+    }
+}

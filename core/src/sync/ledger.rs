@@ -1,0 +1,216 @@
+//! What the sync thread keeps about one lane: its backlog, the keys being refused, and the part of
+//! each key's traffic that this node serves.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::backlog::{Backlog, Haste, Round};
+use super::directory::Directory;
+use super::protocol::{Change, Entry, Report};
+use crate::algorithm::{Unsent, Usage};
+use crate::clock::{Micros, SECOND};
+use crate::key::Digest;
+use crate::lane::{Lane, Outbox};
+
+/// The most refused keys that are re-read, and that keep to a share in an outage.
+const MAX_REFUSED: usize = 100_000;
+const REREAD_EVERY: Micros = SECOND;
+const REREADS_PER_ROUND: usize = 256;
+
+/// Cost admitted by this node and by the whole fleet, both fading over about a window.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Served {
+    own: f32,
+    fleet: f32,
+    total: u32,
+    /// In sixteenths of the window.
+    at: u32,
+}
+
+impl Served {
+    fn add(&mut self, lane: &Lane, cost: u32, report: &Report) {
+        let at = (report.usage.at / lane.window * 16
+            + report.usage.at % lane.window * 16 / lane.window) as u32;
+        let elapsed = if self.fleet > 0.0 { at.wrapping_sub(self.at) as i32 } else { 0 };
+        if elapsed < 0 {
+            return;
+        }
+        let same_counter = self.fleet > 0.0 && (lane.is_bucket() || at / 16 == self.at / 16);
+        let growth = match (report.total as u32).wrapping_sub(self.total) as i32 {
+            growth @ 0.. if same_counter => growth as f32,
+            _ if same_counter && !lane.is_bucket() => 0.0,
+            _ => report.usage.count as f32,
+        };
+        let kept = (-(elapsed as f32) / 16.0).exp();
+        *self = Self {
+            own: self.own * kept + cost as f32,
+            fleet: self.fleet * kept + growth.max(cost as f32),
+            total: report.total as u32,
+            at,
+        };
+    }
+}
+
+#[derive(Debug)]
+struct Refused {
+    digest: Digest,
+    /// On the lane's clock.
+    last_refused: Micros,
+    next_read: Micros,
+    has_share: bool,
+}
+
+pub(super) struct Ledger {
+    pub lane: Arc<Lane>,
+    pub backlog: Backlog,
+    pub directory: Directory<Served>,
+    refused: BTreeMap<usize, Refused>,
+    /// When the marks were last collected.
+    collected_at: Micros,
+    rereads_left: usize,
+    pub dropped: u64,
+    pub overshoot: u64,
+}
+
+impl Ledger {
+    pub(super) fn new(lane: Arc<Lane>, shards: usize, now: Micros) -> Self {
+        Self {
+            lane,
+            backlog: Backlog::new(shards),
+            directory: Directory::default(),
+            refused: BTreeMap::new(),
+            collected_at: now,
+            rereads_left: REREADS_PER_ROUND,
+            dropped: 0,
+            overshoot: 0,
+        }
+    }
+
+    /// Moves the checks' marks into the backlog.
+    pub(super) fn collect(&mut self, now: Micros, round: Round) {
+        let lane = self.lane.clone();
+        lane.outbox().changed.drain(|index| {
+            self.queue(index, round, false);
+        });
+        lane.outbox().urgent.drain(|index| self.hurry(index, round));
+        self.collected_at = now;
+    }
+
+    pub(super) fn queue(&mut self, index: usize, round: Round, read: bool) -> Digest {
+        let digest = self.lane.outbox().digest(index);
+        self.directory.record(&self.lane, index, digest);
+        self.backlog.push(index, digest, self.collected_at, round, read);
+        digest
+    }
+
+    pub(super) fn hurry(&mut self, index: usize, round: Round) {
+        let digest = self.queue(index, round, false);
+        let rule = self.lane.rule(self.lane.clock.coarse());
+        let used = self.lane.table.at(index).map_or(0, |entry| rule.used(entry.state()));
+        let haste = if used * 2 >= rule.capacity() { Haste::NearLimit } else { Haste::Early };
+        self.backlog.hurry(index, digest, haste);
+    }
+
+    /// Notes the keys being refused, and re-reads each now and then in case a reset was missed.
+    pub(super) fn collect_refusals(&mut self, now: Micros, round: Round) {
+        let (lane, last_refused) = (self.lane.clone(), self.lane.clock.now());
+        lane.outbox().refused.drain(|index| {
+            let digest = lane.outbox().digest(index);
+            self.directory.record(&lane, index, digest);
+            let fresh = Refused { digest, last_refused, next_read: now, has_share: false };
+            if self.refused.len() >= MAX_REFUSED && !self.refused.contains_key(&index) {
+                // With no record to pace it, the key is read whenever the round has room.
+                return self.reread(index, round);
+            }
+            let known = self.refused.remove(&index).filter(|known| known.digest == digest);
+            let mut refused = Refused { last_refused, ..known.unwrap_or(fresh) };
+            if now >= refused.next_read && self.rereads_left > 0 {
+                refused.next_read = now + REREAD_EVERY;
+                self.reread(index, round);
+            }
+            self.refused.insert(index, refused);
+        });
+    }
+
+    fn reread(&mut self, index: usize, round: Round) {
+        if let Some(left) = self.rereads_left.checked_sub(1) {
+            self.rereads_left = left;
+            self.queue(index, round, true);
+        }
+    }
+
+    pub(super) fn begin_round(&mut self) {
+        self.rereads_left = REREADS_PER_ROUND;
+    }
+
+    /// Forgets keys, and ends their shares, after a window with no refusal. Refusals are noticed
+    /// only once in `granularity`.
+    pub(super) fn forget_calm_keys(&mut self, granularity: Micros) {
+        let (lane, now) = (&self.lane, self.lane.clock.now());
+        self.refused.retain(|index, refused| {
+            let calm = now.saturating_sub(refused.last_refused) > lane.window.max(granularity);
+            if calm && refused.has_share {
+                lane.set_share(*index, refused.digest, None);
+            }
+            !calm
+        });
+    }
+
+    /// Holds each refused key under these tags to the part of it that this node was serving.
+    pub(super) fn impose_shares(&mut self, tags: u64) {
+        let equal = 1.0 / self.lane.outbox().signals.nodes() as f32;
+        for (index, refused) in &mut self.refused {
+            if tags >> refused.digest.tag() & 1 == 1 {
+                let served =
+                    *self.directory.record(&self.lane, *index, self.lane.outbox().digest(*index));
+                let part =
+                    if served.fleet > 0.0 { (served.own / served.fleet).min(1.0) } else { equal };
+                self.lane.set_share(
+                    *index,
+                    refused.digest,
+                    Some((part * Outbox::SHARE_PARTS as f32) as u32),
+                );
+                refused.has_share = true;
+            }
+        }
+    }
+
+    pub(super) fn lift_shares(&mut self, tags: u64) {
+        for (index, refused) in &mut self.refused {
+            if tags >> refused.digest.tag() & 1 == 1 && std::mem::take(&mut refused.has_share) {
+                self.lane.set_share(*index, refused.digest, None);
+            }
+        }
+    }
+
+    pub(super) fn note_served(&mut self, index: usize, entry: &Entry, cost: u32, report: &Report) {
+        self.directory.record(&self.lane, index, entry.digest).add(&self.lane, cost, report);
+    }
+
+    /// The entries that carry this unsent cost: the previous window's first.
+    pub(super) fn entries(
+        &self,
+        digest: Digest,
+        unsent: Unsent,
+        age: Micros,
+    ) -> impl Iterator<Item = Entry> + use<> {
+        let Unsent { cost, usage } = unsent;
+        let add = |at, cost, undrained| {
+            (cost > 0).then_some(Entry { digest, at, change: Change::Add { cost, age, undrained } })
+        };
+        let earlier = if self.lane.is_bucket() { 0 } else { usage.extra as u32 };
+        let earlier = add(usage.at.saturating_sub(self.lane.window), earlier, Usage::default());
+        earlier.into_iter().chain(add(usage.at, cost, usage))
+    }
+
+    /// The entry that would give a store back what it knew of this slot, if that was near the limit.
+    pub(super) fn restoration(&self, index: usize) -> Option<Entry> {
+        let (lane, now) = (&self.lane, self.lane.clock.now());
+        let digest = lane.outbox().digest(index);
+        let (rule, state) = (lane.rule(now), lane.entry_of(index, digest)?.state());
+        let usage = rule.sent_usage(state, lane.clock.unix(now));
+        let is_near_limit =
+            rule.used(state) * 2 >= rule.capacity() && usage.count | usage.extra != 0;
+        is_near_limit.then_some(Entry { digest, at: usage.at, change: Change::Restore(usage) })
+    }
+}
