@@ -29,6 +29,13 @@ pub(crate) fn redact(url: &str) -> String {
 
 fn is_place(place: &str) -> bool {
     let (hosts, path) = place.split_once('/').unwrap_or((place, ""));
-    (hosts.is_empty() || hosts.split(',').all(|host| parse_host(host, 1).is_ok()))
+    (hosts.is_empty() || hosts.split(',').all(is_host))
         && path.chars().all(|letter| letter.is_alphanumeric() || "/.-_".contains(letter))
+}
+
+/// A `gossip://` address may have a range of ports, or port 0.
+fn is_host(text: &str) -> bool {
+    let are_ports = |ports: &str| ports.splitn(2, '-').all(|port| port.parse::<u16>().is_ok());
+    let host = text.rsplit_once(':').filter(|(_, ports)| are_ports(ports));
+    parse_host(host.map_or(text, |(host, _)| host), 1).is_ok()
 }
