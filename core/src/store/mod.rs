@@ -1,5 +1,7 @@
 //! Where counts are shared. Each store puts an [`Engine`] behind the same verbs.
 
+#[cfg(feature = "gossip")]
+pub(crate) mod gossip;
 mod memory;
 #[cfg(not(tidegate_loom))]
 pub(crate) mod redis;
@@ -120,6 +122,9 @@ pub(crate) fn open(kind: Kind, settings: &Settings) -> Result<Arc<dyn Store>, Er
         #[cfg(not(tidegate_loom))]
         Kind::Redis => redis::open(settings),
 
-        Kind::Gossip => Err(Error::Invalid("this build has no gossip:// store".into())),
+        #[cfg(feature = "gossip")]
+        Kind::Gossip => gossip::open(settings),
+        #[cfg(not(feature = "gossip"))]
+        Kind::Gossip => Err(Error::Invalid("gossip:// needs the cargo feature `gossip`".into())),
     }
 }

@@ -1,0 +1,267 @@
+//! Drives one node on a real socket, for all the limiters of a process that share a URL.
+//!
+//! One thread waits for packets and one for timers and bells, since a check can only unpark. A
+//! third looks up the peers' names, if there are any. Checks never take the lock.
+
+use std::io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
+use std::net::SocketAddr;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use super::address::Address;
+use super::protocol::{MAX_PACKET, Node, Notice, Seeds};
+use super::socket::{Heirloom, Socket};
+use crate::Error;
+use crate::clock::{Clock, Micros, SECOND};
+use crate::process::{self, contain, lock, wait_while};
+
+const LOOK_UP_EVERY: Duration = Duration::from_secs(10);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+pub(super) struct Hub {
+    pub started: Instant,
+    address: Address,
+    heirloom: Arc<Heirloom>,
+    clock: Clock,
+    state: Mutex<State>,
+    /// Signalled after each input to the node, and when the hub stops.
+    progress: Condvar,
+    stopping: Condvar,
+    timer: OnceLock<Thread>,
+}
+
+pub(super) struct State {
+    pub node: Node,
+    pub last_error: Option<String>,
+    /// The error says why a forked child has no port yet.
+    pub socket: Result<Arc<Socket>, String>,
+    seeds: Seeds,
+    wakes_at: Micros,
+    quiet_until: Micros,
+    /// Logged once the lock is free, since a logger may be slow or ask for the stats.
+    to_log: Vec<String>,
+    receiving: bool,
+    stopped: bool,
+}
+
+impl State {
+    /// Logs at most once a minute.
+    fn fail(&mut self, now: Micros, problem: String) {
+        if self.quiet_until <= now {
+            self.quiet_until = now + 60 * SECOND;
+            self.to_log.push(problem.clone());
+        }
+        self.last_error = Some(problem);
+    }
+}
+
+impl Hub {
+    /// With no socket, it counts alone and keeps trying to bind one.
+    pub fn start(
+        address: Address,
+        socket: Result<Socket, String>,
+        heirloom: Arc<Heirloom>,
+    ) -> Result<Arc<Self>, Error> {
+        let clock = Clock::new(None);
+        let node = Node::new(clock.unix(clock.now()), address.config.clone(), process::random()?);
+        let (peers, unresolved) = (address.numeric_peers(), address.has_names());
+        let state = State {
+            node,
+            last_error: None,
+            socket: Err(String::new()),
+            seeds: Seeds { peers, unresolved, neighbours: Vec::new() },
+            wakes_at: 0,
+            quiet_until: 0,
+            to_log: Vec::new(),
+            receiving: true,
+            stopped: false,
+        };
+        let hub = Arc::new(Self {
+            started: Instant::now(),
+            address,
+            heirloom,
+            clock,
+            state: Mutex::new(state),
+            progress: Condvar::new(),
+            stopping: Condvar::new(),
+            timer: OnceLock::new(),
+        });
+        hub.use_socket(socket);
+        let spawn = |name, run: fn(&Self)| {
+            let own = hub.clone();
+            process::spawn(name, move || run(&own)).map_err(|cause| {
+                hub.stop(Instant::now());
+                Error::Store(format!("cannot start a thread for gossip://: {cause}"))
+            })
+        };
+        let _ = hub.timer.set(spawn("tidegate-gossip", Self::keep_time)?);
+        spawn("tidegate-udp", Self::receive)?;
+        if unresolved {
+            spawn("tidegate-dns", Self::look_up)?;
+        }
+        Ok(hub)
+    }
+
+    pub fn heirloom(&self) -> &Arc<Heirloom> {
+        &self.heirloom
+    }
+
+    /// The thread that a limiter's bell should wake.
+    pub fn timer(&self) -> Option<Thread> {
+        self.timer.get().cloned()
+    }
+
+    /// Gives the node an input and sends what it answers. `None` if it panicked, in which case it
+    /// starts again as a new node.
+    pub fn with<T>(&self, input: impl FnOnce(&mut State, Micros) -> T) -> Option<T> {
+        let mut state = lock(&self.state);
+        let now = self.clock.unix(self.clock.now());
+        let output = contain(|| (input(&mut state, now), state.node.poll_timeout()));
+        let due = output.as_ref().map_or(now + SECOND / 10, |(_, due)| *due);
+        if let Err(panic) = &output {
+            state.fail(now, format!("internal fault, so this node joins afresh: {panic}"));
+            let State { node, seeds, .. } = &mut *state;
+            let _ = contain(|| {
+                node.restart(now);
+                node.handle_seeds(now, seeds.clone());
+            });
+        }
+        while let Some((to, packet)) = state.node.poll_transmit() {
+            state.socket.iter().for_each(|socket| socket.send(to, &packet));
+        }
+        while let Some(notice) = state.node.poll_notice() {
+            if let Notice::Trouble(text) = &notice {
+                state.last_error = Some(text.clone());
+            }
+            let (Notice::Trouble(text) | Notice::Recovered(text)) = notice;
+            state.to_log.push(text);
+        }
+        if due < state.wakes_at {
+            state.wakes_at = due;
+            self.timer.get().into_iter().for_each(Thread::unpark);
+        }
+        let to_log = std::mem::take(&mut state.to_log);
+        drop(state);
+        self.progress.notify_all();
+        for text in to_log {
+            let _ = contain(|| process::warn(&format!("gossip: {text}")));
+        }
+        output.ok().map(|(output, _)| output)
+    }
+
+    /// Waits until `done` holds or the deadline comes.
+    pub fn wait(
+        &self,
+        deadline: Instant,
+        mut done: impl FnMut(&State) -> bool,
+    ) -> MutexGuard<'_, State> {
+        wait_while(&self.progress, lock(&self.state), deadline, |state| !done(state)).0
+    }
+
+    /// Returns whether the hub is still running.
+    fn pause(&self, time: Duration) -> bool {
+        let (state, deadline) = (lock(&self.state), Instant::now() + time);
+        wait_while(&self.stopping, state, deadline, |state| !state.stopped).1
+    }
+
+    fn use_socket(&self, socket: Result<Socket, String>) {
+        self.with(|state, now| {
+            match &socket {
+                _ if state.stopped => return,
+                Ok(socket) => {
+                    self.heirloom.set(socket);
+                    let ports = self.address.ports.clone();
+                    let others = ports.filter(|port| ![0, socket.local.port()].contains(port));
+                    let at = |port| SocketAddr::new(socket.local.ip(), port);
+                    state.seeds.neighbours = others.map(at).collect();
+                }
+                Err(why) => state.fail(now, format!("this process counts alone: {why}")),
+            }
+            state.socket = socket.map(Arc::new);
+            // With no socket there are surely others: they have the ports.
+            let unresolved = state.seeds.unresolved || state.socket.is_err();
+            state.node.handle_seeds(now, Seeds { unresolved, ..state.seeds.clone() });
+        });
+    }
+
+    fn keep_time(&self) {
+        loop {
+            let wait = self.with(|state, now| {
+                if state.stopped {
+                    return None;
+                }
+                state.node.handle_timeout(now);
+                state.wakes_at = state.node.poll_timeout();
+                Some(Duration::from_micros(state.wakes_at.saturating_sub(now)))
+            });
+            match wait {
+                // The lock is not fair, so a long job leaves gaps for the other threads.
+                Some(Some(Duration::ZERO)) => std::thread::sleep(Duration::from_micros(50)),
+                Some(Some(wait)) => std::thread::park_timeout(wait),
+                Some(None) => return,
+                None => _ = self.pause(RETRY_AFTER / 10),
+            }
+        }
+    }
+
+    fn receive(&self) {
+        // One byte more, so that a longer packet is not cut to a length that passes.
+        let mut buffer = [0; MAX_PACKET + 1];
+        loop {
+            let socket = match &*lock(&self.state) {
+                State { stopped: true, .. } => break,
+                State { socket, .. } => socket.as_ref().ok().cloned(),
+            };
+            match socket.map(|socket| socket.receive(&mut buffer)) {
+                Some(Ok((0, _))) => {}
+                Some(Ok((length, from))) => {
+                    self.with(|state, now| state.node.handle_packet(now, from, &buffer[..length]));
+                }
+                Some(Err(cause)) if matches!(cause.kind(), WouldBlock | TimedOut | Interrupted) => {
+                }
+                Some(Err(cause)) => {
+                    self.with(|state, now| state.fail(now, format!("cannot receive: {cause}")));
+                    self.pause(RETRY_AFTER / 10);
+                }
+                None if self.pause(RETRY_AFTER) => self.use_socket(Socket::bind(&self.address)),
+                None => {}
+            }
+        }
+        self.with(|state, _| state.receiving = false);
+    }
+
+    fn look_up(&self) {
+        loop {
+            let (peers, failure) = self.address.resolve_peers();
+            let pause = if failure.is_some() { RETRY_AFTER } else { LOOK_UP_EVERY };
+            self.with(|state, now| {
+                // What a name stood for is kept while it fails to resolve.
+                if failure.is_none() || peers.len() > state.seeds.peers.len() {
+                    state.seeds.peers = peers;
+                }
+                state.seeds.unresolved = failure.is_some() || state.seeds.peers.is_empty();
+                failure.into_iter().for_each(|failure| state.fail(now, failure));
+                let unresolved = state.seeds.unresolved || state.socket.is_err();
+                state.node.handle_seeds(now, Seeds { unresolved, ..state.seeds.clone() });
+            });
+            if !self.pause(pause) {
+                return;
+            }
+        }
+    }
+
+    /// Says goodbye, and waits until the deadline for the port to be free.
+    pub fn stop(&self, deadline: Instant) {
+        self.with(|state, now| state.node.leave(now));
+        let mut state = lock(&self.state);
+        state.stopped = true;
+        if let Ok(socket) = std::mem::replace(&mut state.socket, Err("it is closed".into())) {
+            socket.interrupt();
+        }
+        drop(state);
+        self.stopping.notify_all();
+        self.timer.get().into_iter().for_each(Thread::unpark);
+        drop(self.wait(deadline, |state| !state.receiving));
+    }
+}

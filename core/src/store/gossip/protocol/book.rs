@@ -1,0 +1,273 @@
+//! Keeps a ledger and the lanes that count in it in step.
+//!
+//! A lane is only ever raised to the ledger's total plus its own unsent cost. So what a lane knew
+//! before, as in a forked child, is never counted twice.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::LimiterId;
+use super::ledger::Ledger;
+use super::spans::Span;
+use super::wire::{Count, Origin};
+use crate::algorithm::{Merge, Usage, Window};
+use crate::clock::{Clock, Micros, SECOND};
+use crate::key::Digest;
+use crate::lane::Lane;
+use crate::options::Algorithm;
+use crate::sync::Directory;
+
+/// Keys handled in one step, so that packets are not kept waiting.
+const BATCH: usize = 2048;
+const COUNTS_PER_KEY: usize = 2;
+const LEAST_CAPACITY: usize = 4096;
+
+/// One limiter's lane. A process may have several limiters of one name.
+struct Seat {
+    limiter: LimiterId,
+    lane: Arc<Lane>,
+    /// The note says whether the key has been given the ledger's totals.
+    directory: Directory<bool>,
+    /// Slots below this have been looked at once, marked or not.
+    scanned: usize,
+    /// Slots with unsent cost, which stays in the lane for now so that an undo can cancel it.
+    waiting: BTreeSet<usize>,
+    due: Vec<usize>,
+}
+
+pub(super) struct Book {
+    pub ledger: Ledger,
+    /// All the cost that has been taken from the lanes.
+    pub taken: u64,
+    pub overshoot: u64,
+    /// Whether news has made a key due an early send.
+    pub hurried: bool,
+    seats: Vec<Seat>,
+    clock: Clock,
+    length: Micros,
+    /// How many windows before the current one still count.
+    memory: u64,
+    window: u64,
+    expiring: bool,
+}
+
+impl Book {
+    pub fn new(origin: Origin, lane: &Lane) -> Self {
+        Self {
+            ledger: Ledger::new(origin),
+            taken: 0,
+            overshoot: 0,
+            hurried: false,
+            seats: Vec::new(),
+            clock: lane.clock.clone(),
+            length: lane.window,
+            memory: (lane.algorithm == Algorithm::SlidingWindow).into(),
+            window: 0,
+            expiring: false,
+        }
+    }
+
+    pub fn seat(&mut self, limiter: LimiterId, lane: Arc<Lane>, max_keys: usize) {
+        let capacity = (COUNTS_PER_KEY * max_keys).max(LEAST_CAPACITY);
+        self.ledger.capacity = self.ledger.capacity.max(capacity);
+        let (directory, waiting) = Default::default();
+        self.seats.push(Seat { limiter, lane, directory, scanned: 0, waiting, due: Vec::new() });
+        self.turn();
+        self.show_all(self.oldest());
+    }
+
+    /// Returns whether any lane is left.
+    pub fn unseat(&mut self, limiter: LimiterId) -> bool {
+        self.seats.retain(|seat| seat.limiter != limiter);
+        !self.seats.is_empty()
+    }
+
+    fn oldest(&self) -> u64 {
+        self.window.saturating_sub(self.memory)
+    }
+
+    fn unix(&self) -> Micros {
+        self.clock.unix(self.clock.now())
+    }
+
+    /// Follows the clock, and brings in what nodes whose clocks are ahead sent early.
+    fn turn(&mut self) {
+        let (former, window) = (self.window, self.unix() / self.length);
+        if window > former {
+            (self.window, self.expiring) = (window, true);
+            self.index();
+            self.show_all(self.oldest().max(former + 1));
+        }
+    }
+
+    fn show_all(&mut self, from: u64) {
+        let keys = (from..=self.window).flat_map(|window| self.ledger.keys_in(window));
+        keys.collect::<BTreeSet<_>>().into_iter().for_each(|digest| self.show(digest));
+    }
+
+    /// Finds the keys that checks have brought since the last call.
+    fn index(&mut self) {
+        let mut newcomers = Vec::new();
+        for Seat { lane, directory, scanned, waiting, .. } in &mut self.seats {
+            let outbox = lane.outbox();
+            let mut record = |slot| {
+                let digest = lane.table.at(slot).map(|_| outbox.digest(slot));
+                let is_new = |digest: &Digest| {
+                    !std::mem::replace(directory.record(lane, slot, *digest), true)
+                };
+                newcomers.extend(digest.filter(is_new));
+            };
+            outbox.refused.drain(&mut record);
+            outbox.changed.drain(|slot| {
+                record(slot);
+                waiting.insert(slot);
+            });
+            let len = lane.table.len();
+            for slot in std::mem::replace(scanned, len)..len {
+                record(slot);
+                waiting.extend((lane.unsent_at(slot) > 0).then_some(slot));
+            }
+        }
+        newcomers.into_iter().for_each(|digest| self.show(digest.0.to_be_bytes()));
+    }
+
+    /// Gives the lanes a key's totals.
+    fn show(&mut self, key: [u8; 16]) {
+        let place = (self.window, key);
+        let count = self.ledger.total(place);
+        let previous = (self.oldest()..self.window).map(|window| self.ledger.total((window, key)));
+        let usage = Usage { at: self.window * self.length, count, extra: previous.sum() };
+        if count == 0 && usage.extra == 0 {
+            return;
+        }
+        let digest = Digest(u128::from_be_bytes(key));
+        for Seat { lane, directory, due, .. } in &mut self.seats {
+            let Some(mut entry) = directory.find(lane, digest) else {
+                lane.hear(digest, usage, Merge::Raise, true);
+                continue;
+            };
+            if lane.learn(entry, usage, Merge::Raise) {
+                lane.outbox().urgent.mark(entry.index());
+                self.hurried = true;
+            }
+            // With cost unsent from the window before, a state has no room for others' counts.
+            entry.reload();
+            let (rule, state) = (lane.rule(lane.clock.now()), entry.state());
+            if rule.take(state, 0).1.usage.extra > 0 {
+                due.push(entry.index());
+            }
+        }
+        if let Some(Seat { lane, .. }) = self.seats.first() {
+            let rule = lane.rule(lane.clock.now());
+            let used = rule.used(rule.learn(0, usage, Merge::Raise, usage.at));
+            if used > rule.capacity() {
+                self.overshoot += self.ledger.blame(place, count, used - rule.capacity());
+            }
+        }
+    }
+
+    /// Merges another origin's counts, and returns whether any version was new.
+    pub fn merge(&mut self, origin: Origin, span: Span, counts: &[Count]) -> bool {
+        if origin == self.ledger.own {
+            return false;
+        }
+        self.turn();
+        self.index();
+        for &Count { offset, window, digest, cost } in counts {
+            if (self.oldest()..=self.window + 1).contains(&window)
+                && self.ledger.raise((window, digest), origin, span.after + offset, cost)
+            {
+                self.show(digest);
+            }
+        }
+        self.ledger.see(origin, span)
+    }
+
+    /// Makes all of a limiter's unsent cost due.
+    pub fn gather(&mut self, limiter: LimiterId) {
+        self.index();
+        for seat in self.seats.iter_mut().filter(|seat| seat.limiter == limiter) {
+            seat.waiting.extend(seat.due.drain(..));
+            seat.due.extend(std::mem::take(&mut seat.waiting));
+        }
+    }
+
+    /// Puts the keys that should not wait first in line, and returns whether there were any.
+    pub fn gather_urgent(&mut self) -> bool {
+        self.hurried = false;
+        let mut found = false;
+        for Seat { lane, due, .. } in &mut self.seats {
+            lane.outbox().signals.bell.arm();
+            lane.outbox().urgent.drain(|slot| {
+                found = true;
+                due.push(slot);
+            });
+        }
+        found
+    }
+
+    /// Moves a batch of what is due from the lanes to the ledger.
+    pub fn step(&mut self) {
+        self.turn();
+        self.expiring = self.expiring && self.ledger.expire(self.oldest(), BATCH);
+        for number in 0..self.seats.len() {
+            let due = &mut self.seats[number].due;
+            for slot in due.split_off(due.len().saturating_sub(BATCH)) {
+                self.take(number, slot);
+            }
+        }
+    }
+
+    fn take(&mut self, seat: usize, slot: usize) {
+        let Seat { lane, directory, waiting, .. } = &mut self.seats[seat];
+        waiting.remove(&slot);
+        let Some((digest, unsent)) = lane.take(slot) else { return };
+        *directory.record(lane, slot, digest) = true;
+        let (key, window) = (digest.0.to_be_bytes(), unsent.usage.at / self.length);
+        let before = (window.saturating_sub(1), unsent.usage.extra as u32);
+        for (window, cost) in [before, (window, unsent.cost)] {
+            if cost > 0 && window >= self.oldest() {
+                self.ledger.add((window, key), cost);
+                self.taken += u64::from(cost);
+            }
+        }
+        self.show(key);
+    }
+
+    /// Called once a second, with a count of the calls.
+    pub fn tidy(&mut self, second: u64) {
+        self.index();
+        let steps = (Window::SWEEP_WINDOWS / 4 * self.length / SECOND).clamp(1, 3600);
+        for seat in &self.seats {
+            seat.lane.sweep((second % steps) as usize, steps as usize);
+        }
+        if second.is_multiple_of(60) {
+            self.ledger.prune();
+        }
+    }
+
+    pub fn has_due(&self) -> bool {
+        self.seats.iter().any(|seat| !seat.due.is_empty())
+    }
+
+    /// How long until there is work for [`Self::step`], if any is foreseen.
+    pub fn idle_for(&self) -> Option<Micros> {
+        if self.expiring || self.has_due() {
+            return Some(0);
+        }
+        self.ledger.keys_in(self.window + 1).next()?;
+        let wait = ((self.window + 1) * self.length).saturating_sub(self.unix());
+        // A manual clock may stand still just short of the edge.
+        Some(wait.max(crate::clock::MILLISECOND))
+    }
+
+    /// The cost still in a limiter's lane.
+    pub fn untaken(&mut self, limiter: LimiterId) -> u64 {
+        self.index();
+        let in_lane = |Seat { lane, waiting, due, .. }: &Seat| -> u64 {
+            let due: BTreeSet<_> = due.iter().copied().collect();
+            waiting.union(&due).map(|slot| lane.unsent_at(*slot)).sum()
+        };
+        self.seats.iter().filter(|seat| seat.limiter == limiter).map(in_lane).sum()
+    }
+}

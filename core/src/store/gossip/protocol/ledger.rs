@@ -1,0 +1,200 @@
+//! The CRDT: for each window and key, one grow-only count from each origin.
+//!
+//! An origin gives every change to one of its counts the next version. A ledger knows which
+//! versions of each origin it has seen, so any node can send another just what it lacks, also long
+//! after the origin has died.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Included};
+use std::ops::RangeInclusive;
+
+use super::spans::{Span, Spans};
+use super::wire::{Count, Origin, ROOM, size_of};
+
+/// Keys compared to choose one to forget.
+const SAMPLE: usize = 8;
+/// Origins that may be known with no count.
+const SPARE_ORIGINS: usize = 4096;
+
+/// A window's number and a key's digest.
+pub(super) type Place = (u64, [u8; 16]);
+
+#[derive(Clone, Copy, Default)]
+struct Cell {
+    version: u64,
+    cost: u32,
+    /// The part of this node's own cost that it has reported as overshoot.
+    blamed: u32,
+}
+
+pub(super) struct Ledger {
+    pub own: Origin,
+    /// The latest of this node's versions, and the last that its peers have confirmed.
+    pub head: u64,
+    pub confirmed: u64,
+    pub capacity: usize,
+    /// Keys forgotten for lack of room, and this node's unconfirmed counts among them.
+    pub evictions: u64,
+    pub dropped: u64,
+    cells: BTreeMap<(Place, Origin), Cell>,
+    by_version: BTreeMap<(Origin, u64), Place>,
+    seen: BTreeMap<Origin, Spans>,
+    /// Where the search for a key to forget goes on.
+    hand: Place,
+}
+
+impl Ledger {
+    pub fn new(own: Origin) -> Self {
+        Self {
+            own,
+            head: 0,
+            confirmed: 0,
+            capacity: 0,
+            evictions: 0,
+            dropped: 0,
+            cells: BTreeMap::new(),
+            by_version: BTreeMap::new(),
+            seen: BTreeMap::new(),
+            hand: Place::default(),
+        }
+    }
+
+    fn cells_of(&self, place: Place) -> impl Iterator<Item = (Origin, Cell)> {
+        let cells = self.cells.range((place, 0)..=(place, Origin::MAX));
+        cells.map(|((_, origin), cell)| (*origin, *cell))
+    }
+
+    pub fn total(&self, place: Place) -> u64 {
+        self.cells_of(place).map(|(_, cell)| u64::from(cell.cost)).sum()
+    }
+
+    /// The digests with a count in a window, each once for every origin.
+    pub fn keys_in(&self, window: u64) -> impl Iterator<Item = [u8; 16]> {
+        let from_there = self.cells.range(((window, [0; 16]), 0)..).map(|((place, _), _)| *place);
+        from_there.take_while(move |place| place.0 == window).map(|place| place.1)
+    }
+
+    /// Adds to this node's own count.
+    pub fn add(&mut self, place: Place, cost: u32) {
+        let before = self.cells.get(&(place, self.own)).map_or(0, |cell| cell.cost);
+        self.head += 1;
+        self.raise(place, self.own, self.head, before.saturating_add(cost));
+        self.see(self.own, Span { after: 0, through: self.head });
+    }
+
+    /// Returns whether the count was news.
+    pub fn raise(&mut self, place: Place, origin: Origin, version: u64, cost: u32) -> bool {
+        if self.cells.len() >= self.capacity && !self.cells.contains_key(&(place, origin)) {
+            self.evict();
+        }
+        let cell = self.cells.entry((place, origin)).or_default();
+        let is_news = cost > cell.cost;
+        cell.cost = cell.cost.max(cost);
+        if version > cell.version {
+            self.by_version.remove(&(origin, cell.version));
+            self.by_version.insert((origin, version), place);
+            cell.version = version;
+        }
+        is_news
+    }
+
+    /// Records that these versions have been merged, and returns whether any is new.
+    pub fn see(&mut self, origin: Origin, span: Span) -> bool {
+        let has_room = self.seen.len() < self.capacity + SPARE_ORIGINS;
+        (has_room || self.seen.contains_key(&origin))
+            && self.seen.entry(origin).or_default().add(span)
+    }
+
+    pub fn seen(&self, of: RangeInclusive<Origin>) -> impl Iterator<Item = (Origin, &Spans)> {
+        self.seen.range(of).map(|(origin, spans)| (*origin, spans))
+    }
+
+    pub fn unbroken(&self, origin: Origin) -> u64 {
+        self.seen.get(&origin).map_or(0, Spans::unbroken)
+    }
+
+    pub fn has_counts(&self, origin: Origin) -> bool {
+        self.by_version.range((origin, 0)..=(origin, u64::MAX)).next().is_some()
+    }
+
+    /// As much of the start of a span as fits one packet.
+    pub fn page(&self, origin: Origin, span: Span) -> (Span, Vec<Count>) {
+        let (mut counts, mut size) = (Vec::new(), 0);
+        let versions = (Excluded((origin, span.after)), Included((origin, span.through)));
+        for (&(_, version), &(window, digest)) in self.by_version.range(versions) {
+            let cost = self.cells[&((window, digest), origin)].cost;
+            let count = Count { offset: version - span.after, window, digest, cost };
+            size += size_of(&count);
+            if size > ROOM {
+                return (Span { through: version - 1, ..span }, counts);
+            }
+            counts.push(count);
+        }
+        (span, counts)
+    }
+
+    /// Takes this node's part of a key's `excess`, and returns how much that has grown.
+    pub fn blame(&mut self, place: Place, total: u64, excess: u64) -> u64 {
+        let Some(cell) = self.cells.get_mut(&(place, self.own)) else { return 0 };
+        let part = u128::from(cell.cost) * u128::from(excess.min(total));
+        let part = part.div_ceil(total.max(1).into()) as u32;
+        let grown = part.saturating_sub(cell.blamed);
+        cell.blamed += grown;
+        grown.into()
+    }
+
+    fn remove(&mut self, place: Place, origin: Origin) {
+        if let Some(cell) = self.cells.remove(&(place, origin)) {
+            self.by_version.remove(&(origin, cell.version));
+        }
+    }
+
+    /// Forgets the least used of the next few keys.
+    fn evict(&mut self) {
+        let mut sample: Vec<(u64, Place)> = Vec::with_capacity(SAMPLE);
+        let hand = (self.hand, 0);
+        for (&(place, _), cell) in self.cells.range(hand..).chain(self.cells.range(..hand)) {
+            match sample.last_mut().filter(|(_, last)| *last == place) {
+                Some((total, _)) => *total += u64::from(cell.cost),
+                None => {
+                    self.hand = place;
+                    if sample.len() == SAMPLE {
+                        break;
+                    }
+                    sample.push((cell.cost.into(), place));
+                }
+            }
+        }
+        let Some((_, victim)) = sample.into_iter().min() else { return };
+        self.evictions += 1;
+        for (origin, cell) in self.cells_of(victim).collect::<Vec<_>>() {
+            if origin == self.own && cell.version > self.confirmed {
+                self.dropped += u64::from(cell.cost);
+            }
+            self.remove(victim, origin);
+        }
+    }
+
+    /// Removes up to `most` counts of windows before `oldest`, and returns whether more may be left.
+    pub fn expire(&mut self, oldest: u64, most: usize) -> bool {
+        for _ in 0..most {
+            match self.cells.first_key_value() {
+                Some((&(place, origin), _)) if place.0 < oldest => self.remove(place, origin),
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    /// Forgets the origins whose counts have all expired.
+    pub fn prune(&mut self) {
+        let mut seen = std::mem::take(&mut self.seen);
+        seen.retain(|origin, _| *origin == self.own || self.has_counts(*origin));
+        self.seen = seen;
+    }
+
+    #[cfg(test)]
+    pub fn size(&self) -> (usize, usize) {
+        (self.cells.len().max(self.by_version.len()), self.seen.len())
+    }
+}

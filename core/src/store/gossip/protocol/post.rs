@@ -1,0 +1,212 @@
+//! Sending and receiving: who a packet is from, and whether it is new.
+//!
+//! A packet is accepted if it is signed, names this node's id, echoes a stamp that this node made
+//! in the last [`FRESH`], and has a stamp of its own that was not seen before. Ids change at every
+//! start, and a sender's stamps are remembered for at least [`FRESH`], so no packet is accepted
+//! twice, and no two clocks need agree. Any other signed packet only gets a `Welcome`, from which
+//! a real sender learns what to echo.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
+
+use super::pace::Budget;
+use super::wire::{Header, Message, NodeId, Rejected, Secret};
+use crate::clock::{MILLISECOND, Micros, SECOND};
+
+pub(super) const FRESH: Micros = 60 * SECOND;
+pub(super) const MAX_PEERS: usize = 1024;
+
+/// How many packets may overtake one before it is taken for a replay.
+const REORDERING: usize = 128;
+/// Packets of counts are held to 10,000 a second, and answers to strangers to 1,000.
+const COUNTS_COST: Micros = 100;
+const WELCOME_COST: Micros = MILLISECOND;
+const TOLERATED_SKEW: Micros = 500 * MILLISECOND;
+
+/// Something that the operator should hear of.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Notice {
+    Trouble(String),
+    Recovered(String),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Trouble {
+    Unsigned,
+    Unreadable,
+    Skew,
+    Crowd,
+    CutOff,
+}
+
+pub(super) struct Session {
+    pub address: SocketAddr,
+    pub heard_at: Micros,
+    pub sent_at: Micros,
+    /// The latest stamps accepted, in order.
+    stamps: VecDeque<u64>,
+}
+
+impl Session {
+    fn is_first_sight(&mut self, stamp: u64) -> bool {
+        let full = self.stamps.len() == REORDERING;
+        match self.stamps.binary_search(&stamp) {
+            Err(place) if place > 0 || !full => self.stamps.insert(place, stamp),
+            _ => return false,
+        }
+        if full {
+            self.stamps.pop_front();
+        }
+        true
+    }
+}
+
+pub(super) enum Received {
+    Nothing,
+    /// This node's own `Hello`, which it sent to this address.
+    Myself(SocketAddr),
+    From {
+        peer: NodeId,
+        message: Message,
+        is_new: bool,
+    },
+}
+
+pub(super) struct Post {
+    pub id: NodeId,
+    /// The time of the input being handled.
+    pub now: Micros,
+    pub sessions: BTreeMap<NodeId, Session>,
+    pub outgoing: VecDeque<(SocketAddr, Vec<u8>)>,
+    pub notices: VecDeque<Notice>,
+    pub heard_at: Option<Micros>,
+    secret: Secret,
+    stamp: u64,
+    counts: Budget,
+    welcomes: Budget,
+    quiet_until: BTreeMap<Trouble, Micros>,
+}
+
+impl Post {
+    pub fn new(id: NodeId, secret: Secret, now: Micros) -> Self {
+        Self {
+            id,
+            now,
+            sessions: BTreeMap::new(),
+            outgoing: VecDeque::new(),
+            notices: VecDeque::new(),
+            heard_at: None,
+            secret,
+            stamp: 0,
+            counts: Budget::new(50 * MILLISECOND),
+            welcomes: Budget::new(SECOND),
+            quiet_until: BTreeMap::new(),
+        }
+    }
+
+    pub fn receive(&mut self, address: SocketAddr, packet: &[u8]) -> Received {
+        let (header, message) = match self.secret.open(packet) {
+            Ok(opened) => opened,
+            Err(rejected) => {
+                let (trouble, why) = match rejected {
+                    Rejected::Unsigned => (Trouble::Unsigned, "is not signed with this secret"),
+                    Rejected::Unreadable => (Trouble::Unreadable, "is in an unknown format"),
+                };
+                self.complain(trouble, || format!("ignored a packet from {address} that {why}"));
+                return Received::Nothing;
+            }
+        };
+        let Header { from: peer, to, stamp, echo } = header;
+        if peer == self.id {
+            let Message::Hello(target) = message else { return Received::Nothing };
+            return Received::Myself(target);
+        }
+        if to != self.id || !(self.now.saturating_sub(FRESH)..=self.stamp).contains(&echo) {
+            if message != Message::Welcome && self.welcomes.try_spend(self.now, WELCOME_COST) {
+                self.seal(address, peer, stamp, &Message::Welcome);
+            }
+            return Received::Nothing;
+        }
+        let is_new = !self.sessions.contains_key(&peer);
+        if is_new && self.sessions.len() >= MAX_PEERS {
+            self.complain(Trouble::Crowd, || {
+                format!(
+                    "ignored the node at {address}: {MAX_PEERS} others spoke in the last minute"
+                )
+            });
+            return Received::Nothing;
+        }
+        let fresh = || Session { address, heard_at: 0, sent_at: 0, stamps: VecDeque::new() };
+        let session = self.sessions.entry(peer).or_insert_with(fresh);
+        if !session.is_first_sight(stamp) {
+            return Received::Nothing;
+        }
+        session.heard_at = self.now.max(self.stamp);
+        // Anyone can obtain a `Welcome` with a replay and pass it on, so its source proves nothing.
+        if message != Message::Welcome {
+            session.address = address;
+        }
+        self.heard_at = Some(self.now);
+        // The packet was made between `echo` and now, however long it was on its way.
+        let skew = echo.saturating_sub(stamp).max(stamp.saturating_sub(self.now));
+        if skew > TOLERATED_SKEW {
+            self.complain(Trouble::Skew, || {
+                let skew = skew / MILLISECOND;
+                format!(
+                    "the clock at {address} is {skew} ms or more from this one, so windows differ"
+                )
+            });
+        }
+        Received::From { peer, message, is_new }
+    }
+
+    /// Does nothing if the peer's address is unknown.
+    pub fn send(&mut self, peer: NodeId, message: &Message) {
+        if let Some(session) = self.sessions.get_mut(&peer) {
+            session.sent_at = self.now;
+            let (address, echo) = (session.address, session.stamps.back().copied());
+            self.seal(address, peer, echo.unwrap_or(0), message);
+        }
+    }
+
+    pub fn hello(&mut self, address: SocketAddr) {
+        self.seal(address, 0, 0, &Message::Hello(address));
+    }
+
+    /// Pushes leave half of the budget to repairs, which would otherwise never catch up.
+    pub fn may_push(&self) -> bool {
+        self.counts.is_half_full(self.now)
+    }
+
+    pub fn may_repair(&self) -> bool {
+        self.counts.ready_at() <= self.now
+    }
+
+    pub fn send_counts(&mut self, peer: NodeId, message: &Message) {
+        self.counts.spend(self.now, COUNTS_COST);
+        self.send(peer, message);
+    }
+
+    fn seal(&mut self, address: SocketAddr, to: NodeId, echo: u64, message: &Message) {
+        self.stamp = self.now.max(self.stamp + 1);
+        let header = Header { from: self.id, to, stamp: self.stamp, echo };
+        let packet = self.secret.seal(header, message);
+        self.outgoing.push_back((address, packet));
+    }
+
+    /// At most once a minute for each kind of trouble.
+    pub fn complain(&mut self, trouble: Trouble, text: impl FnOnce() -> String) {
+        let quiet_until = self.quiet_until.entry(trouble).or_default();
+        if *quiet_until <= self.now {
+            *quiet_until = self.now + 60 * SECOND;
+            self.notices.push_back(Notice::Trouble(text()));
+        }
+    }
+
+    /// Says so only if the trouble was reported.
+    pub fn recover(&mut self, trouble: Trouble, text: &str) {
+        if self.quiet_until.remove(&trouble).is_some() {
+            self.notices.push_back(Notice::Recovered(text.into()));
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Fetching the counts that this node lacks. One request is out at a time, so that answers come no
+//! faster than they are merged.
+
+use std::collections::VecDeque;
+
+use super::ledger::Ledger;
+use super::pace::Backoff;
+use super::post::MAX_PEERS;
+use super::wire::{Exchange, NodeId, Origin, ROOM, size_of};
+use crate::clock::{Micros, SECOND};
+
+const TRIES: u32 = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// All that a peer holds, on meeting it.
+    CatchUp,
+    /// A peer's own counts, after a push went missing.
+    Gap(Origin),
+    /// One page of origins, in turn. It finds what came from nodes that are dead or out of reach.
+    Audit,
+}
+
+#[derive(Clone, Copy)]
+struct Want {
+    peer: NodeId,
+    purpose: Purpose,
+    first: Origin,
+    tries: u32,
+}
+
+struct Request {
+    want: Want,
+    last: Origin,
+    asked_at: Micros,
+    brought_news: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Pulls {
+    queue: VecDeque<Want>,
+    out: Option<Request>,
+    round_trip: Micros,
+    audited_to: Origin,
+}
+
+impl Pulls {
+    fn wants(&self) -> impl Iterator<Item = &Want> {
+        self.queue.iter().chain(self.out.as_ref().map(|request| &request.want))
+    }
+
+    pub fn want(&mut self, peer: NodeId, purpose: Purpose) {
+        let first = match purpose {
+            Purpose::CatchUp => 0,
+            Purpose::Gap(origin) => origin,
+            Purpose::Audit => self.audited_to,
+        };
+        let is_known = self.wants().any(|want| (want.peer, want.purpose) == (peer, purpose));
+        if !is_known && self.queue.len() < 3 * MAX_PEERS {
+            self.queue.push_back(Want { peer, purpose, first, tries: 0 });
+        }
+    }
+
+    pub fn forget(&mut self, peer: NodeId) {
+        self.queue.retain(|want| want.peer != peer);
+        self.out.take_if(|request| request.want.peer == peer);
+    }
+
+    pub fn is_catching_up(&self) -> bool {
+        self.wants().any(|want| want.purpose == Purpose::CatchUp)
+    }
+
+    /// How long an answer may take.
+    pub fn patience(&self) -> Micros {
+        (3 * self.round_trip).clamp(Backoff::SHORTEST, SECOND)
+    }
+
+    pub fn poll_timeout(&self) -> Micros {
+        let deadline =
+            |out: &Request| out.asked_at + (self.patience() << out.want.tries).min(SECOND);
+        self.out.as_ref().map_or(Micros::MAX, deadline)
+    }
+
+    pub fn poll_request(&mut self, now: Micros, ledger: &Ledger) -> Option<(NodeId, Exchange)> {
+        if self.poll_timeout() <= now
+            && let Some(Request { want, brought_news, .. }) = self.out.take()
+        {
+            let tries = if brought_news { 0 } else { want.tries + 1 };
+            self.queue.extend((tries < TRIES).then_some(Want { tries, ..want }));
+        }
+        if self.out.is_some() {
+            return None;
+        }
+        let want = self.queue.pop_front()?;
+        let mut last = if let Purpose::Gap(origin) = want.purpose { origin } else { Origin::MAX };
+        let (mut held, mut size) = (Vec::new(), 0);
+        for (origin, spans) in ledger.seen(want.first..=last) {
+            size += size_of(&(origin, spans));
+            if size > ROOM {
+                last = origin - 1;
+                break;
+            }
+            held.push((origin, spans.clone()));
+        }
+        self.out = Some(Request { want, last, asked_at: now, brought_news: false });
+        Some((want.peer, Exchange::Pull { asked_at: now, first: want.first, last, held }))
+    }
+
+    pub fn handle_news(&mut self, peer: NodeId) {
+        if let Some(request) = self.out.as_mut().filter(|request| request.want.peer == peer) {
+            request.brought_news = true;
+        }
+    }
+
+    /// Returns the purpose of the request that this ends.
+    pub fn handle_done(
+        &mut self,
+        now: Micros,
+        peer: NodeId,
+        asked_at: Micros,
+        more: bool,
+    ) -> Option<Purpose> {
+        self.round_trip = now.saturating_sub(asked_at);
+        let Request { want, last, brought_news, .. } =
+            self.out.take_if(|out| (out.want.peer, out.asked_at) == (peer, asked_at))?;
+        let tries = if brought_news { 0 } else { want.tries + 1 };
+        if more && tries < TRIES {
+            self.queue.push_back(Want { tries, ..want });
+        } else if want.purpose == Purpose::Audit {
+            self.audited_to = last.wrapping_add(1);
+        } else if want.purpose == Purpose::CatchUp && last < Origin::MAX {
+            self.queue.push_back(Want { first: last + 1, tries: 0, ..want });
+        }
+        Some(want.purpose)
+    }
+}

@@ -1,0 +1,76 @@
+//! Which limiters each node has, so that counts go only where they are wanted.
+
+use std::collections::BTreeMap;
+
+use super::post::Post;
+use super::wire::{Listing, Message, NodeId, ROSTER_PAGE};
+
+#[derive(Default)]
+struct Peer {
+    /// Zero until a whole roster has come.
+    version: u64,
+    listings: Vec<Listing>,
+    arriving: (u64, BTreeMap<usize, Vec<Listing>>),
+    /// The version that it holds of this node's.
+    holds: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Rosters {
+    version: u64,
+    own: Vec<Listing>,
+    peers: BTreeMap<NodeId, Peer>,
+}
+
+impl Rosters {
+    pub fn set_own(&mut self, listings: Vec<Listing>) {
+        self.version += 1;
+        self.own = listings;
+    }
+
+    pub fn of(&self, peer: NodeId) -> Option<&[Listing]> {
+        self.peers.get(&peer).filter(|peer| peer.version > 0).map(|peer| &peer.listings[..])
+    }
+
+    pub fn forget(&mut self, peer: NodeId) {
+        self.peers.remove(&peer);
+    }
+
+    /// Sends this node's roster if the peer lacks it.
+    pub fn offer(&self, peer: NodeId, post: &mut Post) {
+        if self.peers.get(&peer).map_or(0, |peer| peer.holds) == self.version {
+            return;
+        }
+        let (version, pages) = (self.version, self.own.len().div_ceil(ROSTER_PAGE).max(1));
+        for page in 0..pages {
+            let listings = self.own.chunks(ROSTER_PAGE).nth(page).unwrap_or_default().to_vec();
+            post.send(peer, &Message::Roster { version, page, pages, listings });
+        }
+    }
+
+    /// Returns whether the peer's roster changed.
+    pub fn handle(&mut self, from: NodeId, message: Message, post: &mut Post) -> bool {
+        let peer = self.peers.entry(from).or_default();
+        let before = peer.version;
+        match message {
+            Message::HaveRoster(version) => peer.holds = version,
+            Message::Roster { version, page, pages, listings } => {
+                if version > peer.arriving.0 {
+                    peer.arriving = (version, BTreeMap::new());
+                }
+                if version == peer.arriving.0 && version > peer.version {
+                    peer.arriving.1.insert(page, listings);
+                    if peer.arriving.1.len() < pages {
+                        return false;
+                    }
+                    let whole = std::mem::take(&mut peer.arriving.1);
+                    peer.listings = whole.into_values().flatten().collect();
+                    peer.version = version;
+                }
+                post.send(from, &Message::HaveRoster(peer.version));
+            }
+            _ => {}
+        }
+        peer.version != before
+    }
+}
