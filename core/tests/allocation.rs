@@ -6,6 +6,7 @@ use std::hint::black_box;
 use std::net::Ipv6Addr;
 
 use tidegate::{Algorithm, Builder, Limiter, check_all};
+use tidegate_testkit::{PATIENCE, Redis};
 
 thread_local! {
     /// For each thread, since a sync thread and other tests are free to allocate.
@@ -53,6 +54,7 @@ fn assert_checks_do_not_allocate(builder: Builder) {
     });
     assert_eq!(allocations, 0, "{limiter:?}");
     assert!(limiter.stats().evictions > 0);
+    limiter.flush(PATIENCE).unwrap();
 }
 
 #[test]
@@ -67,4 +69,15 @@ fn a_check_in_memory_allocates_nothing() {
     }
     assert_checks_do_not_allocate(Limiter::builder("5/minute; 9/day"));
     assert_checks_do_not_allocate(Limiter::builder("5/day").dry_run(true));
+}
+
+#[test]
+fn a_check_with_redis_attached_allocates_nothing() {
+    let redis = Redis::start();
+    let attached = |rate| Limiter::builder(rate).name(rate).store(redis.url()).timeout(PATIENCE);
+    for algorithm in Algorithm::ALL {
+        assert_checks_do_not_allocate(attached("5/day").algorithm(algorithm));
+    }
+    assert_checks_do_not_allocate(attached("5/minute; 9/day"));
+    assert!(!redis.query::<Vec<String>>(&["KEYS", "tidegate:1:*:f:*"]).is_empty());
 }
