@@ -5,6 +5,7 @@
 //! Redis and in the simulation.
 
 mod ask;
+mod asking;
 mod backlog;
 mod batches;
 mod budget;
@@ -19,11 +20,12 @@ mod notices;
 mod outage;
 mod protocol;
 
-pub(crate) use ask::{Answer, Ask, conclude, strict_ask};
+pub(crate) use ask::{Answer, Ask};
+pub(crate) use asking::{Checks, Driver, at_once};
 #[cfg(all(test, tidegate_loom))]
 pub(crate) use credit::Credits;
 pub(crate) use directory::Directory;
-pub(crate) use leases::{Begin, Leases};
+pub(crate) use leases::Leases;
 pub(crate) use node::{Config, Node};
 pub(crate) use notices::listening_pause;
 pub(crate) use protocol::*;

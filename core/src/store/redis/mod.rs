@@ -27,7 +27,7 @@ use crate::options::Mode;
 use crate::process::{PerProcess, close_at_exit, lock, warn};
 use crate::settings::Settings;
 use crate::stats::Stats;
-use crate::sync::{Change, Leases, Node};
+use crate::sync::{Change, Checks, Leases, Node, at_once};
 use link::Link;
 use member::{Member, failure};
 
@@ -102,17 +102,17 @@ impl Store for RedisStore {
     fn try_decide(&self, request: &mut Request) -> Option<Decision> {
         let Ok(member) = self.member() else { return Some(self.engine.decide(request, true)) };
         if self.settings.mode == Mode::Eventual {
-            return Some(member.decide_here(request, false));
+            return Some(Checks(member).decide_here(request, false));
         }
         if request.intent != Intent::Charge {
-            return member.decide_at_once(request);
+            return Checks(member).decide_at_once(request);
         }
-        Some(member.decide_and_send(request, 0))
+        Some(Checks(member).decide_and_send(request, 0))
     }
 
     fn decide(&self, request: &mut Request, deadline: Instant) -> Decision {
         match self.member() {
-            Ok(member) => member.decide_by(request, deadline),
+            Ok(member) => at_once(Checks(member).decide_by(request, deadline)),
             Err(_) => self.engine.decide(request, true),
         }
     }
@@ -124,7 +124,7 @@ impl Store for RedisStore {
             return Err(failure(&state.node, "too many refunds are waiting for the store"));
         }
         drop(state);
-        member.give_back(key, cost, receipts, self.engine.lanes.len());
+        Checks(member).give_back(key, cost, receipts, self.engine.lanes.len());
         Ok(())
     }
 
