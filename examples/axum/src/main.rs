@@ -9,10 +9,10 @@ use std::env;
 use std::error::Error;
 use std::net::SocketAddr;
 
-use axum::Router;
 use axum::extract::Path;
 use axum::http::request::Parts;
 use axum::routing::get;
+use axum::{Json, Router};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tidegate::Limiter;
 use tidegate::tower::RateLimitLayer;
@@ -55,7 +55,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
 
     let app = Router::new()
         .route("/items/{id}", get(async |Path(id): Path<u32>| format!("item {id}\n")))
-        .route("/search", get(async || "results\n").route_layer(by_plan))
+        .route("/search", get(async || Json(["a result"])).route_layer(by_plan))
         .route("/metrics", get(metrics))
         .layer(by_address);
 

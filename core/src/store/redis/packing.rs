@@ -69,7 +69,7 @@ pub(super) fn unpack_notices(packed: &[u8]) -> impl Iterator<Item = Notice> {
             news: *NEWS.get(usize::from(notice[0]))?,
             algorithm: Algorithm::ALL
                 .into_iter()
-                .find(|algorithm| kind(*algorithm) == notice[1].into())?,
+                .find(|algorithm| kind(*algorithm) == usize::from(notice[1]))?,
             window,
             digest: Digest(u128::from(high) << 64 | u128::from(low)),
             usage: (extra < 1 << 53).then_some(Usage { at, count, extra })?,
