@@ -122,6 +122,7 @@ static int listen_on(uint16_t port) {
     return listener;
 }
 
+/* Freeing the limiter flushes its counts, which _exit would not. */
 static int leave(int status) {
     tidegate_proxies_free(proxies);
     tidegate_limiter_free(limiter);
@@ -149,6 +150,8 @@ int main(int argc, char **argv) {
     tidegate_options options = TIDEGATE_OPTIONS_INIT;
     options.name = "prefork";
     options.store = argv[4];
+    /* A check never waits in the default mode, so the start can afford to be patient. */
+    options.timeout_us = 5 * TIDEGATE_SECOND;
     if (!(limiter = tidegate_limiter_new(argv[3], &options)) ||
         !(proxies = tidegate_proxies_new(argc == 6 ? argv[5] : ""))) {
         fprintf(stderr, "%s\n", tidegate_last_error());
@@ -170,7 +173,7 @@ int main(int argc, char **argv) {
         if (child == 0) {
             close(lifeline[1]);
             work(listener, lifeline[0]);
-            return leave(0);
+            _exit(leave(0));
         }
     }
 

@@ -13,9 +13,13 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
 
 /// Fails the program for any memory error or lost block, in its children too.
 pub fn valgrind(program: impl AsRef<OsStr>) -> Command {
+    valgrind_with(&[], program)
+}
+
+pub fn valgrind_with(options: &[&str], program: impl AsRef<OsStr>) -> Command {
     let mut command = command("valgrind");
     command.args(["--quiet", "--error-exitcode=99", "--leak-check=full", "--fair-sched=yes"]);
-    command.arg(program);
+    command.args(options).arg(program);
     command
 }
 
