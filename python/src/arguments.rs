@@ -36,7 +36,10 @@ impl<'a> Key<'a> {
     #[inline]
     pub(crate) fn of(key: &'a Bound<'_, PyAny>) -> PyResult<Self> {
         if let Ok(text) = key.cast::<PyString>() {
-            return text.to_str().map_or_else(|_| Self::of_surrogates(text), Self::of_text);
+            return match text.to_str() {
+                Ok(text) => Ok(Self::Borrowed(text.as_bytes())),
+                Err(_) => Self::of_surrogates(text),
+            };
         }
         if let Ok(bytes) = key.cast::<PyBytes>() {
             return Ok(Self::Borrowed(bytes.as_bytes()));
@@ -47,10 +50,6 @@ impl<'a> Key<'a> {
             return Ok(Self::Number(number));
         }
         Self::of_unusual(key)
-    }
-
-    fn of_text(text: &'a str) -> PyResult<Self> {
-        Ok(Self::Borrowed(text.as_bytes()))
     }
 
     /// A client can put a lone surrogate in JSON, and must be limited rather than raise.
@@ -104,4 +103,14 @@ pub(crate) fn duration(name: &str, seconds: f64) -> PyResult<Duration> {
         return Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     }
     Err(PyValueError::new_err(format!("{name} must be 0 or more seconds, not {seconds}")))
+}
+
+/// How long `wait` may take. With no timeout it is for ever.
+pub(crate) fn patience(timeout: Option<f64>) -> PyResult<Duration> {
+    timeout.map_or(Ok(Duration::MAX), |seconds| duration("timeout", seconds))
+}
+
+/// Python's own encoding error would carry the whole URL, password and all.
+pub(crate) fn url<'a>(store: &'a Bound<'_, PyString>) -> PyResult<&'a str> {
+    store.to_str().map_err(|_| PyValueError::new_err("the store URL is not valid Unicode"))
 }

@@ -2,6 +2,7 @@
 //!
 //! No thread of the core ever calls into Python, so none can hang an interpreter that is exiting.
 
+mod allow;
 mod arguments;
 mod bell;
 mod blocking;
@@ -26,6 +27,7 @@ fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<http::Gate>()?;
     module.add_class::<http::Verdict>()?;
     module.add_class::<limiter::Limiter>()?;
+    allow::add_to_limiter(module.py())?;
     module.add_function(wrap_pyfunction!(process::close_all, module)?)?;
     module.add_function(wrap_pyfunction!(process::rejoin_all, module)?)?;
     module.add_function(wrap_pyfunction!(together::acheck_all, module)?)?;

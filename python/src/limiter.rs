@@ -1,4 +1,4 @@
-//! The limiter and its verbs.
+//! The limiter and its verbs, but for `allow`, which has a module of its own.
 
 use std::mem::ManuallyDrop;
 use std::time::Duration;
@@ -6,9 +6,9 @@ use std::time::Duration;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 
-use crate::arguments::{self, Key, count, duration};
+use crate::arguments::{self, Key, count, duration, patience, url};
 use crate::blocking::{self, BRIEF};
 use crate::call::{Call, Work};
 use crate::clock::ManualClock;
@@ -30,7 +30,12 @@ impl Limiter {
     }
 
     #[inline]
-    fn decide(&self, py: Python<'_>, key: &Key, cost: u64) -> PyResult<tidegate::Decision> {
+    pub(crate) fn decide(
+        &self,
+        py: Python<'_>,
+        key: &Key,
+        cost: u64,
+    ) -> PyResult<tidegate::Decision> {
         match self.core.try_check(key, cost) {
             Some(decision) => Ok(decision),
             None if self.core.timeout() <= BRIEF => Ok(py.detach(|| self.core.check(key, cost))),
@@ -55,10 +60,6 @@ impl Drop for Limiter {
     }
 }
 
-fn patience(timeout: Option<f64>) -> PyResult<Duration> {
-    timeout.map_or(Ok(Duration::MAX), |seconds| duration("timeout", seconds))
-}
-
 #[pymethods]
 impl Limiter {
     #[new]
@@ -71,7 +72,7 @@ impl Limiter {
         py: Python<'py>,
         rate: &str,
         name: Option<&str>,
-        store: Option<&str>,
+        store: Option<&Bound<'py, PyString>>,
         algorithm: Option<&str>,
         mode: Option<&str>,
         on_outage: Option<&str>,
@@ -93,7 +94,7 @@ impl Limiter {
         }
         set! {
             name => name,
-            store => store,
+            store => url(store)?,
             algorithm => algorithm.parse().map_err(exception)?,
             mode => mode.parse().map_err(exception)?,
             on_outage => on_outage.parse().map_err(exception)?,
@@ -111,15 +112,6 @@ impl Limiter {
             TRACK.import(py, "tidegate._process", "track")?.call1((&limiter,))?;
         }
         Ok(limiter)
-    }
-
-    /// Admits and charges one request, or refuses it and charges nothing.
-    #[pyo3(signature = (key, /))]
-    pub(crate) fn allow(&self, key: &Bound<'_, PyAny>) -> PyResult<bool> {
-        if self.core.may_wait() {
-            return Ok(self.decide(key.py(), &Key::of(key)?, 1)?.allowed);
-        }
-        Ok(self.core.allow(Key::of(key)?))
     }
 
     /// `allow` for any cost, with the figures behind the answer.
