@@ -23,6 +23,7 @@ pub(crate) enum Work {
     /// drop, which can block, happens where the GIL is released.
     Wait(Pending<tidegate::Decision>, #[expect(dead_code)] Py<Limiter>),
     Nothing(Pending<Result<(), tidegate::Error>>),
+    Done,
 }
 
 impl Work {
@@ -36,6 +37,7 @@ impl Work {
             Self::Nothing(pending) => Pin::new(pending)
                 .poll(context)
                 .map(|result| result.map_or_else(exception, |()| PyStopIteration::new_err(()))),
+            Self::Done => Poll::Ready(PyStopIteration::new_err(())),
         }
     }
 }

@@ -28,6 +28,7 @@ fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<http::Verdict>()?;
     module.add_class::<limiter::Limiter>()?;
     allow::add_to_limiter(module.py())?;
+    module.add_function(wrap_pyfunction!(process::close_after_interpreter, module)?)?;
     module.add_function(wrap_pyfunction!(process::close_all, module)?)?;
     module.add_function(wrap_pyfunction!(process::rejoin_all, module)?)?;
     module.add_function(wrap_pyfunction!(together::acheck_all, module)?)?;

@@ -53,8 +53,8 @@ impl Drop for Limiter {
         // SAFETY: the field is not used again.
         let mut core = Some(unsafe { ManuallyDrop::take(&mut self.core) });
         if self.is_remote {
-            // Dropping flushes. An interpreter that is exiting cannot be attached to, and then
-            // the flush is made with the GIL held.
+            // Dropping the last clone flushes. An exiting interpreter cannot be attached to, and
+            // has no other thread to give the GIL to.
             Python::try_attach(|py| py.detach(|| drop(core.take())));
         }
     }
@@ -234,7 +234,10 @@ impl Limiter {
     /// `flush` that never blocks the event loop.
     #[pyo3(signature = (timeout = 5.0))]
     fn aflush(&self, timeout: f64) -> PyResult<Call> {
-        Ok(Call::new("aflush", Work::Nothing(self.core.flush_async(duration("timeout", timeout)?))))
+        let timeout = duration("timeout", timeout)?;
+        let work =
+            if self.is_remote { Work::Nothing(self.core.flush_async(timeout)) } else { Work::Done };
+        Ok(Call::new("aflush", work))
     }
 
     /// A snapshot of the limiter's health. It never waits for the store.

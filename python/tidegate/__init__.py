@@ -28,4 +28,4 @@ __all__ = [
     "check_all",
 ]
 
-_process.watch_forks()
+_process.watch()

@@ -1,10 +1,11 @@
-"""Keeps limiters with a remote store right across `os.fork` and `multiprocessing`."""
+"""Keeps limiters with a remote store right across `os.fork`, exit and `multiprocessing`."""
 
+import atexit
 import os
 import threading
 import weakref
 
-from tidegate._tidegate import Limiter, close_all, rejoin_all
+from tidegate._tidegate import Limiter, close_after_interpreter, close_all, rejoin_all
 
 # Not a WeakSet, which cannot be listed while another thread adds to it.
 _live: set[weakref.ref[Limiter]] = set()
@@ -19,7 +20,8 @@ def track(limiter: Limiter) -> None:
         _watch_multiprocessing()
 
 
-def watch_forks() -> None:
+def watch() -> None:
+    atexit.register(lambda: close_after_interpreter(_limiters()))
     os.register_at_fork(after_in_child=lambda: rejoin_all(_limiters()))
 
 
