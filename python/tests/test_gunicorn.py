@@ -1,0 +1,62 @@
+"""Eight real workers keep one limit."""
+
+import contextlib
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from servers import PATIENCE, until
+from workers import Gunicorn
+
+pytestmark = pytest.mark.parametrize("preload", [False, True], ids=["plain", "preload"])
+
+
+@pytest.fixture
+def gunicorn(tmp_path, name, preload):
+    with contextlib.ExitStack() as running:
+
+        def start(rate, **options):
+            server = Gunicorn(tmp_path, rate, preload=preload, name=name, **options)
+            running.callback(server.stop)
+            return server
+
+        yield start
+
+
+def replace_workers(server):
+    old = server.workers()
+    for pid in old:
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: len(server.workers()) == 2 * len(old), "new workers")
+    return server.workers()[len(old) :]
+
+
+def test_redis_admits_exactly_the_limit_and_later_workers_refuse(gunicorn, redis_server):
+    server = gunicorn("5/366 days", store=redis_server.url, timeout=PATIENCE)
+    statuses = []
+    for _ in range(40):
+        statuses.append(server.get("/synced")[0])
+        if statuses[-1] == 200:
+            # Asking a worker whether it has heard would make it read the key for itself.
+            time.sleep(0.3)
+    assert statuses == [200] * 5 + [429] * 35
+    later = replace_workers(server)
+    status, _, pid = server.get()
+    assert status == 429 and int(pid) in later
+
+
+@pytest.mark.parametrize("store", ["shm", "strict"])
+def test_exact_stores_admit_exactly_the_limit_under_load(gunicorn, redis_server, tmp_path, store):
+    options = {
+        "shm": {"store": f"shm://{tmp_path}"},
+        "strict": {"store": redis_server.url, "mode": "strict", "timeout": PATIENCE},
+    }
+    server = gunicorn("100/366 days", **options[store])
+    with ThreadPoolExecutor(16) as clients:
+        answers = list(clients.map(lambda _: server.get(), range(300)))
+    assert sorted(status for status, _, _ in answers) == [200] * 100 + [429] * 200
+    assert len({pid for _, _, pid in answers}) > 1
+    replace_workers(server)
+    assert server.get()[0] == 429

@@ -1,0 +1,88 @@
+"""The code of docs/recipes.md does what the page says."""
+
+import functools
+import multiprocessing
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import tidegate
+from servers import PATIENCE, until
+from test_docs import BLOCK, ROOT, with_redis
+
+
+def node(heading, url, timeout=PATIENCE):
+    """Runs a recipe on a clock that stands still, so that no window ends in mid-test."""
+    section = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").split(f"## {heading}\n")[1]
+    limiter = functools.partial(tidegate.Limiter, timeout=timeout, clock=tidegate.ManualClock(1e9))
+    names = {}
+    with mock.patch("tidegate.Limiter", limiter):
+        exec(with_redis(BLOCK.search(section)[2], url), names)
+    return SimpleNamespace(**names)
+
+
+def test_abuse_is_limited_across_nodes_and_through_an_outage(start_redis):
+    redis = start_redis()
+    here, there = node("Abuse", redis.url), node("Abuse", redis.url)
+    with here.per_client, here.searches, there.per_client, there.searches:
+        assert sum(here.admit("a", "/search").allowed for _ in range(30)) == 10
+        assert sum(here.admit("a", "/").allowed for _ in range(80)) == 50
+        until(lambda: not there.per_client.peek("a"), "the other node to hear")
+        assert there.admit("a", "/").retry_after > 0
+        with redis.frozen():
+            assert sum(there.admit("b", "/").allowed for _ in range(80)) == 60
+
+
+def test_billing_settles_to_what_was_used(start_redis):
+    redis = start_redis()
+    recipe = node("Billing", redis.url)
+    with recipe.tokens:
+        assert recipe.complete("acme", 500, lambda: ("short", 120)) == "short"
+        assert recipe.complete("acme", 500, lambda: ("long", 900)) == "long"
+        assert recipe.complete("acme", 80, lambda: ("exact", 80)) == "exact"
+        with pytest.raises(TimeoutError):
+            recipe.complete("acme", 500, mock.Mock(side_effect=TimeoutError))
+        with pytest.raises(recipe.Refused, match="over_limit"):
+            recipe.complete("acme", 999_000, pytest.fail)
+    assert redis.count("tokens") == 120 + 900 + 80
+
+
+def guess_five_times_at_once(url):
+    recipe, start = node("Logins", url), threading.Barrier(5)
+
+    def guess(account):
+        start.wait()
+        return recipe.log_in(account, lambda: False)
+
+    with recipe.attempts, ThreadPoolExecutor(5) as threads:
+        return list(threads.map(guess, ["ada", "Ada", "ADA", " ada", "ada\n"]))
+
+
+def test_twenty_guesses_at_once_try_five_passwords(start_redis):
+    with ProcessPoolExecutor(4, multiprocessing.get_context("fork")) as pool:
+        nodes = pool.map(guess_five_times_at_once, [start_redis().url] * 4)
+        outcomes = sorted(outcome for outcomes in nodes for outcome in outcomes)
+    assert outcomes == ["locked"] * 15 + ["wrong password"] * 5
+
+
+def test_a_login_frees_the_account_on_every_node(start_redis):
+    redis = start_redis()
+    here, there = node("Logins", redis.url), node("Logins", redis.url)
+
+    def success_while_the_other_node_refuses():
+        assert there.log_in("ada", pytest.fail) == "locked"
+        return True
+
+    with here.attempts, there.attempts:
+        assert [there.log_in("ada", lambda: False) for _ in range(4)] == ["wrong password"] * 4
+        assert here.log_in("ada", success_while_the_other_node_refuses) == "welcome"
+        assert [there.log_in("ada", lambda: False) for _ in range(5)] == ["wrong password"] * 5
+
+
+def test_no_password_is_tried_without_redis(start_redis):
+    redis = start_redis()
+    recipe = node("Logins", redis.url, timeout=0.25)
+    with redis.frozen():
+        assert recipe.log_in("ada", pytest.fail) == "unavailable"
