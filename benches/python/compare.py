@@ -1,0 +1,157 @@
+"""Times one check from Python, beside the peers, and prints Markdown tables.
+
+Every contender admits every call, on the same keys, in the same loop, whose own cost is included.
+Rounds are interleaved, and each figure is the median of its rounds.
+"""
+
+import argparse
+import asyncio
+import importlib.util
+import itertools
+import platform
+import statistics
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import fleet
+import limits
+import throttled
+import tidegate
+from servers import Redis
+
+LIMIT = 4_000_000_000
+RATE = f"{LIMIT}/hour"
+ROUND_SECONDS = 0.04
+KEY_COUNTS = (1, 10_000)
+
+Timer = Callable[[list[str]], float]
+"""Seconds taken to check each of these keys."""
+
+names = (f"bench-{number}" for number in itertools.count())
+
+
+def timer(call: str, **scope: Any) -> Timer:
+    def run(keys: list[str]) -> float:
+        loop = f"for key in keys:\n if not {call}: raise RuntimeError('refused')"
+        # The setup makes the names local, and turns on the collector that timeit turns off.
+        setup = "; ".join([*(f"{name} = scope['{name}']" for name in scope), "gc.enable()"])
+        given = {"keys": keys, "scope": scope}
+        return timeit.timeit(loop, f"import gc; {setup}", number=1, globals=given)
+
+    return run
+
+
+def ours(verb: str = "allow", package: ModuleType = tidegate, **options: Any) -> Timer:
+    options = {"algorithm": "fixed_window", "name": next(names), **options}
+    return timer(f"limiter.{verb}(key)", limiter=package.Limiter(RATE, **options))
+
+
+def ours_awaited(**options: Any) -> Timer:
+    limiter = tidegate.Limiter(RATE, algorithm="fixed_window", name=next(names), **options)
+
+    async def run(keys: list[str]) -> float:
+        started = time.perf_counter()
+        for key in keys:
+            if not await limiter.acheck(key):
+                raise RuntimeError("refused")
+        return time.perf_counter() - started
+
+    return lambda keys: asyncio.run(run(keys))
+
+
+def with_limits(url: str) -> Timer:
+    limiter = limits.strategies.FixedWindowRateLimiter(limits.storage.storage_from_string(url))
+    return timer("limiter.hit(rate, key)", limiter=limiter, rate=limits.parse(RATE))
+
+
+def with_throttled(store: Any) -> Timer:
+    quota = throttled.per_hour(LIMIT)
+    limiter = throttled.Throttled(using="fixed_window", quota=quota, store=store)
+    return timer("not limiter.limit(key).limited", limiter=limiter)
+
+
+def measure(timers: dict[str, Timer], key_count: int, rounds: int) -> dict[str, float]:
+    """Nanoseconds a call."""
+    keys = [f"10.0.{number // 256}.{number % 256}" for number in range(key_count)]
+    batches = {}
+    for label, run in timers.items():
+        warm_up = keys * max(1, 1000 // key_count)
+        each = run(warm_up) / len(warm_up)
+        batches[label] = (itertools.cycle(keys), int(ROUND_SECONDS / each) + 1)
+    samples: dict[str, list[float]] = {label: [] for label in timers}
+    for _ in range(rounds):
+        for label, run in timers.items():
+            cycle, calls = batches[label]
+            samples[label].append(run(list(itertools.islice(cycle, calls))) / calls * 1e9)
+    return {label: statistics.median(times) for label, times in samples.items()}
+
+
+def table(title: str, timers: dict[str, Timer], rounds: int, key_counts: tuple[int, ...]) -> None:
+    """The first contender is the baseline."""
+    results = [measure(timers, count, rounds) for count in key_counts]
+    baseline = next(iter(timers))
+    heads = [f"ns, {count:,} key{'s' * (count > 1)} | speed-up" for count in key_counts]
+    print(f"\n| {title} | {' | '.join(heads)} |\n|---|{'--:|--:|' * len(heads)}")
+    for label in timers:
+        cells = [f"{ns[label]:,.0f} | {ns[baseline] / ns[label]:,.2f}" for ns in results]
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
+
+
+def load_extension(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("specific._tidegate", path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def compare(url: str, folder: str, specific: ModuleType, rounds: int) -> None:
+    local = {
+        "limits, memory": with_limits("memory://"),
+        "throttled-py, memory": with_throttled(throttled.MemoryStore({"MAX_SIZE": 100_000})),
+        "`allow`, memory": ours(),
+        "`allow`, memory, token bucket": ours(algorithm="token_bucket"),
+        "`allow`, shm": ours(store=f"shm://{folder}"),
+        "`allow`, Redis, eventual": ours(store=url),
+        "`check`, memory": ours("check"),
+        "`await acheck`, memory": ours_awaited(),
+        "`len(key)`, for scale": timer("len(key)"),
+    }
+    table("Answered in the process", local, rounds, KEY_COUNTS)
+    exact = {
+        "limits, Redis": with_limits(url),
+        "throttled-py, Redis": with_throttled(throttled.RedisStore(server=url)),
+        "`allow`, strict": ours(store=url, mode="strict"),
+        "`await acheck`, strict": ours_awaited(store=url, mode="strict"),
+        "`allow`, leased": ours(store=url, mode="leased"),
+    }
+    table("Never over the limit", exact, rounds, (1,))
+    for verb in ("allow", "check"):
+        builds = {"built for this interpreter": ours(verb, specific), "abi3": ours(verb)}
+        table(f"The cost of abi3 to `{verb}`", builds, rounds, (1,))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("specific", type=Path, help="the extension, built without abi3")
+    parser.add_argument("--rounds", type=int, default=25)
+    arguments = parser.parse_args()
+    peers = (f"{name} {version(name)}" for name in ("limits", "throttled-py", "redis", "hiredis"))
+    print(f"CPython {platform.python_version()}, {', '.join(peers)}; fixed windows unless stated.")
+    with tempfile.TemporaryDirectory() as folder:
+        redis = Redis(folder)
+        try:
+            compare(redis.url, folder, load_extension(arguments.specific), arguments.rounds)
+            fleet.report(redis.url, Path(folder), runs=min(arguments.rounds, 5))
+        finally:
+            redis.stop()
+
+
+if __name__ == "__main__":
+    main()
