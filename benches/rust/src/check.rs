@@ -1,0 +1,160 @@
+//! The time of one check.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use tidegate::{Algorithm, Builder, Limiter};
+use tidegate_testkit::Redis;
+
+use crate::peers::{self, OPEN, open_quota, per_minute};
+use crate::timing::{Contender, addresses, contender, race, table};
+
+pub fn tidegate(builder: Builder) -> impl Fn(&String) -> bool + Sync {
+    let limiter = builder.build().unwrap();
+    move |key| limiter.allow(key)
+}
+
+pub fn on_redis(rate: &str, redis: &Redis) -> Builder {
+    Limiter::builder(rate).name(fastrand::u64(..).to_string()).store(redis.url())
+}
+
+fn used_up(
+    key: &String,
+    allow: impl Fn(&String) -> bool + Sync,
+) -> impl Fn(&String) -> bool + Sync {
+    while allow(key) {}
+    allow
+}
+
+pub fn against_governor() {
+    table(&["work", "threads", "Tidegate, ns", "governor, ns", "times as fast"]);
+    for (count, threads) in
+        [1, 10_000, 900_000].into_iter().flat_map(|count| [(count, 1), (count, 2)])
+    {
+        let keys = addresses(count);
+        let [ours, theirs] = race([
+            contender(&keys, threads, true, tidegate(Limiter::builder(OPEN))),
+            contender(&keys, threads, true, peers::governor(open_quota())),
+        ]);
+        println!(
+            "| admitting, {count} keys | {threads} | {ours:.1} | {theirs:.1} | {:.2} |",
+            theirs / ours
+        );
+    }
+    let key = addresses(1);
+    for threads in [1, 2] {
+        let [ours, theirs] = race([
+            contender(
+                &key,
+                threads,
+                false,
+                used_up(&key[0], tidegate(Limiter::builder("100/minute"))),
+            ),
+            contender(&key, threads, false, used_up(&key[0], peers::governor(per_minute(100)))),
+        ]);
+        println!(
+            "| refusing, 1 key | {threads} | {ours:.1} | {theirs:.1} | {:.2} |",
+            theirs / ours
+        );
+    }
+
+    let (redis, folder) =
+        (Redis::start(), format!("/dev/shm/tidegate-bench-{}", std::process::id()));
+    table(&["keys", "memory://, ns", "Redis, ns", "more, ns", "shm://, ns", "times memory://"]);
+    for count in [1, 10_000] {
+        let keys = addresses(count);
+        let shared =
+            Limiter::builder(OPEN).name(count.to_string()).store(format!("shm://{folder}"));
+        let synced = on_redis(OPEN, &redis).build().unwrap();
+        let mut syncing = contender(&keys, 1, true, |key| synced.allow(key));
+        let [alone, with_redis, with_shm] = race([
+            contender(&keys, 1, true, tidegate(Limiter::builder(OPEN))),
+            // Its last counts must not be sent during another contender's round.
+            Box::new(|| (syncing(), synced.flush(tidegate_testkit::PATIENCE).unwrap()).0),
+            contender(&keys, 1, true, tidegate(shared)),
+        ]);
+        let (more, times) = (with_redis - alone, with_shm / alone);
+        println!(
+            "| {count} | {alone:.1} | {with_redis:.1} | {more:.1} | {with_shm:.1} | {times:.2} |"
+        );
+    }
+    std::fs::remove_dir_all(folder).unwrap();
+}
+
+pub fn others() {
+    let redis = Redis::start();
+    let names = [
+        "Tidegate `allow`",
+        "Tidegate `check`",
+        "Tidegate `allow`, `fixed_window`",
+        "Tidegate `allow`, `sliding_window`",
+        "governor",
+        "governor with ahash",
+        "pingora-limits",
+        "a mutex around a map",
+        "one Lua call per request",
+    ];
+    let columns = [(1, 1), (10_000, 1), (900_000, 1), (10_000, 2)].map(|(count, threads)| {
+        let (keys, deciding) = (addresses(count), Limiter::new(OPEN).unwrap());
+        let window =
+            |algorithm| tidegate(Limiter::builder("4000000000/minute").algorithm(algorithm));
+        race([
+            contender(&keys, threads, true, tidegate(Limiter::builder(OPEN))),
+            contender(&keys, threads, true, |key| black_box(deciding.check(key, 1)).allowed),
+            contender(&keys, threads, true, window(Algorithm::FixedWindow)),
+            contender(&keys, threads, true, window(Algorithm::SlidingWindow)),
+            contender(&keys, threads, true, peers::governor(open_quota())),
+            contender(&keys, threads, true, peers::governor_with_ahash(open_quota())),
+            contender(&keys, threads, true, peers::pingora()),
+            contender(&keys, threads, true, peers::mutex_around_a_map()),
+            contender(
+                &keys[..count.min(10_000)],
+                threads,
+                true,
+                peers::lua_per_request(&redis.url()),
+            ),
+        ])
+    });
+    table(&["admitting, ns", "1 key", "10,000 keys", "900,000 keys", "10,000 keys, 2 threads"]);
+    for (row, name) in names.into_iter().enumerate() {
+        println!(
+            "| {name} | {} |",
+            columns.map(|column| format!("{:.0}", column[row])).join(" | ")
+        );
+    }
+
+    table(&["from an empty table, 100/minute", "Tidegate, ns", "with Redis, ns", "governor, ns"]);
+    let clients = addresses(200_000);
+    let mut dice = fastrand::Rng::with_seed(2);
+    // Zipf's law: the nth busiest client sends 1/n as much as the busiest.
+    let everyday =
+        (0..200_000).map(|_| clients[20_000_f64.powf(dice.f64()) as usize].clone()).collect();
+    for (name, requests) in [("first-seen keys", clients), ("everyday mix", everyday)] {
+        let [alone, synced, theirs] = race([
+            from_empty(&requests, || tidegate(Limiter::builder("100/minute"))),
+            from_empty(&requests, || {
+                redis.query::<()>(&["FLUSHALL"]);
+                tidegate(on_redis("100/minute", &redis))
+            }),
+            from_empty(&requests, || peers::governor(per_minute(100))),
+        ]);
+        let limiter = Limiter::new("100/minute").unwrap();
+        let refused =
+            requests.iter().filter(|key| !limiter.allow(key)).count() * 100 / requests.len();
+        let keys = limiter.stats().keys;
+        println!(
+            "| {name}: {keys} keys, {refused}% refused | {alone:.0} | {synced:.0} | {theirs:.0} |"
+        );
+    }
+}
+
+fn from_empty<'a, F: Fn(&String) -> bool>(
+    requests: &'a [String],
+    make: impl Fn() -> F + 'a,
+) -> Contender<'a> {
+    Box::new(move || {
+        let (allow, began) = (make(), Instant::now());
+        requests.iter().for_each(|key| _ = black_box(allow(key)));
+        began.elapsed().as_nanos() as f64 / requests.len() as f64
+    })
+}

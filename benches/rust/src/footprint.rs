@@ -1,0 +1,92 @@
+//! Latency while the table fills, resident memory, and idle CPU.
+
+use std::hint::black_box;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use tidegate::Limiter;
+use tidegate_testkit::{PATIENCE, Redis};
+
+use crate::check::{on_redis, tidegate};
+use crate::peers::{self, per_minute};
+use crate::timing::{addresses, median, quantile, table};
+
+fn time_each(keys: &[String], allow: impl Fn(&String) -> bool) -> [f64; 3] {
+    let time = |key| {
+        let began = Instant::now();
+        black_box(allow(key));
+        began.elapsed().as_nanos() as f64
+    };
+    let times: Vec<_> = keys.iter().map(time).collect();
+    [0.5, 0.999, 1.0].map(|part| quantile(times.clone(), part))
+}
+
+pub fn fill() {
+    let (redis, keys) = (Redis::start(), addresses(2_000_000));
+    let rounds: Vec<_> = (0..5)
+        .map(|_| {
+            redis.query::<()>(&["FLUSHALL"]);
+            [
+                time_each(&keys, tidegate(Limiter::builder("100/hour"))),
+                time_each(&keys, tidegate(on_redis("100/hour", &redis))),
+                time_each(&keys, peers::governor(per_minute(100))),
+            ]
+        })
+        .collect();
+    table(&["2,000,000 new keys", "median, ns", "p99.9, ns", "worst, µs"]);
+    for (row, name) in ["Tidegate", "Tidegate with Redis", "governor"].into_iter().enumerate() {
+        let [middle, tail, worst] =
+            [0, 1, 2].map(|figure| median(rounds.iter().map(|round| round[row][figure]).collect()));
+        println!("| {name} | {middle:.0} | {tail:.0} | {:.0} |", worst / 1e3);
+    }
+}
+
+/// Memory that the process has written, in bytes. Code mapped from files is left out.
+fn resident() -> f64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() * 1024.0
+}
+
+/// Runs in a fresh process.
+pub fn print_resident(url: &str, keys: usize) {
+    let before = resident();
+    let limiter = Limiter::builder("100/hour").name(format!("{keys}")).store(url).build().unwrap();
+    (0..keys).for_each(|key| assert!(limiter.allow(key)));
+    limiter.flush(PATIENCE).unwrap();
+    println!("{}", resident() - before);
+}
+
+pub fn memory() {
+    let redis = Redis::start();
+    table(&["keys", "memory://, MB", "bytes a key", "Redis attached, MB", "bytes a key"]);
+    for keys in [0, 10_000, 1_000_000, 10_000_000] {
+        let cells = ["memory://".into(), redis.url()].map(|url| {
+            let mut measure = Command::new(std::env::current_exe().unwrap());
+            let printed =
+                measure.args(["--resident", &url, &keys.to_string()]).output().unwrap().stdout;
+            let bytes: f64 = String::from_utf8(printed).unwrap().trim().parse().unwrap();
+            let each =
+                if keys == 1_000_000 { format!("{:.0}", bytes / 1e6) } else { String::new() };
+            format!("{:.2} | {each}", bytes / 1e6)
+        });
+        println!("| {keys} | {} |", cells.join(" | "));
+        redis.query::<()>(&["FLUSHALL"]);
+    }
+
+    let limiter = on_redis("100/minute", &redis).build().unwrap();
+    (0..100_000).for_each(|key| assert!(limiter.allow(key)));
+    limiter.flush(PATIENCE).unwrap();
+    let (before, idle) = (cpu_time(), Duration::from_secs(10));
+    std::thread::sleep(idle);
+    let share = (cpu_time() - before).div_duration_f64(idle);
+    println!("\nAn idle node that holds 100,000 keys uses {:.2}% of a core.", share * 100.0);
+}
+
+fn cpu_time() -> Duration {
+    let on_cpu = |task: std::io::Result<std::fs::DirEntry>| {
+        let figures = std::fs::read_to_string(task.ok()?.path().join("schedstat")).ok()?;
+        figures.split(' ').next()?.parse().ok().map(Duration::from_nanos)
+    };
+    std::fs::read_dir("/proc/self/task").unwrap().filter_map(on_cpu).sum()
+}

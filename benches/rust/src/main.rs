@@ -1,0 +1,42 @@
+//! Tidegate beside its peers. Each benchmark prints Markdown tables.
+
+mod accuracy;
+mod check;
+mod fleet;
+mod footprint;
+mod modes;
+mod outage;
+mod peers;
+mod timing;
+
+const BENCHMARKS: [(&str, fn()); 8] = [
+    ("check", check::against_governor),
+    ("others", check::others),
+    ("fill", footprint::fill),
+    ("memory", footprint::memory),
+    ("modes", modes::run),
+    ("accuracy", accuracy::excess),
+    ("load", accuracy::load),
+    ("outage", outage::run),
+];
+
+fn main() {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["--node", url] => fleet::serve(url),
+        ["--resident", url, keys] => footprint::print_resident(url, keys.parse().unwrap()),
+        [] => BENCHMARKS.iter().for_each(|(_, run)| run()),
+        names => {
+            for name in names {
+                let Some((_, run)) = BENCHMARKS.iter().find(|(known, _)| known == name) else {
+                    eprintln!(
+                        "no benchmark `{name}`; there are {:?}",
+                        BENCHMARKS.map(|(name, _)| name)
+                    );
+                    std::process::exit(2);
+                };
+                run();
+            }
+        }
+    }
+}
