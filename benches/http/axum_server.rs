@@ -31,8 +31,12 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let app = Router::new().route("/", get(async || "ok"));
     let app = match variant.as_str() {
         "bare" => return Ok(axum::serve(listener, app).await?),
-        "tidegate" => app.layer(tidegate()?),
-        "tidegate-quiet" => app.layer(tidegate()?.headers(HeaderStyle::None)),
+        "tidegate" => return Ok(axum::serve(listener, tidegate()?.around(app)).await?),
+        "tidegate-quiet" => {
+            let layer = tidegate()?.headers(HeaderStyle::None);
+            return Ok(axum::serve(listener, layer.around(app)).await?);
+        }
+        "tidegate-layer" => app.layer(tidegate()?),
         "governor" => app.layer(GovernorLayer::new(governor.use_headers().finish().ok_or("rate")?)),
         "governor-quiet" => app.layer(GovernorLayer::new(governor.finish().ok_or("rate")?)),
         _ => return Err(format!("unknown variant {variant}").into()),

@@ -34,9 +34,10 @@ SERVERS = [
     Server("FastAPI", "slowapi-memory", "slowapi, memory", True),
     Server("FastAPI", "slowapi-redis", "slowapi, Redis", True),
     Server("axum", "bare", "none", False),
-    Server("axum", "tidegate", "Tidegate, Redis", True),
+    Server("axum", "tidegate", "Tidegate `around`, Redis", True),
+    Server("axum", "tidegate-layer", "Tidegate in `Router::layer`, Redis", True),
     Server("axum", "governor", "tower_governor, memory", True),
-    Server("axum", "tidegate-quiet", "Tidegate, Redis, no headers", False),
+    Server("axum", "tidegate-quiet", "Tidegate `around`, Redis, no headers", False),
     Server("axum", "governor-quiet", "tower_governor, memory, no headers", False),
 ]
 
@@ -87,7 +88,7 @@ def print_table(servers: list[Server]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("axum_server")
-    parser.add_argument("--rounds", type=int, default=13, help="at least 2")
+    parser.add_argument("--rounds", type=int, default=12, help="at least 2")
     parser.add_argument("--seconds", type=int, default=1, help="of load on a server in a round")
     parser.add_argument("--only", choices=["FastAPI", "axum"])
     options = parser.parse_args()

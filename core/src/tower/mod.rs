@@ -11,6 +11,8 @@
 //! # Ok::<(), tidegate::Error>(())
 //! ```
 
+#[cfg(feature = "axum")]
+mod connections;
 mod reply;
 mod service;
 
@@ -21,6 +23,8 @@ use std::sync::Arc;
 use http::Response;
 use http::request::Parts;
 
+#[cfg(feature = "axum")]
+pub use connections::Connections;
 pub use service::{RateLimit, ResponseFuture};
 
 use crate::http::{HeaderStyle, TrustedProxies, chosen_key, require_store};
@@ -126,7 +130,7 @@ impl<S> tower_layer::Layer<S> for RateLimitLayer {
     type Service = RateLimit<S>;
 
     fn layer(&self, inner: S) -> RateLimit<S> {
-        RateLimit { inner, layer: self.clone() }
+        RateLimit { inner, layer: self.clone(), peer: None }
     }
 }
 

@@ -1,12 +1,11 @@
 //! Decisions as `http` responses.
 
-use arrayvec::ArrayVec;
 use http::header::{CONTENT_TYPE, HeaderName, HeaderValue};
 use http::request::Parts;
 use http::{Response, StatusCode};
 
 use super::Policy;
-use crate::http::{Header, is_tighter_than_shown, message, status};
+use crate::http::{Header, HeaderStyle, is_tighter_than_shown, message, status};
 use crate::{Decision, Limiter};
 
 const fn name(header: Header) -> HeaderName {
@@ -22,38 +21,55 @@ static NAMES: [HeaderName; Header::ALL.len()] = [
     http::header::RETRY_AFTER,
 ];
 
-/// The headers of a decision, held until there is a response to put them on.
-pub(super) struct Headers {
-    decision: Decision,
-    remaining: Option<Header>,
-    lines: ArrayVec<(Header, HeaderValue), 4>,
+/// `000`, `001` and so on to `999`, so that the usual figures need no allocation.
+static SMALL_NUMBERS: &str = {
+    const DIGITS: [u8; 3000] = {
+        let (mut digits, mut at) = ([0; 3000], 0);
+        while at < digits.len() {
+            digits[at] = b'0' + (at / 3 / [100, 10, 1][at % 3] % 10) as u8;
+            at += 1;
+        }
+        digits
+    };
+    match str::from_utf8(&DIGITS) {
+        Ok(text) => text,
+        Err(_) => panic!("digits are text"),
+    }
+};
+
+#[inline]
+fn value_of(text: &str) -> Option<HeaderValue> {
+    if text.len() <= 3
+        && let Ok(number) = text.parse::<usize>()
+    {
+        let end = 3 * number + 3;
+        return Some(HeaderValue::from_static(&SMALL_NUMBERS[end - text.len()..end]));
+    }
+    HeaderValue::from_str(text).ok()
 }
 
-impl Headers {
-    pub(super) fn of(policy: &Policy, limiter: &Limiter, decision: Decision) -> Self {
-        let mut lines = ArrayVec::new();
-        policy.style.write(limiter, &decision, |header, value| {
-            lines.extend(HeaderValue::from_str(value).ok().map(|value| (header, value)));
-        });
-        Self { decision, remaining: policy.style.remaining_header(), lines }
+/// Leaves the response alone if an inner layer has shown a tighter limit.
+pub(super) fn add_headers<B>(
+    style: HeaderStyle,
+    limiter: &Limiter,
+    decision: &Decision,
+    response: &mut Response<B>,
+) {
+    let status = response.status().as_u16();
+    let headers = response.headers_mut();
+    // Comparing a response's few names is cheaper than hashing this one.
+    if decision.allowed
+        && let Some(remaining) = style.remaining_header().map(|header| &NAMES[header as usize])
+        && let Some((_, shown)) = headers.iter().find(|(name, _)| *name == remaining)
+        && !is_tighter_than_shown(decision, status, shown.as_bytes())
+    {
+        return;
     }
-
-    /// Leaves the response alone if an inner layer has shown a tighter limit.
-    pub(super) fn add_if_tightest<B>(self, response: &mut Response<B>) {
-        let shown =
-            self.remaining.and_then(|header| response.headers().get(&NAMES[header as usize]));
-        let status = response.status().as_u16();
-        if shown.is_none_or(|shown| is_tighter_than_shown(&self.decision, status, shown.as_bytes()))
-        {
-            self.add(response);
+    style.write(limiter, decision, |header, text| {
+        if let Some(value) = value_of(text) {
+            headers.insert(&NAMES[header as usize], value);
         }
-    }
-
-    fn add<B>(self, response: &mut Response<B>) {
-        for (header, value) in self.lines {
-            response.headers_mut().insert(&NAMES[header as usize], value);
-        }
-    }
+    });
 }
 
 pub(super) fn refusal(
@@ -74,7 +90,7 @@ pub(super) fn refusal(
         *response.status_mut() =
             StatusCode::from_u16(status(&decision)).unwrap_or(StatusCode::TOO_MANY_REQUESTS);
     }
-    Headers::of(policy, limiter, decision).add(&mut response);
+    add_headers(policy.style, limiter, &decision, &mut response);
     response
 }
 
@@ -91,4 +107,11 @@ fn plain_text(text: &str) -> Response<String> {
     let content_type = HeaderValue::from_static("text/plain; charset=utf-8");
     response.headers_mut().insert(CONTENT_TYPE, content_type);
     response
+}
+
+#[test]
+fn a_value_is_its_text_on_both_sides_of_the_table() {
+    for text in (0..1100).map(|number| number.to_string()) {
+        assert_eq!(value_of(&text).unwrap(), text);
+    }
 }

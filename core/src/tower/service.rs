@@ -1,5 +1,6 @@
 //! The service that the layer makes, and its future.
 
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -8,9 +9,9 @@ use http::{HeaderName, Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::reply::{Headers, misconfigured, refusal};
-use super::{Policy, RateLimitLayer, peer_of};
-use crate::http::require_store;
+use super::reply::{add_headers, misconfigured, refusal};
+use super::{RateLimitLayer, peer_of};
+use crate::http::{ClientKey, require_store};
 use crate::{Decision, Limiter, Pending};
 
 static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -24,6 +25,8 @@ const NO_PEER: &str = "the request has no peer address. With axum, enable tidega
 pub struct RateLimit<S> {
     pub(super) inner: S,
     pub(super) layer: RateLimitLayer,
+    /// Known if the service was made for one connection.
+    pub(super) peer: Option<IpAddr>,
 }
 
 impl<S, In, Out> Service<Request<In>> for RateLimit<S>
@@ -45,6 +48,7 @@ where
 }
 
 impl<S: Clone> RateLimit<S> {
+    #[inline]
     fn check<In>(&mut self, request: Request<In>) -> Stage<S, In>
     where
         S: Service<Request<In>>,
@@ -53,7 +57,7 @@ impl<S: Clone> RateLimit<S> {
         let (head, body) = request.into_parts();
         if policy.exempt.as_ref().is_some_and(|exempt| exempt(&head)) {
             let future = self.inner.call(Request::from_parts(head, body));
-            return Stage::Serving { future, headers: None };
+            return Stage::Serving { future, admitted: None };
         }
         let chosen = policy.limiter_for.as_ref().and_then(|choose| choose(&head));
         if let Some(Err(error)) = chosen.as_ref().map(require_store) {
@@ -66,30 +70,49 @@ impl<S: Clone> RateLimit<S> {
             own_key = key;
             own_key.as_slice()
         } else {
-            let peer = peer_of(&head);
+            let peer = self.peer.or_else(|| peer_of(&head));
             if peer.is_none() && !policy.proxies.trusts(None) {
                 return Stage::answered(misconfigured(NO_PEER));
             }
-            client_key = policy.proxies.client_key(peer, head.headers.get_all(&FORWARDED_FOR));
+            client_key = if policy.proxies.reads_header_from(peer) {
+                policy.proxies.client_key(peer, head.headers.get_all(&FORWARDED_FOR))
+            } else {
+                ClientKey::of(peer)
+            };
             client_key.as_str().as_bytes()
         };
         let cost = policy.cost.as_ref().map_or(1, |cost| cost(&head));
 
         if let Some(decision) = limiter.try_check(key, cost) {
-            return Stage::decided(policy, limiter, decision, &mut self.inner, head, body);
+            let checked = Checked { layer: self.layer.clone(), chosen, decision };
+            return Stage::after(checked, &mut self.inner, head, body);
         }
+        let decision = limiter.check_async(key, cost);
         // The instance that `poll_ready` readied is the one that must be called.
         let spare = self.inner.clone();
         let inner = std::mem::replace(&mut self.inner, spare);
-        let held = Held { layer: self.layer.clone(), limiter: limiter.clone(), inner, head, body };
-        Stage::Checking { decision: limiter.check_async(key, cost), held: Some(Box::new(held)) }
+        let held = Held { layer: self.layer.clone(), chosen, inner, head, body };
+        Stage::Checking { decision, held: Some(Box::new(held)) }
+    }
+}
+
+/// A decision, and what it takes to describe it.
+struct Checked {
+    layer: RateLimitLayer,
+    chosen: Option<Limiter>,
+    decision: Decision,
+}
+
+impl Checked {
+    fn limiter(&self) -> &Limiter {
+        self.chosen.as_ref().unwrap_or(&self.layer.0.limiter)
     }
 }
 
 /// A request that is waiting for the store.
 struct Held<S, In> {
     layer: RateLimitLayer,
-    limiter: Limiter,
+    chosen: Option<Limiter>,
     inner: S,
     head: Parts,
     body: In,
@@ -107,30 +130,26 @@ pin_project! {
     #[project = Projected]
     enum Stage<S, In> where S: Service<Request<In>> {
         Checking { decision: Pending<Decision>, held: Option<Box<Held<S, In>>> },
-        Serving { #[pin] future: S::Future, headers: Option<Headers> },
-        Answered { response: Option<Response<String>> },
+        Serving { #[pin] future: S::Future, admitted: Option<Checked> },
+        Answered { response: Option<Box<Response<String>>> },
     }
 }
 
 impl<S: Service<Request<In>>, In> Stage<S, In> {
     fn answered(response: Response<String>) -> Self {
-        Self::Answered { response: Some(response) }
+        Self::Answered { response: Some(Box::new(response)) }
     }
 
     #[inline]
-    fn decided(
-        policy: &Policy,
-        limiter: &Limiter,
-        decision: Decision,
-        inner: &mut S,
-        head: Parts,
-        body: In,
-    ) -> Self {
+    fn after(checked: Checked, inner: &mut S, head: Parts, body: In) -> Self {
+        let decision = checked.decision;
         if !decision.allowed {
-            return Self::answered(refusal(policy, limiter, &head, decision));
+            return Self::answered(refusal(&checked.layer.0, checked.limiter(), &head, decision));
         }
-        let headers = Some(Headers::of(policy, limiter, decision));
-        Self::Serving { future: inner.call(Request::from_parts(head, body)), headers }
+        Self::Serving {
+            future: inner.call(Request::from_parts(head, body)),
+            admitted: Some(checked),
+        }
     }
 }
 
@@ -148,16 +167,18 @@ where
             match stage.as_mut().project() {
                 Projected::Checking { decision, held } => {
                     let decision = ready!(Pin::new(decision).poll(context));
-                    let Held { layer, limiter, mut inner, head, body } =
+                    let Held { layer, chosen, mut inner, head, body } =
                         *held.take().expect(FINISHED);
-                    stage.set(Stage::decided(&layer.0, &limiter, decision, &mut inner, head, body));
+                    let checked = Checked { layer, chosen, decision };
+                    stage.set(Stage::after(checked, &mut inner, head, body));
                 }
-                Projected::Serving { future, headers } => {
-                    let mut response = ready!(future.poll(context))?;
-                    if let Some(headers) = headers.take() {
-                        headers.add_if_tightest(&mut response);
+                Projected::Serving { future, admitted } => {
+                    let mut polled = future.poll(context);
+                    if let (Poll::Ready(Ok(response)), Some(checked)) = (&mut polled, admitted) {
+                        let style = checked.layer.0.style;
+                        add_headers(style, checked.limiter(), &checked.decision, response);
                     }
-                    return Poll::Ready(Ok(response));
+                    return polled;
                 }
                 Projected::Answered { response } => {
                     return Poll::Ready(Ok(response.take().expect(FINISHED).map(Out::from)));

@@ -1,6 +1,7 @@
 //! Each behaviour of the layer, on a server with one thread.
 
 use std::convert::Infallible;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use tidegate::http::HeaderStyle;
 use tidegate::tower::RateLimitLayer;
 use tidegate::{Limiter, ManualClock, Mode};
 use tidegate_testkit::{PATIENCE, Redis};
+use tokio::net::TcpListener;
 
 use crate::{get, header, passed};
 
@@ -34,26 +36,28 @@ fn text_of(request: &Parts, name: &str) -> Option<String> {
     Some(request.headers.get(name)?.to_str().ok()?.to_owned())
 }
 
-/// Serves until the tests end, and returns the URL.
-fn start(app: Router, with_peers: bool) -> String {
+/// Runs a server until the tests end, and returns its URL.
+fn run(server: impl AsyncFnOnce(TcpListener) -> io::Result<()> + Send + 'static) -> String {
     let (bound, address) = mpsc::channel();
     std::thread::spawn(move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(async {
-            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             bound.send(listener.local_addr().unwrap()).unwrap();
-            if with_peers {
-                axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await
-            } else {
-                axum::serve(listener, app).await
-            }
+            server(listener).await
         })
     });
     format!("http://{}", address.recv().unwrap())
 }
 
+fn start(app: Router) -> String {
+    let app = app.into_make_service_with_connect_info::<SocketAddr>();
+    run(async |listener| axum::serve(listener, app).await)
+}
+
 fn serve(layer: RateLimitLayer) -> String {
-    start(Router::new().fallback(ok()).layer(layer), true)
+    let app = layer.around(Router::new().fallback(ok()));
+    run(async |listener| axum::serve(listener, app).await)
 }
 
 #[test]
@@ -92,7 +96,7 @@ fn routes_are_limited_whatever_their_parameters_or_handlers() {
         .nest("/items", items)
         .route("/a", ok().route_layer(layer("5/minute")))
         .route("/b", ok().route_layer(layer("5/minute")));
-    let url = start(app, true);
+    let url = start(app);
     assert_eq!(passed(80, |id| get(&format!("{url}/items/{id}"), &[])), 60);
     assert_eq!(["a", "b"].map(|path| passed(7, |_| get(&format!("{url}/{path}"), &[]))), [5, 5]);
 }
@@ -113,7 +117,7 @@ fn the_headers_show_the_tightest_limit_once() {
     let app = Router::new()
         .route("/tight", ok().route_layer(layer("2/minute")))
         .route("/loose", ok().route_layer(layer("50/minute")));
-    let url = start(app.layer(layer("10/minute")), true);
+    let url = start(app.layer(layer("10/minute")));
     for (path, limit, remaining) in [("tight", "2", "1"), ("loose", "10", "8")] {
         let reply = get(&format!("{url}/{path}"), &[]);
         assert_eq!(header(&reply, "x-ratelimit-limit"), Some(limit));
@@ -138,8 +142,7 @@ fn the_headers_show_what_is_left_of_the_day() {
 fn a_stream_arrives_whole_with_the_headers() {
     let chunks = || futures_util::stream::iter(["a", "b", "c"].map(Ok::<_, Infallible>));
     let app = Router::new().route("/", routing::get(async move || Body::from_stream(chunks())));
-    let reply =
-        get(&start(app.layer(layer("60/minute").headers(HeaderStyle::IetfDraft10)), true), &[]);
+    let reply = get(&start(app.layer(layer("60/minute").headers(HeaderStyle::IetfDraft10))), &[]);
     assert_eq!(reply.body(), "abc");
     assert_eq!(header(&reply, "ratelimit"), Some(r#""api";r=59;t=1"#));
     assert_eq!(header(&reply, "ratelimit-policy"), Some(r#""api";q=60;w=60"#));
@@ -167,7 +170,8 @@ fn a_setup_that_could_not_limit_is_an_error() {
     let reply = get(&serve(layer("1/s").limiter_for(move |_| Some(alone.clone()))), &[]);
     assert!(reply.status() == 500 && reply.body().contains("no store"));
 
-    let reply = get(&start(Router::new().fallback(ok()).layer(layer("1/s")), false), &[]);
+    let app = Router::new().fallback(ok()).layer(layer("1/s"));
+    let reply = get(&run(async |listener| axum::serve(listener, app).await), &[]);
     assert!(reply.status() == 500 && reply.body().contains("into_make_service_with_connect_info"));
 }
 
@@ -184,7 +188,7 @@ fn a_strict_route_waits_for_a_frozen_redis_and_holds_up_no_other() {
         .route("/patient", ok().route_layer(patient))
         .route("/hasty", ok().route_layer(strict("hasty", Duration::from_millis(50))))
         .route("/", ok());
-    let url = start(app.layer(layer("100/minute")), true);
+    let url = start(app.layer(layer("100/minute")));
 
     redis.freeze();
     std::thread::scope(|scope| {
