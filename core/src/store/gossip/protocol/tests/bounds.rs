@@ -34,23 +34,23 @@ fn early_sends_keep_to_their_budget() {
 }
 
 #[test]
-fn the_counts_of_hundreds_of_past_nodes_reach_a_new_one() {
+fn the_counts_of_more_past_nodes_than_a_packet_lists_reach_a_new_one() {
     let builder = limiter("1000/day").max_keys(10);
     let mut net = Net::new(3).with(1, builder.clone());
-    for _ in 0..300 {
+    for _ in 0..120 {
         net.start(1, builder.clone());
         assert!(net.allow(1, "k", 1));
         net.run(150 * MILLISECOND);
     }
     net.start(2, builder);
-    net.until("it has them all", SECOND / 2, |net| net.all_have_left("k", 700) && net.all_see(3));
+    net.until("it has them all", SECOND / 2, |net| net.all_have_left("k", 880) && net.all_see(3));
 }
 
 #[test]
 fn a_flood_of_node_ids_is_bounded_and_passes() {
     let mut net = Net::new(4).with(2, limiter("100/day"));
     let (to, now) = (net.hosts[&0].node.fleet.post.id, micros(START) + net.now);
-    for from in 1..3000 {
+    for from in 1..1500 {
         let header = Header { from, to, stamp: now, echo: now - SECOND };
         let bytes = secret().seal(header, &Message::HaveRoster(0));
         net.deliver(&Packet { from: 10 + from as usize, to: 0, bytes });

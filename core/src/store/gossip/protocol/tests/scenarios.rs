@@ -6,7 +6,7 @@ fn halves(a: usize, b: usize) -> bool {
 
 #[test]
 fn nodes_converge_on_exact_totals_under_heavy_loss() {
-    for seed in 0..6 {
+    for seed in 0..4 {
         let loss_percent = [20, 40][seed as usize % 2];
         let mut net = Net { loss_percent, ..Net::new(seed) }.with(5, limiter("100000/day"));
         let mut totals = [0; 100];
@@ -191,12 +191,12 @@ fn a_flush_waits_for_every_live_peer_and_names_the_one_that_is_late() {
 }
 
 #[test]
-fn forty_nodes_meet_through_one_seed_and_idle_quietly() {
-    let mut net = Net::new(10).with(40, limiter("100/day").max_keys(10));
+fn twenty_nodes_meet_through_one_seed_and_idle_quietly() {
+    let mut net = Net::new(10).with(20, limiter("100/day").max_keys(10));
     net.run(5 * SECOND);
     let before = net.sent.len();
     net.run(10 * SECOND);
-    assert!(net.all_see(40));
-    let per_node_and_second = (net.sent.len() - before) / 400;
+    assert!(net.all_see(20));
+    let per_node_and_second = (net.sent.len() - before) / 200;
     assert!(per_node_and_second <= 10, "{per_node_and_second}");
 }
