@@ -8,7 +8,8 @@
 
 #include <tidegate.h>
 
-enum { KEYS = 10000, LAPS = 20, CHECKS = KEYS * LAPS, ROUNDS = 101 };
+/* A round is shorter than a time slice, so that the median is of rounds that ran undisturbed. */
+enum { KEYS = 10000, LAPS = 2, CHECKS = KEYS * LAPS, ROUNDS = 1001 };
 
 typedef struct {
     char text[24];
