@@ -108,21 +108,8 @@ impl Inspect for Inspector {
         self.visit_rates(limiter, |place, mapped| {
             let (rate, algorithm) = limiter.rates[place];
             let entry = mapped.table.find(mapped.table.fingerprint(key));
-            let (state, rule) = (entry.map_or(0, |entry| entry.state()), mapped.rule(rate));
-            let wait = match rule.capacity() {
-                0 => rate.window,
-                _ if rule.fits(state, 1) => 0,
-                _ => rule.wait(state, 1).max(1),
-            };
-            let status = Status {
-                rate,
-                algorithm,
-                used: rule.used(state),
-                remaining: rule.remaining(state),
-                retry_after: Duration::from_micros(wait),
-                reset_after: Duration::from_micros(rule.reset_after(state)),
-            };
-            statuses.insert(place, status);
+            let state = entry.map_or(0, |entry| entry.state());
+            statuses.insert(place, Status::of(rate, algorithm, &mapped.rule(rate), state));
         })?;
         Ok(statuses.into_values().collect())
     }
