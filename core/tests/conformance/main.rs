@@ -1,0 +1,124 @@
+//! One suite over every store, for what each supports.
+#![cfg(not(tidegate_loom))]
+
+mod fleet;
+mod limits;
+mod stage;
+mod verbs;
+
+use std::time::Duration;
+
+use tidegate::Limiter;
+
+const SECOND: Duration = Duration::from_secs(1);
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// Makes a test of each case, on a store of its own.
+macro_rules! cases {
+    ($stage:expr; $($module:ident::$case:ident,)+) => {$(
+        #[test]
+        fn $case() {
+            crate::$module::$case(&$stage);
+        }
+    )+};
+}
+
+/// What a store must do if it has the capability that the group is named for.
+macro_rules! group {
+    (any, $stage:expr) => {
+        cases! { $stage;
+            limits::a_hundred_threads_get_exactly_the_limit,
+            limits::a_cost_over_the_limit_never_fits_and_is_not_charged,
+            limits::a_limit_of_zero_refuses_the_first_call,
+            limits::a_sliding_window_does_not_double_at_its_edge,
+            limits::each_algorithm_gives_back_by_its_formula,
+            limits::a_daily_quota_beside_a_rate_admits_exactly_the_quota,
+            limits::the_largest_limit_and_window_are_exact,
+            limits::keys_are_any_bytes,
+            limits::the_real_clock_is_exact_too,
+            verbs::check_reports_what_is_left_and_a_refusal_costs_nothing,
+            verbs::peek_charges_nothing,
+            verbs::wait_sleeps_as_long_as_it_must_or_not_at_all,
+            verbs::charge_goes_over_the_limit,
+            verbs::set_rate_keeps_what_is_used,
+            verbs::a_refused_route_takes_nothing_from_its_group,
+            verbs::a_dry_run_admits_all_and_counts_what_it_would_refuse,
+            verbs::async_verbs_answer_like_the_others,
+            verbs::flush_after_fork_and_close_can_be_repeated,
+        }
+    };
+    (buckets, $stage:expr) => {
+        cases! { $stage; limits::a_burst_is_admitted_at_once_and_refills_at_the_rate, }
+    };
+    (lowering, $stage:expr) => {
+        cases! { $stage;
+            verbs::a_refund_gives_back_no_more_than_is_used,
+            verbs::reset_frees_one_key,
+        }
+    };
+    (sharing, $stage:expr) => {
+        cases! { $stage;
+            fleet::a_key_used_up_on_one_node_is_refused_on_another,
+            fleet::use_on_several_nodes_adds_up,
+            fleet::counts_outlive_the_node_that_closes,
+            fleet::other_names_and_dry_runs_count_apart,
+            fleet::stats_count_the_nodes_and_those_that_disagree,
+        }
+    };
+    (operating, $stage:expr) => {
+        cases! { $stage;
+            fleet::a_refund_or_reset_reaches_every_node,
+            fleet::an_admin_sees_and_resets_a_key_without_the_rate,
+        }
+    };
+    (never_over, $stage:expr) => {
+        cases! { $stage; fleet::racing_nodes_never_pass_the_limit, }
+    };
+    (growing_only, $stage:expr) => {
+        cases! { $stage; verbs::what_would_lower_a_count_is_a_clear_error, }
+    };
+}
+
+macro_rules! stores {
+    ($($(#[$attribute:meta])* $name:ident = $stage:expr => $($group:ident),+;)+) => {$(
+        $(#[$attribute])*
+        mod $name {
+            use crate::stage::Stage;
+            $(group!($group, $stage);)+
+        }
+    )+};
+}
+
+stores! {
+    memory = Stage::Memory => any, buckets, lowering;
+    shm = Stage::shm() => any, buckets, lowering, sharing, operating, never_over;
+    redis_eventual = Stage::redis("eventual") => any, buckets, lowering, sharing, operating;
+    redis_leased = Stage::redis("leased") => any, buckets, lowering, sharing, operating, never_over;
+    redis_strict = Stage::redis("strict") => any, buckets, lowering, sharing, operating, never_over;
+    #[cfg(feature = "gossip")]
+    gossip = Stage::Gossip => any, sharing, growing_only;
+}
+
+/// How many of this many requests are admitted.
+fn passes(limiter: &Limiter, key: &str, requests: usize) -> usize {
+    (0..requests).filter(|_| limiter.allow(key)).count()
+}
+
+fn remaining(limiter: &Limiter, key: &str) -> u64 {
+    limiter.peek(key, 1).remaining
+}
+
+/// Runs `work` on this many threads, released together, and adds up what they return.
+fn sum_over_threads(threads: usize, work: impl Fn(usize) -> usize + Sync) -> usize {
+    let (start, work) = (&std::sync::Barrier::new(threads), &work);
+    std::thread::scope(|scope| {
+        let run = |number| {
+            scope.spawn(move || {
+                start.wait();
+                work(number)
+            })
+        };
+        let running: Vec<_> = (0..threads).map(run).collect();
+        running.into_iter().map(|thread| thread.join().unwrap()).sum()
+    })
+}
