@@ -1,10 +1,10 @@
 //! What belongs to the process: its threads, its forks and its exit.
 
+use std::ffi::CString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
-use std::thread::Thread;
 use std::time::Instant;
 
 use crate::Error;
@@ -110,25 +110,42 @@ fn close_stores() {
 }
 
 /// Starts a detached thread that takes no signals, since a server expects them on its own.
-pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io::Result<Thread> {
-    let set_mask = |new: &libc::sigset_t| {
-        // SAFETY: zeros are a valid `sigset_t`, and both pointers are valid for the call.
+///
+/// Not `std::thread`: in a Rust program its threads take a global lock as they start and end, so
+/// a child forked at that moment could never start one.
+pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    type Start = (CString, Box<dyn FnOnce() + Send>);
+    extern "C" fn start(boxed: *mut libc::c_void) -> *mut libc::c_void {
+        // SAFETY: `spawn` gave this box to this thread alone.
+        let (_name, run) = *unsafe { Box::from_raw(boxed.cast::<Start>()) };
+        // SAFETY: the name is a C string that outlives the call.
+        #[cfg(target_os = "linux")]
         unsafe {
-            let mut old = std::mem::zeroed();
-            libc::pthread_sigmask(libc::SIG_SETMASK, new, &mut old);
-            old
-        }
-    };
-    // SAFETY: zeros are a valid `sigset_t`, and `sigfillset` writes only to it.
-    let all = unsafe {
-        let mut all = std::mem::zeroed();
+            libc::pthread_setname_np(libc::pthread_self(), _name.as_ptr())
+        };
+        let _ = contain(run);
+        std::ptr::null_mut()
+    }
+    let boxed = Box::into_raw(Box::<Start>::new((CString::new(name)?, Box::new(run))));
+    // SAFETY: zeros are valid for these C types, each is initialised before it is read, and the
+    // box is taken back only if no thread got it.
+    unsafe {
+        let [mut all, mut before] = std::mem::zeroed::<[libc::sigset_t; 2]>();
+        let (mut thread, mut attributes) = std::mem::zeroed();
+        libc::pthread_attr_init(&mut attributes);
+        libc::pthread_attr_setstacksize(&mut attributes, 2 << 20);
+        libc::pthread_attr_setdetachstate(&mut attributes, libc::PTHREAD_CREATE_DETACHED);
         libc::sigfillset(&mut all);
-        all
-    };
-    let before = set_mask(&all);
-    let spawned = std::thread::Builder::new().name(name.into()).stack_size(1 << 20).spawn(run);
-    set_mask(&before);
-    Ok(spawned?.thread().clone())
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let status = libc::pthread_create(&mut thread, &attributes, start, boxed.cast());
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        libc::pthread_attr_destroy(&mut attributes);
+        if status != 0 {
+            drop(Box::from_raw(boxed));
+            return Err(std::io::Error::from_raw_os_error(status));
+        }
+    }
+    Ok(())
 }
 
 /// Runs `work`, and returns the message of its panic if it has one.

@@ -39,7 +39,7 @@ use request::Request;
 pub(crate) use request::{Args, Script};
 use topology::Topology;
 
-/// How long a call keeps trying a slot in migration. Other slots may be queued behind it.
+/// How long a call keeps trying a slot in migration.
 const MIGRATION_PATIENCE: Duration = Duration::from_millis(250);
 const MIGRATION_PAUSE: Duration = Duration::from_millis(5);
 /// Nodes that disagree about a slot could otherwise pass a call around until its deadline.
@@ -154,7 +154,7 @@ fn call_owner(
                 let now = Instant::now();
                 let give_up = *give_up.get_or_insert(deadline.min(now + MIGRATION_PATIENCE));
                 // A last try with no time for its reply would turn a clean refusal into a doubt.
-                if now + 4 * MIGRATION_PAUSE >= give_up {
+                if now + 4 * MIGRATION_PAUSE >= give_up || !request.waits_for_migration() {
                     return Err(fault);
                 }
                 std::thread::sleep(MIGRATION_PAUSE);

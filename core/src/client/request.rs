@@ -4,12 +4,18 @@
 pub(crate) struct Script {
     source: String,
     digest: String,
+    waits_for_migration: bool,
 }
 
 impl Script {
     pub fn new(source: String) -> Self {
         let digest = sha1_smol::Sha1::from(&source).digest().to_string();
-        Self { source, digest }
+        Self { source, digest, waits_for_migration: true }
+    }
+
+    /// For a caller that retries by itself, and has other slots' calls queued behind this one.
+    pub fn failing_fast(self) -> Self {
+        Self { waits_for_migration: false, ..self }
     }
 }
 
@@ -50,6 +56,10 @@ pub(super) enum Request<'a> {
 impl Request<'_> {
     pub fn is_script(&self) -> bool {
         matches!(self, Self::Script { .. })
+    }
+
+    pub fn waits_for_migration(&self) -> bool {
+        !matches!(self, Self::Script { script, .. } if !script.waits_for_migration)
     }
 
     /// A script goes by its digest, unless `with_source`.

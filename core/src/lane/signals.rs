@@ -77,6 +77,7 @@ impl Signals {
 #[derive(Default)]
 pub(crate) struct Bell {
     armed: AtomicBool,
+    rung: std::sync::atomic::AtomicBool,
     thread: AtomicPtr<Thread>,
 }
 
@@ -90,11 +91,18 @@ impl Bell {
         self.armed.swap(true, AcqRel);
     }
 
+    /// Whether it has rung since the last call, for a thread that several bells wake.
+    pub(crate) fn has_rung(&self) -> bool {
+        // Acquire: pairs with `ring`, which follows the mark.
+        self.rung.swap(false, Acquire)
+    }
+
     /// A check whose mark was already there owes no ring. It still gives one if it sees the bell
     /// armed, in case the thread that marked was stopped.
     #[inline]
     pub(crate) fn ring(&self, newly_marked: bool) {
         if (newly_marked || self.armed.load(Relaxed)) && self.armed.swap(false, AcqRel) {
+            self.rung.store(true, Release);
             // SAFETY: it is null or a box from `wakes`, and only `drop` frees that.
             if let Some(thread) = unsafe { self.thread.load(Acquire).as_ref() } {
                 thread.unpark();

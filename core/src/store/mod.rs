@@ -53,7 +53,7 @@ pub(crate) trait Store: Send + Sync {
     /// Follows a change to the lanes' limits.
     fn rates_changed(&self) {}
 
-    /// Starts sending what is unsent, without waiting.
+    /// Starts sending what is unsent, without waiting, for a close that follows.
     fn begin_flush(&self) {}
 
     fn flush(&self, _timeout: Duration) -> Result<(), Error> {

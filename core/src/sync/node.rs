@@ -230,6 +230,13 @@ impl Node {
         self.beat.ready_at = 0;
     }
 
+    /// Cuts short every backoff, for a last try before closing.
+    pub(crate) fn retry_now(&mut self) {
+        let channels = self.shards.iter_mut().map(|shard| &mut shard.channel);
+        let failing = channels.chain([&mut self.time]).filter(|channel| channel.failures() > 0);
+        failing.for_each(|channel| channel.ready_at = 0);
+    }
+
     /// Makes the next heartbeat the last.
     pub(crate) fn leave(&mut self) {
         self.leaving = true;

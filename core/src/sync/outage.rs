@@ -164,6 +164,13 @@ impl Node {
         self.has_joined() && self.signals.down() == 0 && self.beat.failures() < 2
     }
 
+    /// Logs a fault that no outage accounts for, at most once a minute.
+    pub(crate) fn complain(&mut self, message: String, now: Micros) {
+        if self.signals.down() == 0 {
+            self.health.complain(message, now);
+        }
+    }
+
     /// The next line for the operator's log.
     pub(crate) fn poll_message(&mut self) -> Option<String> {
         self.health.messages.pop_front()

@@ -95,7 +95,7 @@ impl Hub {
                 Error::Store(format!("cannot start a thread for gossip://: {cause}"))
             })
         };
-        let _ = hub.timer.set(spawn("tidegate-gossip", Self::keep_time)?);
+        spawn("tidegate-gossip", Self::keep_time)?;
         spawn("tidegate-udp", Self::receive)?;
         if unresolved {
             spawn("tidegate-dns", Self::look_up)?;
@@ -108,8 +108,8 @@ impl Hub {
     }
 
     /// The thread that a limiter's bell should wake.
-    pub fn timer(&self) -> Option<Thread> {
-        self.timer.get().cloned()
+    pub fn timer(&self) -> Thread {
+        self.timer.wait().clone()
     }
 
     /// Gives the node an input and sends what it answers. `None` if it panicked, in which case it
@@ -186,6 +186,7 @@ impl Hub {
     }
 
     fn keep_time(&self) {
+        self.timer.get_or_init(std::thread::current);
         loop {
             let wait = self.with(|state, now| {
                 if state.stopped {

@@ -123,7 +123,7 @@ impl Gossip {
             hubs.insert(self.url().into(), hub);
         }
         let hub = hubs[self.url()].clone();
-        hub.timer().into_iter().for_each(|timer| self.signals.bell.wakes(timer));
+        self.signals.bell.wakes(hub.timer());
         let id = hub.with(|state, now| state.node.attach(now, &self.settings, self.engine.clone()));
         let id = id.ok_or_else(|| Error::Store(FAULT.into()))??;
         process::close_at_exit(self.this.clone());

@@ -49,7 +49,10 @@ impl Driver for Arc<Member> {
     }
 
     async fn send_ask(&self, ask: &Ask, deadline: Instant) -> Result<Answer, Fault> {
-        self.wire.ask(ask, deadline)
+        // A Redis that refuses checks can still answer the probes, so no outage would tell.
+        self.wire.ask(ask, deadline).inspect_err(|fault| {
+            self.drive(|node, now| node.complain(format!("a check failed: {fault}"), now));
+        })
     }
 }
 

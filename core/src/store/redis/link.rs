@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
@@ -24,10 +24,13 @@ use crate::sync::{Call, Ticket};
 
 static LINKS: PerProcess<Mutex<HashMap<Address, Arc<Link>>>> = PerProcess::new();
 
+/// A worker ends after this long with no call, as its server may have left the Cluster.
+const WORKER_IDLE: Duration = Duration::from_secs(60);
+
 type Job = (Arc<Member>, Ticket, Call);
 
 pub(super) struct Link {
-    address: Address,
+    pub address: Address,
     pub server: Arc<Server>,
     pub listener: Listener,
     /// For lease renewals.
@@ -37,6 +40,8 @@ pub(super) struct Link {
     coordinator: OnceLock<Thread>,
     /// When the coordinator will next wake by itself.
     wakes_at: AtomicU64,
+    /// When a member last gave up on closing, unless the store has answered since.
+    pub given_up_at: Mutex<Option<Instant>>,
     closed: AtomicBool,
 }
 
@@ -48,19 +53,18 @@ impl Link {
     /// Puts a new member on the link for this address, which is started if there is none.
     pub(super) fn join(
         address: &Address,
-        make: impl FnOnce(Arc<Self>, &Thread) -> Result<Member, Error>,
+        make: impl FnOnce(Arc<Self>) -> Result<Member, Error>,
     ) -> Result<Arc<Member>, Error> {
         let mut links = lock(LINKS.get_or_init(Mutex::default));
         let link = links.get(address).cloned().map_or_else(|| Self::start(address), Ok)?;
-        let coordinator = link.coordinator.get().expect("it is set by `start`");
-        let member = make(link.clone(), coordinator).map(Arc::new);
+        let member = make(link.clone()).map(Arc::new);
         let mut members = lock(&link.members);
         members.extend(member.as_ref().ok().cloned());
         if members.is_empty() {
             link.close();
         } else {
             links.insert(address.clone(), link.clone());
-            coordinator.unpark();
+            link.wake();
         }
         member
     }
@@ -75,13 +79,12 @@ impl Link {
             workers: Mutex::default(),
             coordinator: OnceLock::new(),
             wakes_at: AtomicU64::new(Micros::MAX),
+            given_up_at: Mutex::default(),
             closed: AtomicBool::new(false),
         });
-        let (coordinating, listening) = (link.clone(), link.clone());
-        let thread =
-            spawn("tidegate-sync", move || coordinating.coordinate()).map_err(no_thread)?;
-        link.coordinator.get_or_init(|| thread);
-        link.listener.start(listening).inspect_err(|_| link.close())?;
+        let coordinating = link.clone();
+        spawn("tidegate-sync", move || coordinating.coordinate()).map_err(no_thread)?;
+        Listener::start(link.clone()).inspect_err(|_| link.close())?;
         Ok(link)
     }
 
@@ -101,7 +104,7 @@ impl Link {
         lock(&self.workers).clear();
         self.server.client.close();
         self.listener.wake();
-        self.coordinator.get().inspect(|thread| thread.unpark());
+        self.wake();
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -113,11 +116,13 @@ impl Link {
     }
 
     fn coordinate(&self) {
+        self.coordinator.get_or_init(std::thread::current);
         while !self.is_closed() {
             // Until it is set again, any other thread's new timer unparks this one.
             self.wakes_at.store(Micros::MAX, SeqCst);
-            let wakes = self.members().into_iter().map(|member| member.tend());
-            let wakes_at = wakes.min().unwrap_or(monotonic() + SECOND);
+            let wakes =
+                self.members().into_iter().filter_map(|member| contain(|| member.tend()).ok());
+            let wakes_at = wakes.fold(monotonic() + SECOND, Micros::min);
             self.wakes_at.store(wakes_at, SeqCst);
             std::thread::park_timeout(Duration::from_micros(wakes_at.saturating_sub(monotonic())));
         }
@@ -126,8 +131,13 @@ impl Link {
     /// Makes sure that the coordinator tends the members by this time.
     pub(super) fn wake_by(&self, time: Micros) {
         if time < self.wakes_at.load(SeqCst) {
-            self.coordinator.get().inspect(|thread| thread.unpark());
+            self.wake();
         }
+    }
+
+    /// A coordinator that has yet to start needs no waking.
+    fn wake(&self) {
+        self.coordinator.get().inspect(|thread| thread.unpark());
     }
 
     /// Queues a call for its primary's worker. Without a worker it returns the fault to answer with.
@@ -147,7 +157,8 @@ impl Link {
             Some(worker) => worker,
             None => {
                 let (worker, jobs) = channel();
-                spawn("tidegate-redis", move || work(&jobs))
+                let link = member.link.clone();
+                spawn("tidegate-redis", move || link.work(endpoint, &jobs))
                     .map_err(|cause| not_sent(no_thread(cause).to_string()))?;
                 worker
             }
@@ -158,17 +169,31 @@ impl Link {
         workers.insert(endpoint, worker);
         Ok(())
     }
-}
 
-fn work(jobs: &Receiver<Job>) {
-    for (member, ticket, call) in jobs {
-        let reply = contain(|| member.wire.call(&call, Instant::now() + member.timeout));
-        let reply = reply.unwrap_or_else(|cause| {
-            Err(Fault {
-                kind: FaultKind::MaybeApplied,
-                message: format!("a call to the store failed: {cause}"),
-            })
-        });
-        member.drive(|node, now| node.handle_reply(now, ticket, reply));
+    fn work(&self, endpoint: u64, jobs: &Receiver<Job>) {
+        while let Some((member, ticket, call)) = self.next_job(endpoint, jobs) {
+            let reply = contain(|| member.wire.call(&call, Instant::now() + member.timeout));
+            let reply = reply.unwrap_or_else(|cause| {
+                Err(Fault {
+                    kind: FaultKind::MaybeApplied,
+                    message: format!("a call to the store failed: {cause}"),
+                })
+            });
+            if reply.is_ok() {
+                *lock(&self.given_up_at) = None;
+            }
+            let _ = contain(|| member.drive(|node, now| node.handle_reply(now, ticket, reply)));
+        }
+    }
+
+    fn next_job(&self, endpoint: u64, jobs: &Receiver<Job>) -> Option<Job> {
+        match jobs.recv_timeout(WORKER_IDLE) {
+            Err(RecvTimeoutError::Timeout) => {
+                // Jobs are queued under this lock, so none can be left behind.
+                let mut workers = lock(&self.workers);
+                jobs.try_recv().inspect_err(|_| drop(workers.remove(&endpoint))).ok()
+            }
+            job => job.ok(),
+        }
     }
 }

@@ -35,11 +35,8 @@ impl Listener {
         Ok(Self { doorbell, is_reading: AtomicBool::new(false), thread: OnceLock::new() })
     }
 
-    pub(super) fn start(&self, link: Arc<Link>) -> Result<(), Error> {
-        let thread =
-            spawn("tidegate-listen", move || link.listener.listen(&link)).map_err(no_thread)?;
-        self.thread.get_or_init(|| thread);
-        Ok(())
+    pub(super) fn start(link: Arc<Link>) -> Result<(), Error> {
+        spawn("tidegate-listen", move || link.listener.listen(&link)).map_err(no_thread)
     }
 
     pub(super) fn wake(&self) {
@@ -51,19 +48,18 @@ impl Listener {
         let is_reading = self.is_reading.load(SeqCst);
         self.wake();
         if is_reading {
-            // If this fails, the read ends by itself within `BLOCK`.
+            // On another thread, as this one may be a check's. If it fails, the read ends by
+            // itself within `BLOCK`.
+            let (server, doorbell) = (member.link.server.clone(), self.doorbell.clone());
             let deadline = Instant::now() + member.timeout;
-            let _ = member.link.server.append(
-                self.doorbell.as_bytes(),
-                "new",
-                b"",
-                10 * SECOND,
-                deadline,
-            );
+            let ring =
+                move || server.append(doorbell.as_bytes(), "new", b"", 10 * SECOND, deadline);
+            let _ = spawn("tidegate-ring", move || drop(ring()));
         }
     }
 
     fn listen(&self, link: &Link) {
+        self.thread.get_or_init(std::thread::current);
         let (mut rung_up_to, mut failures) = ((0, 0), 0);
         let mut dice = fastrand::Rng::with_seed(random().unwrap_or(0));
         while !link.is_closed() {
@@ -73,7 +69,7 @@ impl Listener {
             members.retain(|member| member.is_listening());
             if members.is_empty() {
                 self.is_reading.store(false, SeqCst);
-                std::thread::park();
+                std::thread::park_timeout(BLOCK);
                 continue;
             }
             let read =

@@ -1,8 +1,8 @@
 //! One limiter in one process on a link: its sync machine, and what drives and waits on it.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
-use std::thread::Thread;
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once};
 use std::time::{Duration, Instant};
 
 use super::link::Link;
@@ -11,17 +11,22 @@ use crate::Error;
 use crate::clock::{Micros, micros, monotonic};
 use crate::engine::Engine;
 use crate::key::TAGS;
-use crate::lane::Signals;
+use crate::lane::{Bell, Signals};
 use crate::options::Mode;
-use crate::process::{contain, lock, random, wait_while, warn};
+use crate::process::{contain, lock, random, spawn, wait_while, warn};
 use crate::settings::Settings;
 use crate::sync::{Config, Leases, Node, Terms};
+
+const MAX_UNLOGGED: usize = 16;
 
 pub(super) struct State {
     pub node: Node,
     /// The id of the last post that the node was given.
     pub heard_up_to: (u64, u64),
     pub has_caught_up: bool,
+    pub is_closed: bool,
+    /// Lines for the operator. The first stays here while it is being written.
+    pub unlogged: VecDeque<String>,
 }
 
 pub(super) struct Member {
@@ -36,14 +41,19 @@ pub(super) struct Member {
     /// One for each lane in `leased` mode, and otherwise none.
     pub leases: Vec<Leases>,
     pub is_closing: AtomicBool,
+    /// Has a second closer wait for the first.
+    pub closed: Once,
     is_listening: AtomicBool,
+    /// When the machine must next be polled, and the leases reviewed.
+    poll_at: AtomicU64,
+    pub review_at: AtomicU64,
+    tended: Once,
     label: String,
 }
 
 impl Member {
     pub(super) fn new(
         link: Arc<Link>,
-        coordinator: &Thread,
         engine: &Engine,
         settings: &Settings,
         is_cluster: bool,
@@ -62,8 +72,6 @@ impl Member {
         let leased = engine.lanes.iter().filter(|_| settings.mode == Mode::Leased);
         let leases = leased.map(|lane| Leases::new(lane.clone())).collect::<Result<Vec<_>, _>>()?;
         let signals = engine.lanes[0].outbox().signals.clone();
-        let bells = leases.iter().map(|leases| &leases.bell).chain([&*signals.bell]);
-        bells.for_each(|bell| bell.wakes(coordinator.clone()));
         let node = Node::new(engine, config, monotonic());
         Ok(Self {
             wire: Wire::new(link.server.clone(), name, settings.dry_run, &terms, !config.aligns)?,
@@ -71,11 +79,21 @@ impl Member {
             engine: engine.clone(),
             signals,
             timeout: settings.timeout,
-            state: Mutex::new(State { node, heard_up_to: (0, 0), has_caught_up: false }),
+            state: Mutex::new(State {
+                node,
+                heard_up_to: (0, 0),
+                has_caught_up: false,
+                is_closed: false,
+                unlogged: VecDeque::new(),
+            }),
             progressed: Condvar::new(),
             leases,
             is_closing: AtomicBool::new(false),
+            closed: Once::new(),
             is_listening: AtomicBool::new(false),
+            poll_at: AtomicU64::new(0),
+            review_at: AtomicU64::new(0),
+            tended: Once::new(),
             label: crate::error::quoted(name),
         })
     }
@@ -84,17 +102,29 @@ impl Member {
         self.is_listening.load(SeqCst)
     }
 
-    /// The coordinator's turn. Returns when it is next due.
+    /// The coordinator's turn, which costs little if it was woken for another member. Returns
+    /// when it is next due.
     pub(super) fn tend(self: &Arc<Self>) -> Micros {
-        if let Err(cause) = contain(|| self.tend_leases()) {
-            lock(&self.state).node.recover(monotonic(), &cause);
+        let lease_bells = || self.leases.iter().map(|leases| &leases.bell);
+        let mut is_first = false;
+        self.tended.call_once(|| {
+            let bells = lease_bells().chain([&*self.signals.bell]);
+            bells.for_each(|bell| bell.wakes(std::thread::current()));
+            is_first = true;
+        });
+        let now = monotonic();
+        if lease_bells().any(Bell::has_rung) || now >= self.review_at.load(SeqCst) {
+            let next =
+                if self.leases.is_empty() { Micros::MAX } else { now + Leases::REVIEW_EVERY };
+            self.review_at.store(next, SeqCst);
+            if let Err(cause) = contain(|| self.tend_leases()) {
+                self.step(|node, now| node.recover(now, &cause));
+            }
         }
-        let wake_at = self.step(|_, _| ()).1;
-        if self.leases.is_empty() {
-            wake_at
-        } else {
-            wake_at.min(monotonic() + Leases::REVIEW_EVERY)
+        if self.signals.bell.has_rung() || is_first || now >= self.poll_at.load(SeqCst) {
+            self.step(|_, _| ());
         }
+        self.poll_at.load(SeqCst).min(self.review_at.load(SeqCst))
     }
 
     /// Gives the machine an input, and sends what follows from it. `None` if that panicked.
@@ -127,7 +157,8 @@ impl Member {
         let messages: Vec<_> = std::iter::from_fn(|| node.poll_message()).collect();
         let resets: Vec<_> = std::iter::from_fn(|| node.poll_reset()).collect();
         let (wake_at, knows_the_time) = (node.wake_at(), node.knows_the_time());
-        drop(state);
+        self.poll_at.store(wake_at, SeqCst);
+        self.log(state, messages);
 
         self.progressed.notify_all();
         for (lane, index) in resets {
@@ -136,11 +167,32 @@ impl Member {
         if knows_the_time && !self.is_listening() && !self.is_listening.swap(true, SeqCst) {
             self.link.listener.include(self);
         }
-        for message in messages {
-            // The logger is the user's, and may panic.
-            let _ = contain(|| warn(&format!("limiter {}: {message}", self.label)));
-        }
         (output, wake_at)
+    }
+
+    /// The logger is the user's, and may block or panic, so it gets a thread to itself.
+    pub(super) fn log(self: &Arc<Self>, mut state: MutexGuard<'_, State>, lines: Vec<String>) {
+        let has_writer = !state.unlogged.is_empty();
+        state.unlogged.extend(lines);
+        state.unlogged.truncate(MAX_UNLOGGED);
+        let mut next = state.unlogged.front().filter(|_| !has_writer).cloned();
+        drop(state);
+        if next.is_none() {
+            return;
+        }
+        let member = self.clone();
+        let mut write = move || {
+            while let Some(line) = next.take() {
+                let _ = contain(|| warn(&format!("limiter {}: {line}", member.label)));
+                let mut state = lock(&member.state);
+                state.unlogged.pop_front();
+                next = state.unlogged.front().cloned();
+            }
+            member.progressed.notify_all();
+        };
+        if spawn("tidegate-log", write.clone()).is_err() {
+            write();
+        }
     }
 
     /// Waits until `done` or the deadline, and returns with the state locked.
@@ -177,12 +229,15 @@ impl Member {
         let (losses, round) =
             begun.ok_or_else(|| failure(&lock(&self.state).node, "the flush failed"))?;
         loop {
-            let (state, flushed) = self.wait_until(deadline, |state| state.node.has_flushed(round));
+            let is_over = |state: &State| state.node.has_flushed(round) || state.is_closed;
+            let state = self.wait_until(deadline, is_over).0;
+            let flushed = state.node.has_flushed(round);
             match extend(&state.node).filter(|later| *later > Instant::now()) {
                 _ if flushed && state.node.losses() == losses => return Ok(()),
                 _ if flushed => {
                     return Err(failure(&state.node, "the store did not take every count"));
                 }
+                _ if state.is_closed => return Err(failure(&state.node, "the limiter was closed")),
                 Some(later) => deadline = later,
                 None => return Err(failure(&state.node, "the store did not confirm in time")),
             }

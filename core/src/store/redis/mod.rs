@@ -1,12 +1,15 @@
 //! The Redis store: the sync machine, driven over real connections.
 
 mod asking;
+mod closing;
 mod inspector;
 mod link;
 mod listener;
 mod member;
 mod names;
 mod packing;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -27,13 +30,9 @@ use crate::options::Mode;
 use crate::process::{PerProcess, close_at_exit, lock, warn};
 use crate::settings::Settings;
 use crate::stats::Stats;
-use crate::sync::{Change, Checks, Leases, Node, at_once};
+use crate::sync::{Change, Checks, at_once};
 use link::Link;
 use member::{Member, failure};
-
-/// Closing gives up after this long with no answer, and after the longer time in any case.
-const CLOSE_SILENCE: Duration = Duration::from_millis(750);
-const CLOSE_LIMIT: Duration = Duration::from_secs(10);
 
 struct RedisStore {
     engine: Engine,
@@ -46,29 +45,33 @@ struct RedisStore {
 }
 
 pub(super) fn open(settings: &Settings) -> Result<Arc<dyn Store>, Error> {
-    let deadline = Instant::now() + settings.timeout;
-    let address = Address::parse(settings.url.as_deref().unwrap_or_default())?;
-    let signals = Arc::new(Signals::new(settings.on_outage));
-    let engine = Engine::private(settings, Some(&signals))?;
-    let store = Arc::new_cyclic(|this| RedisStore {
-        engine,
-        signals,
-        settings: settings.clone(),
-        address,
-        member: PerProcess::new(),
-        closed: AtomicBool::new(false),
-        this: this.clone(),
-    });
-    let member = store.member()?;
-    member.catch_up(deadline).inspect_err(|_| member.link.leave(member))?;
-    Ok(store)
+    Ok(RedisStore::open(settings)?)
 }
 
 impl RedisStore {
+    fn open(settings: &Settings) -> Result<Arc<Self>, Error> {
+        let deadline = Instant::now() + settings.timeout;
+        let address = Address::parse(settings.url.as_deref().unwrap_or_default())?;
+        let signals = Arc::new(Signals::new(settings.on_outage));
+        let engine = Engine::private(settings, Some(&signals))?;
+        let store = Arc::new_cyclic(|this| Self {
+            engine,
+            signals,
+            settings: settings.clone(),
+            address,
+            member: PerProcess::new(),
+            closed: AtomicBool::new(false),
+            this: this.clone(),
+        });
+        let member = store.member()?;
+        member.catch_up(deadline).inspect_err(|_| member.stop())?;
+        Ok(store)
+    }
+
     /// This process's node, which a forked child starts here.
     fn member(&self) -> Result<&Arc<Member>, Error> {
         if self.closed.load(SeqCst) {
-            return Err(Error::Store("the limiter is closed".into()));
+            return Err(is_closed());
         }
         self.member.get_or_init(|| self.join()).as_ref().map_err(Error::clone)
     }
@@ -78,8 +81,8 @@ impl RedisStore {
         if is_child {
             self.engine.lanes.iter().for_each(|lane| lane.disown_unsent());
         }
-        let member = Link::join(&self.address, |link, coordinator| {
-            Member::new(link, coordinator, &self.engine, &self.settings, self.address.is_cluster())
+        let member = Link::join(&self.address, |link| {
+            Member::new(link, &self.engine, &self.settings, self.address.is_cluster())
         });
         if let (true, Err(error)) = (is_child, &member) {
             self.signals.set_down(ALL_TAGS);
@@ -168,7 +171,7 @@ impl Store for RedisStore {
 
     fn begin_flush(&self) {
         if let Some(Ok(member)) = self.member.get().filter(|_| !self.closed.load(SeqCst)) {
-            member.drive(Node::begin_flush);
+            member.begin_closing();
         }
     }
 
@@ -197,43 +200,16 @@ impl Store for RedisStore {
     }
 
     fn close(&self, started: Instant) -> Result<(), Error> {
-        if self.closed.swap(true, SeqCst) {
-            return Ok(());
-        }
-        // A child that never used the limiter has nothing to send.
-        let closed = match self.member.get() {
-            Some(Ok(member)) => leave(member, started),
-            _ => Ok(()),
-        };
+        self.closed.store(true, SeqCst);
+        // A child that never used the limiter has nothing to send. One that is joining on another
+        // thread is waited for.
+        let member = self.member.get_or_init(|| Err(is_closed()));
+        let closed = member.as_ref().map_or(Ok(()), |member| member.close(started));
         self.signals.set_down(ALL_TAGS);
         closed
     }
 }
 
-/// Hands back credit, flushes and leaves the roll, for as long as the store keeps answering.
-fn leave(member: &Arc<Member>, started: Instant) -> Result<(), Error> {
-    let in_outage = member.signals.down() != 0;
-    let silence = if in_outage { member.timeout.min(CLOSE_SILENCE) } else { CLOSE_SILENCE };
-    let patience = |node: &Node| {
-        let quiet_for = Duration::from_micros(monotonic().saturating_sub(node.last_synced()?));
-        let until = Instant::now()
-            + silence.checked_sub(quiet_for).filter(|_| member.signals.down() == 0)?;
-        Some(until.min(started + CLOSE_LIMIT))
-    };
-    member.is_closing.store(true, SeqCst);
-    member.drive(Node::begin_flush);
-    member.link.wake_by(0);
-    drop(member.wait_until(started + silence, |_| member.leases.iter().all(Leases::is_settled)));
-    let flushed = member.flush_while(started + silence, patience);
-    if flushed.is_ok() {
-        member.drive(|node, _| node.leave());
-        let (deadline, is_out) =
-            (Instant::now().min(started + silence) + member.timeout.min(silence) / 2, || {
-                member.signals.down() != 0
-            });
-        drop(member.wait_until(deadline, |state| state.node.has_left() || is_out()));
-    }
-    lock(&member.state).node.stop();
-    member.link.leave(member);
-    flushed
+fn is_closed() -> Error {
+    Error::Store("the limiter is closed".into())
 }

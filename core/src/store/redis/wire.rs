@@ -1,7 +1,7 @@
 //! One node's calls, carried out on Redis.
 
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use redis::Value;
 
@@ -14,6 +14,9 @@ use crate::process::{lock, random};
 use crate::sync::{
     Answer, Ask, Batch, Beat, Call, Change, Notice, Reply, Report, SEQUENCE_MEMORY, Terms,
 };
+
+/// Half of the time for which `ask.lua` remembers a call. A later retry could charge twice.
+const RETRY_WITHIN: Duration = Duration::from_secs(30);
 
 /// A pool of connections, and the scripts to run on them.
 pub(crate) struct Server {
@@ -30,10 +33,10 @@ impl Server {
             |script: &str| Script::new([include_str!("lua/counters.lua"), script].concat());
         Self {
             client,
-            batch: on_counters(include_str!("lua/batch.lua")),
+            batch: on_counters(include_str!("lua/batch.lua")).failing_fast(),
             ask: on_counters(include_str!("lua/ask.lua")),
-            beat: Script::new(include_str!("lua/beat.lua").into()),
-            post: Script::new(include_str!("lua/post.lua").into()),
+            beat: Script::new(include_str!("lua/beat.lua").into()).failing_fast(),
+            post: Script::new(include_str!("lua/post.lua").into()).failing_fast(),
         }
     }
 
@@ -211,8 +214,9 @@ impl Wire {
             })
         };
         caller.sequence += 1;
+        let too_late = deadline.min(Instant::now() + RETRY_WITHIN);
         let answer = self.ask_as(&caller, ask, false, deadline).or_else(|first| {
-            if Instant::now() >= deadline || first.kind == FaultKind::Credentials {
+            if Instant::now() >= too_late || first.kind == FaultKind::Credentials {
                 return Err(first);
             }
             let in_doubt = first.kind == FaultKind::MaybeApplied;

@@ -1,0 +1,35 @@
+//! Faults that only code inside the crate can cause.
+
+use tidegate_testkit::{PATIENCE, Redis, wait_until};
+
+use super::*;
+use crate::{Limiter, ManualClock};
+
+#[test]
+fn a_panic_in_the_sync_machine_is_reported_and_syncing_goes_on() {
+    let redis = Redis::start();
+    let builder =
+        Limiter::builder("1000/day").name("api").store(redis.url()).clock(&ManualClock::new());
+    let (_, settings) =
+        builder.timeout(PATIENCE).sync_interval(Duration::from_secs(2)).check().unwrap();
+    let store = RedisStore::open(&settings).unwrap();
+    let (limiter, member) = (Limiter::over(store.clone(), settings), store.member().unwrap());
+    let stored = || {
+        let keys: Vec<String> = redis.query(&["KEYS", "tidegate:1:*:api:f:*"]);
+        keys.iter().map(|key| redis.query::<u64>(&["GET", key])).sum::<u64>()
+    };
+
+    // A batch is out when the machine fails, and more is admitted behind it.
+    redis.freeze();
+    assert!(limiter.check("k", 7).allowed);
+    member.drive(|node, now| node.begin_flush(now));
+    assert!(limiter.check("other", 5).allowed);
+    assert_eq!(member.drive(|_, _| panic!("a bug")), None::<()>);
+    let error = limiter.stats().last_error.unwrap();
+    assert_eq!(error, "the sync thread failed and was restarted: a bug");
+    redis.thaw();
+
+    assert!(limiter.allow("k"));
+    wait_until("the counts land with no flush", || limiter.stats().unsent == 0);
+    assert_eq!(stored(), 13);
+}
