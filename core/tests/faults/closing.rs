@@ -1,0 +1,133 @@
+//! Closing, dropping and exit.
+
+use std::sync::{Barrier, OnceLock};
+
+use super::processes::{alone, program, ready, threads};
+use super::*;
+
+#[test]
+fn a_program_that_checks_once_on_a_static_limiter_has_its_count_stored() {
+    static LIMITER: OnceLock<Limiter> = OnceLock::new();
+    let once = program(|arguments| {
+        ready();
+        let build = || Limiter::builder(PLENTY).name("api").store(arguments[0]).build().unwrap();
+        assert!(LIMITER.get_or_init(build).allow("k"));
+    });
+    let redis = Redis::start();
+    let mut child = once.start(&[&redis.url()]);
+    child.go();
+    child.finish();
+    assert_eq!(stored(&redis), 1);
+}
+
+#[test]
+fn exit_takes_under_two_seconds_with_redis_frozen() {
+    let several = program(|arguments| {
+        let [url, ending] = arguments else { panic!() };
+        let build = |number: usize| {
+            let builder =
+                steady(&format!("{url}/{}", number % 2 * usize::from(*ending == "exit")), PLENTY);
+            joined(builder.name(format!("n{number}")).mode(Mode::ALL[number % 3]))
+        };
+        let limiters: Vec<_> = (0..12).map(build).collect();
+        assert!(limiters.iter().all(|limiter| admitted(limiter, "k", 50) == 50));
+        ready();
+        limiters.iter().for_each(|limiter| limiter.charge("k", 1).unwrap());
+        if *ending == "exit" {
+            std::mem::forget(limiters);
+        }
+    });
+    for ending in ["exit", "drop"] {
+        let redis = Redis::start();
+        let mut child = several.start(&[&redis.url(), ending]);
+        redis.freeze();
+        let began = Instant::now();
+        child.go();
+        let errors = child.finish();
+        assert!(began.elapsed() < Duration::from_secs(2), "{ending}: {:?}", began.elapsed());
+        assert!(errors.contains("tidegate: limiter `n0`: closed with a cost of "), "{errors}");
+    }
+}
+
+#[test]
+fn a_frozen_store_does_not_cost_another_its_counts_or_its_credit_at_exit() {
+    let two_stores = program(|urls| {
+        let clock = tidegate::ManualClock::new();
+        let frozen = joined(patient(urls[0], PLENTY));
+        let eventual = joined(patient(urls[1], PLENTY));
+        let leased =
+            joined(patient(urls[1], PLENTY).name("leased").mode(Mode::Leased).clock(&clock));
+        assert!([&frozen, &eventual, &leased].iter().all(|node| admitted(node, "k", 50) == 50));
+        ready();
+        std::process::exit(0);
+    });
+    let (frozen, healthy) = (Redis::start(), Redis::start());
+    let mut child = two_stores.start(&[&frozen.url(), &healthy.url()]);
+    frozen.freeze();
+    child.go();
+    child.finish();
+    assert_eq!((stored(&healthy), stored_by(&healthy, "leased")), (50, 50));
+}
+
+#[test]
+fn no_close_returns_before_the_counts_are_stored() {
+    let redis = Redis::start();
+    let proxy = Proxy::start(&redis);
+    let (limiter, together) = (joined(patient(&proxy.url(), PLENTY)), Barrier::new(2));
+    assert!(limiter.allow("k"));
+    proxy.arm(Fault::DelayRequest(Duration::from_millis(100)), ":api:f:");
+    let close = || {
+        together.wait();
+        limiter.close().unwrap();
+        assert_eq!(stored(&redis), 1);
+    };
+    std::thread::scope(|scope| _ = [scope.spawn(close), scope.spawn(close)]);
+}
+
+#[test]
+fn closing_tries_a_store_that_has_just_come_back() {
+    let redis = Redis::start();
+    let limiter = joined(steady(&redis.url(), PLENTY).name("last-try"));
+    redis.kill();
+    assert!(limiter.allow("k"));
+    logs::wait_for_outages(&limiter, 1);
+    redis.restart_empty();
+    limiter.close().unwrap();
+    assert_eq!(stored_by(&redis, "last-try"), 1);
+}
+
+#[test]
+fn closing_ends_every_wait() {
+    let redis = Redis::start();
+    let limiter = joined(patient(&redis.url(), PLENTY).mode(Mode::Strict).timeout(10 * PATIENCE));
+    redis.freeze();
+    limiter.charge("k", 1).unwrap();
+    let (flushing, reset) = (limiter.flush_async(Duration::MAX), limiter.reset_async("gone"));
+    let checks = ["k", "other"].map(|key| limiter.check_async(key, 1));
+    assert!(limiter.close().is_err());
+    assert!(finish(flushing).is_err() && finish(reset).is_err());
+    assert_eq!(checks.map(|check| finish(check).reason), [Some(Reason::StoreUnreachable); 2]);
+}
+
+#[test]
+fn closing_under_load_keeps_what_came_before_and_leaves_nothing_running() {
+    alone(|| {
+        let redis = Redis::start();
+        let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+        let before = (threads(), descriptors());
+        for (round, mode) in Mode::ALL.into_iter().cycle().take(12).enumerate() {
+            let name = format!("n{round}");
+            let limiter = joined(patient(&redis.url(), PLENTY).name(&name).mode(mode));
+            let load = Load::on(&limiter);
+            load.wait_for_more();
+            let earlier = load.admitted();
+            limiter.close().unwrap();
+            let (admitted, refused) = load.stop();
+            let stored = stored_by(&redis, &name);
+            assert!(stored >= earlier, "{mode}: {stored} of {earlier}");
+            assert!(mode == Mode::Leased || stored <= admitted + refused.min(1), "{mode}");
+            assert!(!limiter.stats().connected && limiter.flush(PATIENCE).is_err());
+        }
+        wait_until("threads and sockets are gone", || (threads(), descriptors()) == before);
+    });
+}
