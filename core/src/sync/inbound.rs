@@ -142,7 +142,10 @@ impl Node {
         // A report from before a refund or a reset would undo it here.
         if !ledger.backlog.is_adjusting(entry.digest) {
             if let Some(slot) = ledger.directory.find(&lane, entry.digest) {
-                ledger.note_served(slot.index(), entry, cost, report);
+                // What a node admits by asking is in no batch, so there it gets an equal share.
+                if !self.config.adjusts_at_once {
+                    ledger.note_served(slot.index(), entry, cost, report);
+                }
                 if lane.learn(slot, report.usage, merge) {
                     ledger.hurry(slot.index(), self.round);
                 }
