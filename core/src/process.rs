@@ -75,6 +75,8 @@ impl<T> PerProcess<T> {
             if self.current.compare_exchange(inherited, fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: the box was never published.
                 drop(unsafe { Box::from_raw(fresh) });
+            } else {
+                abandon(inherited.cast());
             }
         }
     }
@@ -85,7 +87,18 @@ impl<T> Drop for PerProcess<T> {
         if self.cell().is_ok() {
             // SAFETY: `cell` found a published box, and `&mut self` rules out a borrow of it.
             drop(unsafe { Box::from_raw(*self.current.get_mut()) });
+        } else {
+            abandon(self.current.get_mut().cast());
         }
+    }
+}
+
+/// Keeps an inherited value reachable, so that a host's leak checker does not report it.
+fn abandon(inherited: *mut ()) {
+    static LATEST: AtomicPtr<[*mut (); 2]> = AtomicPtr::new(std::ptr::null_mut());
+    if !inherited.is_null() {
+        let link = Box::leak(Box::new([inherited, std::ptr::null_mut()]));
+        link[1] = std::hint::black_box(&LATEST).swap(link, Relaxed).cast();
     }
 }
 
