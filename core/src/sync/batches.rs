@@ -187,7 +187,9 @@ impl Node {
         ledger.directory.record(&ledger.lane, turn.index, digest);
         let read = Entry { digest, at: unsent.usage.at, change: Change::Read };
         let read = (unsent.cost == 0 && (turn.read || unsent.usage.extra > 0)).then_some(read);
-        for entry in ledger.entries(digest, unsent, turn.age).chain(read) {
+        // A manual clock can have moved by any amount since the cost was admitted.
+        let age = if self.config.aligns { turn.age } else { ledger.lane.clock.now() };
+        for entry in ledger.entries(digest, unsent, age).chain(read) {
             let entry = self.aged(lane, entry, is_late, entry.at);
             let backlog = &mut self.ledgers[lane].backlog;
             // The slot can have gone to a key of another shard since it was queued.

@@ -66,6 +66,17 @@ pub fn a_burst_is_admitted_at_once_and_refills_at_the_rate(stage: &Stage) {
     assert_eq!(passes(&node, "k", 30), 6);
 }
 
+pub fn what_has_drained_does_not_come_back_with_a_flush(stage: &Stage) {
+    let fleet = stage.fleet("1000/minute");
+    let node = fleet.node();
+    for _ in 0..20 {
+        fleet.clock().advance(MINUTE);
+        assert!(node.check("k", 10).allowed);
+    }
+    node.flush(MINUTE).unwrap();
+    assert_eq!(remaining(&node, "k"), 990);
+}
+
 pub fn a_daily_quota_beside_a_rate_admits_exactly_the_quota(stage: &Stage) {
     let fleet = stage.fleet("60/minute; 1000/day");
     let node = fleet.node();

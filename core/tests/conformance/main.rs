@@ -48,7 +48,10 @@ macro_rules! group {
         }
     };
     (buckets, $stage:expr) => {
-        cases! { $stage; limits::a_burst_is_admitted_at_once_and_refills_at_the_rate, }
+        cases! { $stage;
+            limits::a_burst_is_admitted_at_once_and_refills_at_the_rate,
+            limits::what_has_drained_does_not_come_back_with_a_flush,
+        }
     };
     (lowering, $stage:expr) => {
         cases! { $stage;
