@@ -137,6 +137,6 @@ pub fn racing_nodes_never_pass_the_limit(stage: &Stage) {
         let admitted = sum_over_threads(8, |thread| passes(&nodes[thread % 4], "k", 100));
         // Under leases, nodes can be refused while others hold credit.
         let least = if stage.is_exact() { 200 } else { 100 };
-        assert!((least..=200).contains(&admitted), "{admitted} were admitted");
+        assert!((least..=200).contains(&admitted), "{admitted}: {:?}", nodes.map(|it| it.stats()));
     });
 }

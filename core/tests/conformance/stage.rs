@@ -108,6 +108,9 @@ impl Fleet<'_> {
     pub fn builder(&self) -> Builder {
         let builder = Limiter::builder(&self.rate).name(&self.name).store(self.url());
         let builder = builder.mode(self.stage.mode()).timeout(PATIENCE).max_keys(1000);
+        // Two missed syncs are an outage, and a loaded machine can hold Redis up for a while.
+        let is_redis = matches!(self.stage, Stage::Redis(..));
+        let builder = if is_redis { builder.sync_interval(crate::SECOND * 2) } else { builder };
         let builder = self.algorithm.into_iter().fold(builder, Builder::algorithm);
         self.clock.iter().fold(builder, Builder::clock)
     }
