@@ -115,7 +115,12 @@ impl Call {
         self.replace(None);
     }
 
-    fn __bool__(&self) -> PyResult<bool> {
+    fn __bool__(&self, py: Python<'_>) -> PyResult<bool> {
+        // The `repr` of a task tests the truth of its coroutine, and `asyncio.run` takes one.
+        let caller = py.import("sys")?.call_method0("_getframe")?.getattr("f_globals")?;
+        if caller.call_method1("get", ("__name__",))?.eq("asyncio.base_tasks")? {
+            return Ok(true);
+        }
         let verb = self.verb;
         Err(PyTypeError::new_err(format!("{verb}() has no truth value until it is awaited")))
     }

@@ -65,6 +65,14 @@ def test_every_verb(run, redis_server, name, mode):
         run(main())
 
 
+def test_a_task_of_a_call_can_be_shown(run):
+    async def main():
+        task = asyncio.create_task(Limiter("1/hour").acheck("k"))
+        assert "pending" in repr(task) and await task and "finished" in repr(task)
+
+    run(main(), debug=True)
+
+
 def test_several_loops_share_a_limiter(run, redis_server, name):
     async def flood():
         return sum(map(bool, await asyncio.gather(*(limiter.acheck("k") for _ in range(400)))))
