@@ -106,6 +106,12 @@ impl Backlog {
         !self.shards[shard].hurried[haste as usize].is_empty()
     }
 
+    /// Whether a slot is waiting to go early on one of these shards.
+    pub(super) fn is_hurrying(&self, among: impl Fn(usize) -> bool) -> bool {
+        let has_any = |queues: &Queues| queues.hurried.iter().any(|queue| !queue.is_empty());
+        self.shards.iter().enumerate().any(|(shard, queues)| has_any(queues) && among(shard))
+    }
+
     pub(super) fn pop_hurried(&mut self, shard: usize, haste: Haste, now: Micros) -> Option<Turn> {
         loop {
             let index = self.shards[shard].hurried[haste as usize].pop_front()? as usize;
@@ -184,6 +190,14 @@ impl Backlog {
 
     pub(super) fn is_adjusting(&self, digest: Digest) -> bool {
         self.adjusting.contains_key(&digest)
+    }
+
+    #[cfg(all(test, not(tidegate_loom)))]
+    pub(super) fn len(&self) -> usize {
+        let slots = |queues: &Queues| {
+            queues.regular.len() + queues.hurried.iter().map(VecDeque::len).sum::<usize>()
+        };
+        self.shards.iter().map(slots).sum::<usize>() + self.adjustments + self.adjusting.len()
     }
 
     /// The cost that is queued, given each slot's.

@@ -2,6 +2,7 @@
 
 use super::backlog::{Haste, Round, Turn};
 use super::channel::Channel;
+use super::ledger::Ledger;
 use super::node::Node;
 use super::protocol::{Batch, Change, Entry, SEQUENCE_MEMORY, Terms};
 use crate::algorithm::Usage;
@@ -61,20 +62,31 @@ impl Shard {
 }
 
 impl Node {
-    /// Arms the bell if a ring could be acted on. While the budget is low, ordinary keys would
-    /// ring it in vain, so the node looks at a fixed pace instead; it returns when.
-    pub(super) fn listen_for_early_flushes(&mut self, now: Micros) -> Option<Micros> {
+    /// Arms the bell if a ring could be acted on. While the budget is low or a shard is out, busy
+    /// keys would ring it in vain, so the node looks at a fixed pace until they are quiet. Returns
+    /// whether it is in that state.
+    pub(super) fn listen_for_early_flushes(&mut self, now: Micros) -> bool {
         let per_second = FLEET_BUDGET_PER_SECOND / f64::from(self.signals.nodes().max(8));
         self.early_flushes.earn(now, per_second, (per_second / 10.0).max(4.0 * COST_PER_CALL));
         let can_send = self.shards.iter().any(|shard| shard.pending.is_none());
         if !(self.config.flushes_early && can_send && self.knows_the_time()) {
-            return None;
+            return false;
         }
-        if self.early_flushes.has_plenty() && self.signals.down() == 0 {
+        let is_paced = !self.early_flushes.has_plenty() || self.signals.down() != 0;
+        if !is_paced || self.next_look(now).is_none() {
             self.signals.bell.arm();
-            return None;
         }
-        Some(now + self.early_flushes.time_to_earn(COST_PER_CALL).max(MILLISECOND))
+        is_paced
+    }
+
+    /// When to look for urgent keys again, unless there have been none for a while.
+    pub(super) fn next_look(&self, now: Micros) -> Option<Micros> {
+        let pace = self.early_flushes.time_to_earn(COST_PER_CALL).max(MILLISECOND);
+        let is_free = |shard: usize| self.shards[shard].pending.is_none();
+        let is_busy = |ledger: &Ledger| {
+            now < ledger.last_urgent + pace || ledger.backlog.is_hurrying(is_free)
+        };
+        self.ledgers.iter().any(is_busy).then_some(now + pace)
     }
 
     pub(super) fn next_batch(&mut self, shard: usize, now: Micros) -> Option<Batch> {

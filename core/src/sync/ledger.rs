@@ -67,6 +67,8 @@ pub(super) struct Ledger {
     refused: BTreeMap<usize, Refused>,
     /// When the marks were last collected.
     collected_at: Micros,
+    /// When a key was last found to be urgent.
+    pub last_urgent: Micros,
     rereads_left: usize,
     pub dropped: u64,
     pub overshoot: u64,
@@ -80,6 +82,7 @@ impl Ledger {
             directory: Directory::default(),
             refused: BTreeMap::new(),
             collected_at: now,
+            last_urgent: now,
             rereads_left: REREADS_PER_ROUND,
             dropped: 0,
             overshoot: 0,
@@ -92,7 +95,10 @@ impl Ledger {
         lane.outbox().changed.drain(|index| {
             self.queue(index, round, false);
         });
-        lane.outbox().urgent.drain(|index| self.hurry(index, round));
+        lane.outbox().urgent.drain(|index| {
+            self.hurry(index, round);
+            self.last_urgent = now;
+        });
         self.collected_at = now;
     }
 

@@ -114,7 +114,7 @@ impl Node {
         }
         self.notice_pause(now);
         self.notices.earn(now, self.signals.nodes());
-        let next_look = self.listen_for_early_flushes(now);
+        let is_paced = self.listen_for_early_flushes(now);
         self.ledgers.iter_mut().for_each(|ledger| ledger.collect(now, self.round));
         if now >= self.next_round_at {
             self.begin_round(now);
@@ -124,6 +124,7 @@ impl Node {
             self.do_chores();
             self.next_chores_at = now + self.heartbeat_period();
         }
+        let next_look = is_paced.then(|| self.next_look(now)).flatten();
         let next_verdict = self.judge_health(now);
 
         let mut calls = Vec::new();
@@ -343,6 +344,12 @@ impl Node {
             }
         }
         self.wake_at = now + self.config.interval;
+    }
+
+    /// How many places in its backlogs are taken.
+    #[cfg(all(test, not(tidegate_loom)))]
+    pub(crate) fn queued(&self) -> usize {
+        self.ledgers.iter().map(|ledger| ledger.backlog.len()).sum()
     }
 
     pub(crate) fn report(&mut self, now: Micros, stats: &mut Stats) {

@@ -7,6 +7,7 @@ use super::node::Node;
 use crate::client::{Fault, FaultKind};
 use crate::clock::{MILLISECOND, Micros, SECOND};
 use crate::key::TAGS;
+use crate::lane::ALL_TAGS;
 use crate::options::OnOutage;
 
 const REMIND_EVERY: Micros = 60 * SECOND;
@@ -72,7 +73,7 @@ impl Node {
         let (mut down, mut next_verdict) = (0, None::<Micros>);
         let count = self.shards.len();
         for (number, shard) in self.shards.iter_mut().enumerate() {
-            let tags = (number..TAGS).step_by(count).fold(0, |tags, tag| tags | 1 << tag);
+            let tags = if count == TAGS { 1 << number } else { ALL_TAGS };
             let channel: &Channel =
                 if self.store_offset.is_some() { &shard.channel } else { &self.time };
             let verdict_at = channel
