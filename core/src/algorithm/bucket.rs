@@ -173,6 +173,11 @@ impl Bucket {
         Receipt(state & LEVEL)
     }
 
+    /// What is left of the level that a charge reached. `unix` is this rule's moment.
+    pub(crate) fn left_of(&self, Receipt(level): Receipt, unix: Micros) -> Usage {
+        self.usage(self.in_use(level), unix)
+    }
+
     pub(crate) fn refund(&self, state: State, cost: u32, receipt: Option<Receipt>) -> (State, u32) {
         // What has drained of an undone charge is gone; taking it again would erase another's.
         let undrained = receipt.map_or(u128::MAX, |Receipt(level)| self.in_use(level));

@@ -7,6 +7,7 @@ mod chains;
 mod checking;
 mod flushing;
 mod inserting;
+mod spending;
 mod together;
 
 use std::sync::Arc;

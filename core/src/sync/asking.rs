@@ -8,12 +8,13 @@ use std::task::{Context, Poll, Waker};
 use super::ask::{Answer, Ask, conclude, strict_ask};
 use super::leases::{Begin, Leases};
 use super::node::Node;
-use super::protocol::Change;
+use super::protocol::{Change, Entry, Terms};
+use crate::algorithm::{Receipt, Rule};
 use crate::client::{Fault, FaultKind};
 use crate::decision::Decision;
 use crate::engine::{Engine, Receipts, Request};
 use crate::key::Digest;
-use crate::lane::Intent;
+use crate::lane::{Intent, Lane};
 
 /// What a check needs from whoever runs the machines.
 pub(crate) trait Driver {
@@ -75,20 +76,23 @@ impl<D: Driver> Checks<'_, D> {
         }
         let decision = match self.0.leases() {
             [] => None,
-            [leases] => leases.try_decide(key, cost as u32, intent),
+            [leases] => leases.try_decide(key, cost as u32, intent).map(|(decision, receipt)| {
+                request.receipts[0] = receipt;
+                decision
+            }),
             _ => self.spend_in_every_lane(request),
         };
         decision
             .or_else(|| self.is_down(|| Digest::of(key)).then(|| self.decide_here(request, true)))
     }
 
-    fn spend_in_every_lane(&self, request: &Request) -> Option<Decision> {
+    fn spend_in_every_lane(&self, request: &mut Request) -> Option<Decision> {
         let Request { key, cost, intent, .. } = *request;
         let looking = if intent == Intent::Peek { intent } else { Intent::Probe };
         let (mut seen, mut is_complete) = (Decision::UNLIMITED, true);
         for leases in self.0.leases() {
             match leases.try_decide(key, cost as u32, looking) {
-                Some(decision) => seen = seen.tighter(decision),
+                Some((decision, _)) => seen = seen.tighter(decision),
                 None => is_complete = false,
             }
         }
@@ -104,20 +108,25 @@ impl<D: Driver> Checks<'_, D> {
     /// Decides lane by lane, and undoes the earlier charges if one refuses or fails.
     async fn in_order<E>(
         &self,
-        request: &Request<'_>,
-        decide: impl AsyncFn(usize) -> Result<Decision, E>,
+        request: &mut Request<'_>,
+        decide: impl AsyncFn(usize) -> Result<(Decision, Receipt), E>,
     ) -> Result<Decision, E> {
         let mut verdict = Decision::UNLIMITED;
         for lane in 0..self.0.leases().len() {
             match decide(lane).await {
-                Ok(decision) if decision.allowed || request.intent != Intent::Check => {
-                    verdict = verdict.tighter(decision);
+                Ok((decision, receipt)) if decision.allowed || request.intent != Intent::Check => {
+                    (verdict, request.receipts[lane]) = (verdict.tighter(decision), receipt);
                 }
                 refusal => {
                     if request.intent == Intent::Check {
-                        self.give_back(request.key, request.cost as u32, None, lane);
+                        self.give_back(
+                            request.key,
+                            request.cost as u32,
+                            Some(&request.receipts),
+                            lane,
+                        );
                     }
-                    return refusal;
+                    return refusal.map(|(decision, _)| decision);
                 }
             }
         }
@@ -128,9 +137,10 @@ impl<D: Driver> Checks<'_, D> {
     pub(crate) fn decide_here(&self, request: &mut Request, unreachable: bool) -> Decision {
         let (engine, key) = (self.0.engine(), request.key);
         engine.decide_undoing(request, unreachable, |lane, cost, receipt| {
-            let at = engine.lanes[lane].refund_time(Some(receipt));
             if cost > 0 {
-                self.0.input(|node| node.adjust(lane, Digest::of(key), at, Change::Refund(cost)));
+                let Entry { digest, at, change } =
+                    refund(&engine.lanes[lane], key, cost, Some(receipt));
+                self.0.input(|node| node.adjust(lane, digest, at, change));
             }
         })
     }
@@ -162,7 +172,8 @@ impl<D: Driver> Checks<'_, D> {
             let answer = self.ask(&strict_ask(engine, request, digest), deadline).await?;
             return Ok(conclude(engine, request, &answer));
         }
-        self.in_order(request, async |lane| self.lease(lane, request, digest, deadline).await).await
+        let each = Request::new(request.key, request.cost, request.intent);
+        self.in_order(request, async |lane| self.lease(lane, &each, digest, deadline).await).await
     }
 
     /// An ask needs the store's time, and must follow this node's own refunds and charges.
@@ -207,8 +218,9 @@ impl<D: Driver> Checks<'_, D> {
         request: &Request<'_>,
         digest: Digest,
         deadline: D::Deadline,
-    ) -> Result<Decision, Unanswered> {
+    ) -> Result<(Decision, Receipt), Unanswered> {
         let (leases, Request { key, cost, intent, .. }) = (&self.0.leases()[lane], request);
+        let mut has_waited = false;
         loop {
             if let Some(decision) = leases.try_decide(key, *cost as u32, *intent) {
                 return Ok(decision);
@@ -216,10 +228,17 @@ impl<D: Driver> Checks<'_, D> {
             match leases.begin(request, digest) {
                 Begin::Ask(index, ask) => {
                     let answer = self.ask_for_lease(lane, index, &ask, deadline).await?;
-                    return Ok(leases.conclude(request, &answer));
+                    return Ok(leases.conclude(request, &ask, &answer));
                 }
-                Begin::Busy(index) => {
-                    let is_free = |_: &mut Node| (!leases.is_asking(index)).then_some(());
+                // Near the limit a grant serves few waiters, and taking turns would time them out.
+                Begin::Busy(..) if has_waited => {
+                    let terms = vec![Terms::of(&leases.lane)];
+                    let ask = Ask { terms, ..strict_ask(self.0.engine(), request, digest) };
+                    return Ok(leases.conclude(request, &ask, &self.ask(&ask, deadline).await?));
+                }
+                Begin::Busy(index, number) => {
+                    has_waited = true;
+                    let is_free = |_: &mut Node| (!leases.is_asking(index, number)).then_some(());
                     let freed = self.0.wait_for(deadline, is_free).await;
                     freed.filter(|()| !self.0.has_passed(deadline)).ok_or(NOT_ASKED)?;
                 }
@@ -251,7 +270,7 @@ impl<D: Driver> Checks<'_, D> {
         }
         self.0.input(|node| {
             for owed in owed {
-                node.adjust(lane, owed.digest, owed.at, Change::Refund(owed.cost));
+                node.adjust(lane, owed.digest, owed.at, owed.change);
             }
             if let Some((cost, answer)) = returned.filter(|_| ask.cost == 0) {
                 node.gave_back(lane, ask.digest, answer.usages[0], cost);
@@ -287,20 +306,36 @@ impl<D: Driver> Checks<'_, D> {
         receipts: Option<&Receipts>,
         lanes: usize,
     ) {
-        // Credit leaves no receipt: it is always this window's.
-        let receipts = receipts.filter(|_| self.0.leases().is_empty());
         for (number, lane) in self.0.engine().lanes.iter().enumerate().take(lanes) {
-            let receipt = receipts.map(|receipts| receipts[number]);
-            let cost = self.0.leases().get(number).map_or(cost, |leases| leases.refund(key, cost));
-            if cost > 0 {
-                // Under the lock, or a reply from before the refund could be taken in after it.
-                self.0.input(|node| {
-                    let (sent, at) = (lane.refund(key, cost, receipt), lane.refund_time(receipt));
-                    if sent > 0 {
-                        node.adjust(number, Digest::of(key), at, Change::Refund(sent));
-                    }
-                });
+            let (receipt, leases) =
+                (receipts.map(|receipts| receipts[number]), self.0.leases().get(number));
+            let cost =
+                leases.map_or(cost, |leases| leases.refund(key, cost, lane.refund_time(receipt)));
+            if cost == 0
+                || leases.is_some_and(|leases| leases.defer(key, refund(lane, key, cost, receipt)))
+            {
+                continue;
             }
+            // Under the lock, or a reply from before the refund could be taken in after it.
+            self.0.input(|node| {
+                let sent = lane.refund(key, cost, receipt);
+                if sent > 0 {
+                    let Entry { digest, at, change } = refund(lane, key, sent, receipt);
+                    node.adjust(number, digest, at, change);
+                }
+            });
         }
+    }
+}
+
+/// With a receipt it undoes that charge, and no more however late it reaches the store.
+fn refund(lane: &Lane, key: &[u8], cost: u32, receipt: Option<Receipt>) -> Entry {
+    let (digest, now) = (Digest::of(key), lane.clock.now());
+    match (lane.rule(now), receipt) {
+        (Rule::Bucket(bucket), Some(receipt)) => {
+            let level = bucket.left_of(receipt, lane.clock.unix(now));
+            Entry { digest, at: level.at, change: Change::Undo { cost, level } }
+        }
+        _ => Entry { digest, at: lane.refund_time(receipt), change: Change::Refund(cost) },
     }
 }

@@ -26,6 +26,7 @@ pub(crate) struct Credit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Spent {
     pub left: u32,
+    pub deadline: Micros,
     /// True for just one spender of each grant.
     pub wants_more: bool,
 }
@@ -78,7 +79,7 @@ impl Credits {
             match self.0[index]
                 .compare_exchange(word, pack(Credit { amount: left, renew_below, ..credit }, owner))
             {
-                Ok(_) => return Some(Spent { left, wants_more }),
+                Ok(_) => return Some(Spent { left, deadline: credit.deadline, wants_more }),
                 Err(newer) => word = newer,
             }
         }

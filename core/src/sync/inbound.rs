@@ -136,7 +136,8 @@ impl Node {
     fn bring_in(&mut self, number: usize, entry: &Entry, report: &Report, trusted: bool) {
         let (ledger, cost) = (&mut self.ledgers[number], entry.change.cost());
         let lane = ledger.lane.clone();
-        let lowers = matches!(entry.change, Change::Refund(_) | Change::Reset);
+        let lowers =
+            matches!(entry.change, Change::Refund(_) | Change::Undo { .. } | Change::Reset);
         let merge =
             if trusted || entry.change == Change::Reset { Merge::Replace } else { Merge::Raise };
         // A report from before a refund or a reset would undo it here.
@@ -157,7 +158,7 @@ impl Node {
         let (news, cost) = match entry.change {
             Change::Read => return,
             Change::Reset => (News::Reset, 0),
-            Change::Refund(cost) => (News::Lowered, cost),
+            Change::Refund(cost) | Change::Undo { cost, .. } => (News::Lowered, cost),
             _ => (News::Raised, cost),
         };
         self.spread(number, entry.digest, report.usage, news, cost);

@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex};
 
 use super::ask::{Answer, Ask, LeaseAsk, outcome_of};
 use super::credit::{Credit, Credits};
-use super::protocol::Terms;
+use super::protocol::{Change, Entry, Terms};
 use crate::Error;
-use crate::algorithm::Merge;
+use crate::algorithm::{Merge, Receipt};
 use crate::clock::{COARSE_LAG, MILLISECOND, Micros, SECOND};
 use crate::decision::Decision;
 use crate::engine::Request;
@@ -42,20 +42,12 @@ struct Book {
     /// The credit when last looked at, and when that last differed.
     seen: (u32, Micros),
     /// Refunds that must follow the ask that is out.
-    deferred: u32,
-}
-
-/// Cost for the sync machine to give back to the store.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Owed {
-    pub digest: Digest,
-    pub at: Micros,
-    pub cost: u32,
+    deferred: Vec<Entry>,
 }
 
 pub(crate) enum Begin {
-    /// Another ask for the key is out. Try again when it has finished.
-    Busy(usize),
+    /// Another ask for the key is out, with this slot and number. Try again when it has finished.
+    Busy(usize, u64),
     /// Make this ask for the key's slot, and pass its outcome to [`Leases::finish`].
     Ask(usize, Ask),
 }
@@ -63,9 +55,18 @@ pub(crate) enum Begin {
 #[derive(Default)]
 struct Books {
     by_slot: BTreeMap<usize, Book>,
+    /// The slot of each key's book.
+    homes: BTreeMap<Digest, usize>,
     asks: u64,
-    owed: Vec<Owed>,
+    /// Refunds for the sync machine to send.
+    owed: Vec<Entry>,
     next_review: Micros,
+}
+
+impl Books {
+    fn is_home(&self, index: usize, digest: Digest) -> bool {
+        self.by_slot.get(&index).is_some_and(|book| book.digest == digest)
+    }
 }
 
 /// The leases of one lane. A forked child makes its own, so it inherits no credit.
@@ -93,36 +94,50 @@ impl Leases {
 
     /// Decides from credit in hand, or refuses a key known to be used up. It takes no lock.
     #[inline]
-    pub(crate) fn try_decide(&self, key: &[u8], cost: u32, intent: Intent) -> Option<Decision> {
+    pub(crate) fn try_decide(
+        &self,
+        key: &[u8],
+        cost: u32,
+        intent: Intent,
+    ) -> Option<(Decision, Receipt)> {
         let (lane, owner) = (&*self.lane, self.lane.table.fingerprint(key));
         let entry = lane.table.find(owner)?;
         let in_hand = || {
             let credit = self.credits.get(entry.index(), owner);
             (credit.amount > 0 && self.is_before(credit.deadline)).then_some(credit.amount)
         };
+        let (now, mut receipt) = (lane.clock.coarse(), Receipt::default());
         let left = if intent == Intent::Check {
-            self.credits.spend(entry.index(), owner, cost, |deadline| self.is_before(deadline)).map(
-                |spent| {
-                    if spent.wants_more {
-                        self.bell.ring(self.running_low.mark(entry.index()));
-                    }
-                    spent.left
-                },
-            )
+            let is_before = |deadline| self.is_before(deadline);
+            self.credits.spend(entry.index(), owner, cost, is_before).map(|spent| {
+                if spent.wants_more {
+                    self.bell.ring(self.running_low.mark(entry.index()));
+                }
+                // Well inside the credit's window, which the coarse clock may not have reached.
+                let inside = spent.deadline.wrapping_sub(lane.window.min(LIFETIME) / 2);
+                receipt = self.receipt(if lane.is_bucket() { now } else { inside }, cost);
+                spent.left
+            })
         } else {
             in_hand().filter(|amount| *amount >= cost)
         };
         if let Some(left) = left {
-            let outcome =
-                Outcome::from_store(lane.rule(lane.clock.coarse()), entry.state(), cost, true);
-            return Some(self.with_credit(outcome.decision(lane), left));
+            let outcome = Outcome::from_store(lane.rule(now), entry.state(), cost, true);
+            return Some((self.with_credit(outcome.decision(lane), left), receipt));
         }
         if intent == Intent::Peek {
             return None;
         }
         let credit = in_hand().unwrap_or(0);
         let known = lane.decide(key, cost.saturating_sub(credit).into(), Intent::Probe, false);
-        (!known.admitted()).then(|| self.with_credit(known.decision(lane), credit))
+        (!known.admitted()).then(|| (self.with_credit(known.decision(lane), credit), receipt))
+    }
+
+    /// As if the key had nothing else in use, since much of what the store reports may be credit.
+    #[inline]
+    fn receipt(&self, reading: Micros, cost: u32) -> Receipt {
+        let rule = self.lane.rule(reading);
+        rule.receipt(rule.charge(0, cost))
     }
 
     /// The store counts this node's credit as used, but the caller can still have it.
@@ -137,12 +152,24 @@ impl Leases {
         let index = self.lane.enter(request.key, owner).index();
         let mut books = lock(&self.books);
         let now = self.lane.clock.now();
-        let fresh =
-            Book { digest, owner, asking: None, held: 0, asked_at: 0, seen: (0, now), deferred: 0 };
+        // The store keeps one lease for a node and a key, so a book that an eviction left behind
+        // would settle this one's credit.
+        let former = books.homes.insert(digest, index).filter(|former| *former != index);
+        if let Some(former) = former.filter(|former| books.is_home(*former, digest)) {
+            self.void(&mut books, former);
+        }
         let known = books.by_slot.remove(&index).filter(|book| book.digest == digest);
-        let book = books.by_slot.entry(index).or_insert(known.unwrap_or(fresh));
-        if book.asking.is_some() {
-            return Begin::Busy(index);
+        let book = books.by_slot.entry(index).or_insert(known.unwrap_or(Book {
+            digest,
+            owner,
+            asking: None,
+            held: 0,
+            asked_at: 0,
+            seen: (0, now),
+            deferred: Vec::new(),
+        }));
+        if let Some(number) = book.asking {
+            return Begin::Busy(index, number);
         }
         let charges = request.intent == Intent::Check;
         let ask = self.ask(&mut books, index, request.cost as u32, charges, false);
@@ -154,7 +181,7 @@ impl Leases {
         books.asks += 1;
         let book = books.by_slot.get_mut(&index).expect("the caller has just seen the book");
         let (lane, at) = (&self.lane, self.lane.clock.unix(self.lane.clock.now()));
-        let same_window = lane.is_bucket() || at / lane.window == book.asked_at / lane.window;
+        let same_window = self.is_one_window(at, book.asked_at);
         let keeps = keeps && same_window;
         let in_hand = if keeps {
             self.credits.get(index, book.owner).amount
@@ -162,7 +189,8 @@ impl Leases {
             self.credits.withdraw(index, book.owner)
         };
         if !same_window && in_hand > 0 {
-            books.owed.push(Owed { digest: book.digest, at: book.asked_at, cost: in_hand });
+            let change = Change::Refund(in_hand);
+            books.owed.push(Entry { digest: book.digest, at: book.asked_at, change });
         }
         let demand = u64::from(book.held.saturating_sub(in_hand)) + u64::from(cost);
         let elapsed = at.saturating_sub(book.asked_at).max(1);
@@ -198,13 +226,7 @@ impl Leases {
         let is_this_ask = |book: &&mut Book| book.asking == ask.lease.map(|lease| lease.number);
         let Some(book) = books.by_slot.get_mut(&index).filter(is_this_ask) else { return };
         book.asking = None;
-        if book.deferred > 0 {
-            books.owed.push(Owed {
-                digest: book.digest,
-                at: ask.at,
-                cost: std::mem::take(&mut book.deferred),
-            });
-        }
+        books.owed.append(&mut book.deferred);
         let Some(answer) = answer else { return };
         let (lane, now) = (&self.lane, self.lane.clock.now());
         let window_ends =
@@ -231,38 +253,64 @@ impl Leases {
     }
 
     /// The decision for a check whose ask was answered.
-    pub(crate) fn conclude(&self, request: &Request, answer: &Answer) -> Decision {
+    pub(crate) fn conclude(
+        &self,
+        request: &Request,
+        ask: &Ask,
+        answer: &Answer,
+    ) -> (Decision, Receipt) {
         let outcome = outcome_of(&self.lane, request, answer.usages[0], answer.fits);
-        self.with_credit(outcome.decision(&self.lane), answer.granted)
+        let (now, clock) = (self.lane.clock.now(), &self.lane.clock);
+        let asked = now.saturating_sub(clock.unix(now).saturating_sub(ask.at));
+        (
+            self.with_credit(outcome.decision(&self.lane), answer.granted),
+            self.receipt(asked, ask.cost),
+        )
     }
 
-    /// Turns a refund into credit, as far as the store has not been told that it was spent.
-    /// Returns the rest, for the store to give back.
-    pub(crate) fn refund(&self, key: &[u8], cost: u32) -> u32 {
+    fn with_book<T>(&self, key: &[u8], work: impl FnOnce(usize, &mut Book) -> T) -> Option<T> {
         let owner = self.lane.table.fingerprint(key);
-        let Some(index) = self.lane.table.find(owner).map(|entry| entry.index()) else {
-            return cost;
-        };
+        let index = self.lane.table.find(owner)?.index();
         let mut books = lock(&self.books);
-        let Some(book) = books.by_slot.get_mut(&index).filter(|book| book.owner == owner) else {
-            return cost;
+        books
+            .by_slot
+            .get_mut(&index)
+            .filter(|book| book.owner == owner)
+            .map(|book| work(index, book))
+    }
+
+    fn is_one_window(&self, first: Micros, second: Micros) -> bool {
+        self.lane.is_bucket() || first / self.lane.window == second / self.lane.window
+    }
+
+    /// Turns a refund for the window at `at` into credit, as far as the store has not been told
+    /// that it was spent. Returns the rest, for the store to give back.
+    pub(crate) fn refund(&self, key: &[u8], cost: u32, at: Micros) -> u32 {
+        let refill = |index, book: &mut Book| {
+            let cost = if self.is_one_window(at, book.asked_at) { cost } else { 0 };
+            let refilled = |credit: Credit| Credit {
+                amount: credit.amount.saturating_add(cost).min(book.held.max(credit.amount)),
+                ..credit
+            };
+            let before = self.credits.update(index, book.owner, refilled);
+            refilled(before).amount - before.amount
         };
-        let refilled = |credit: Credit| Credit {
-            amount: credit.amount.saturating_add(cost).min(book.held.max(credit.amount)),
-            ..credit
-        };
-        let before = self.credits.update(index, owner, refilled);
-        let rest = cost - (refilled(before).amount - before.amount);
-        if book.asking.is_none() {
-            return rest;
-        }
-        book.deferred = book.deferred.saturating_add(rest);
-        0
+        cost - self.with_book(key, refill).unwrap_or(0)
+    }
+
+    /// Keeps a refund until the key's ask has ended, if one is out: it may carry the charge.
+    pub(crate) fn defer(&self, key: &[u8], refund: Entry) -> bool {
+        self.with_book(key, |_, book| book.asking.map(|_| book.deferred.push(refund)))
+            .flatten()
+            .is_some()
     }
 
     /// After a reset the store has forgotten the key's credit, so none may be spent or returned.
     pub(crate) fn forfeit(&self, index: usize) {
-        let mut books = lock(&self.books);
+        self.void(&mut lock(&self.books), index);
+    }
+
+    fn void(&self, books: &mut Books, index: usize) {
         if let Some(book) = books.by_slot.remove(&index) {
             self.credits.withdraw(index, book.owner);
         }
@@ -293,6 +341,9 @@ impl Leases {
                 }
                 book.asking.is_some() || book.held > 0 || unused_for < LIFETIME
             });
+            let mut homes = std::mem::take(&mut books.homes);
+            homes.retain(|digest, index| books.is_home(*index, *digest));
+            books.homes = homes;
         }
         let down = self.lane.outbox().signals.down();
         let mut asks = Vec::new();
@@ -306,12 +357,12 @@ impl Leases {
     }
 
     /// Credit from a window that has ended, and refunds that waited for an ask.
-    pub(crate) fn take_owed(&self) -> Vec<Owed> {
+    pub(crate) fn take_owed(&self) -> Vec<Entry> {
         std::mem::take(&mut lock(&self.books).owed)
     }
 
-    pub(crate) fn is_asking(&self, index: usize) -> bool {
-        lock(&self.books).by_slot.get(&index).is_some_and(|book| book.asking.is_some())
+    pub(crate) fn is_asking(&self, index: usize, number: u64) -> bool {
+        lock(&self.books).by_slot.get(&index).is_some_and(|book| book.asking == Some(number))
     }
 
     /// Whether no credit is held and no ask is out.

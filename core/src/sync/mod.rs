@@ -20,11 +20,13 @@ mod notices;
 mod outage;
 mod protocol;
 
+#[cfg(all(test, not(tidegate_loom)))]
+pub(crate) use ask::LeaseAsk;
 pub(crate) use ask::{Answer, Ask};
 pub(crate) use asking::{Checks, Driver, at_once};
-#[cfg(all(test, tidegate_loom))]
-pub(crate) use credit::Credits;
 pub(crate) use directory::Directory;
+#[cfg(all(test, tidegate_loom))]
+pub(crate) use leases::Begin;
 pub(crate) use leases::Leases;
 pub(crate) use node::{Config, Node};
 pub(crate) use notices::listening_pause;

@@ -40,6 +40,12 @@ pub(crate) enum Change {
         undrained: Usage,
     },
     Refund(u32),
+    /// Takes back a charge that left a bucket at `level`, as far as that has not drained. Taking
+    /// more would erase what others were charged since.
+    Undo {
+        cost: u32,
+        level: Usage,
+    },
     Reset,
     /// Raises the counter to at least this, after the store lost it.
     Restore(Usage),

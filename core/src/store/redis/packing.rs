@@ -32,6 +32,7 @@ pub(super) fn push_entry(packed: &mut Vec<u8>, entry: &Entry) {
         Change::Refund(cost) => (3, 0, cost, none),
         Change::Reset => (4, 0, 0, none),
         Change::Restore(usage) => (5, 0, 0, usage),
+        Change::Undo { cost, level } => (6, 0, cost, level),
     };
     packed.push(code);
     push_numbers(packed, &[entry.at, age, cost.into(), usage.count, usage.extra]);

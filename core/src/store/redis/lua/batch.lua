@@ -1,7 +1,7 @@
 -- Applies a batch of changes to one rate's counters, once, and reports each counter.
 -- KEYS: the node's sequence number, the epoch, then each counter (for a sliding window, followed
 -- by the window before). ARGV: the header, the entries, and an epoch to use if there is none.
-local READ, ADD, ADD_LATE, REFUND, RESET, RESTORE = 0, 1, 2, 3, 4, 5
+local READ, ADD, ADD_LATE, REFUND, RESET, RESTORE, UNDO = 0, 1, 2, 3, 4, 5, 6
 local sequence, writes, memory, now, kind, limit, burst, window, slack = unpack('<ddddddddd', ARGV[1])
 
 -- The first write, so that a Redis that is full or read-only refuses the batch whole.
@@ -38,6 +38,14 @@ local function change_bucket(key, _, change, at, age, cost, count, fraction)
     raise(bucket, sum, rest)
     bucket.added = bucket.added + cost
   elseif change == REFUND then
+    add_to_bucket(bucket, -min(cost, bucket.used))
+  elseif change == UNDO then
+    local level = { used = count, fraction = fraction, at = at }
+    drain(level, bucket.at, limit, window)
+    if level.used <= cost then
+      cost, bucket.fraction = level.used, bucket.fraction - level.fraction
+      if bucket.fraction < 0 then cost, bucket.fraction = cost - 1, bucket.fraction + window end
+    end
     add_to_bucket(bucket, -min(cost, bucket.used))
   elseif change == RESET then
     add_to_bucket(bucket, -bucket.used)
