@@ -39,6 +39,8 @@ mod primitives;
 mod process;
 mod rate;
 mod settings;
+#[cfg(all(any(test, feature = "simulation"), not(tidegate_loom)))]
+pub mod simulation;
 mod stats;
 mod store;
 mod sync;

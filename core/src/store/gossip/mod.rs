@@ -60,7 +60,7 @@ pub(super) fn open(settings: &Settings) -> Result<Arc<dyn Store>, Error> {
     Ok(store)
 }
 
-fn check_supported(settings: &Settings) -> Result<(), Error> {
+pub(crate) fn check_supported(settings: &Settings) -> Result<(), Error> {
     let problem = if settings.mode != Mode::Eventual {
         format!("mode {} needs a central store such as Redis; use eventual", settings.mode)
     } else if let Some((rate, _)) = settings.rates.iter().find(|it| it.1 == Algorithm::TokenBucket)

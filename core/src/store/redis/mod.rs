@@ -2,6 +2,8 @@
 
 mod asking;
 mod closing;
+#[cfg(test)]
+mod conformance;
 mod inspector;
 mod link;
 mod listener;

@@ -62,9 +62,9 @@ impl Server {
 }
 
 /// A series of asks made one after another, by which the store tells a repeat.
-struct Caller {
-    name: String,
-    sequence: u64,
+pub(super) struct Caller {
+    pub name: String,
+    pub sequence: u64,
 }
 
 #[derive(Default)]
@@ -227,7 +227,7 @@ impl Wire {
         answer
     }
 
-    fn ask_as(
+    pub(super) fn ask_as(
         &self,
         caller: &Caller,
         ask: &Ask,

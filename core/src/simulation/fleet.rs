@@ -1,0 +1,130 @@
+//! What every simulated fleet can do, whatever its store.
+
+use std::sync::Arc;
+
+use super::timeline::NodeClock;
+use crate::Error;
+use crate::clock::{Clock, Micros};
+use crate::decision::Decision;
+use crate::engine::{Engine, Request};
+use crate::lane::{Intent, Lane, Signals};
+use crate::settings::Settings;
+use crate::table::Table;
+
+/// How long a sync thread takes to wake when a check rings its bell.
+pub(super) const WAKE_DELAY: Micros = 50;
+
+/// Nodes with one limiter each. Times are true Unix times.
+pub(super) trait Fleet {
+    fn run_until(&mut self, time: Micros);
+
+    /// Starts a check now. Its verdict comes later if it has to wait.
+    fn check(&mut self, node: usize, client: usize, cost: u32);
+
+    /// The checks that have ended since this was last called.
+    fn take_verdicts(&mut self) -> Vec<Verdict>;
+
+    /// Cuts the first `nodes` nodes off from the others and from any server, until that time.
+    fn partition(&mut self, nodes: usize, until: Micros);
+
+    /// Whether every node knows of all the others.
+    fn has_gathered(&self) -> bool;
+
+    fn load(&self) -> Load;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Verdict {
+    pub node: usize,
+    pub client: usize,
+    pub cost: u32,
+    pub began: Micros,
+    pub ended: Micros,
+    pub decision: Decision,
+}
+
+/// What the nodes sent to keep their counts together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Load {
+    /// Calls to Redis, or gossip packets.
+    pub messages: u64,
+    /// Counters that those calls read or changed. Zero for gossip.
+    pub counters: u64,
+}
+
+pub(super) fn key_of(client: usize) -> [u8; 8] {
+    (client as u64).to_le_bytes()
+}
+
+/// [`Engine::private`], with a seed in place of the system's randomness.
+pub(super) fn engine(
+    settings: &Settings,
+    clock: &NodeClock,
+    is_shared: bool,
+    seed: u64,
+) -> Result<Engine, Error> {
+    let signals = is_shared.then(|| Arc::new(Signals::new(settings.on_outage)));
+    let clock = Clock::new(Some(clock.manual.clone()));
+    let lanes = settings.rates.iter().map(|&(rate, algorithm)| {
+        let table = Table::private(settings.max_keys, seed)?;
+        Lane::new(rate, algorithm, table, clock.clone(), signals.clone()).map(Arc::new)
+    });
+    Ok(Engine { lanes: lanes.collect::<Result<_, _>>()? })
+}
+
+/// A check that the node's own tables answer.
+pub(super) fn check_here(
+    engine: &Engine,
+    node: usize,
+    client: usize,
+    cost: u32,
+    now: Micros,
+) -> Verdict {
+    let key = key_of(client);
+    let decision = engine.decide(&mut Request::new(&key, cost.into(), Intent::Check), false);
+    Verdict { node, client, cost, began: now, ended: now, decision }
+}
+
+/// Nodes that share nothing.
+pub(super) struct Alone {
+    engines: Vec<Engine>,
+    clock: NodeClock,
+    now: Micros,
+    verdicts: Vec<Verdict>,
+}
+
+impl Alone {
+    pub(super) fn new(settings: &Settings, nodes: usize, now: Micros) -> Result<Self, Error> {
+        let clock = NodeClock::new(now, 0);
+        let engines = (0..nodes).map(|_| engine(settings, &clock, false, 1));
+        Ok(Self { engines: engines.collect::<Result<_, _>>()?, clock, now, verdicts: Vec::new() })
+    }
+}
+
+impl Fleet for Alone {
+    fn run_until(&mut self, time: Micros) {
+        self.now = time;
+        self.clock.move_to(time);
+    }
+
+    /// With fewer tables than nodes, the nodes share them.
+    fn check(&mut self, node: usize, client: usize, cost: u32) {
+        let engine = &self.engines[node % self.engines.len()];
+        self.verdicts.push(check_here(engine, node, client, cost, self.now));
+    }
+
+    fn take_verdicts(&mut self) -> Vec<Verdict> {
+        std::mem::take(&mut self.verdicts)
+    }
+
+    fn partition(&mut self, _nodes: usize, _until: Micros) {}
+
+    fn has_gathered(&self) -> bool {
+        true
+    }
+
+    fn load(&self) -> Load {
+        Load::default()
+    }
+}

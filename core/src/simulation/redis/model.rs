@@ -1,0 +1,290 @@
+//! A model of one Redis primary and the scripts. A test holds it to the Lua on a real server.
+
+use std::collections::BTreeMap;
+
+use super::bucket::{Bucket, Lease, parts_of};
+use crate::algorithm::Usage;
+use crate::clock::{MILLISECOND, Micros, SECOND};
+use crate::key::Digest;
+use crate::options::Algorithm::{SlidingWindow, TokenBucket};
+use crate::sync::{Answer, Ask, Batch, Beat, Change, Entry, Reply, Report, SEQUENCE_MEMORY, Terms};
+
+/// A series of asks that a node makes one after another, and the place of one in it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Caller {
+    pub node: u64,
+    pub name: u64,
+    pub sequence: u64,
+}
+
+/// A key's counters for one rate are told apart by the rate's window.
+type Name = (Digest, Micros);
+
+/// A value, and when it expires on the server's clock.
+type Expiring<T> = (T, Micros);
+
+#[derive(Default)]
+pub(crate) struct Model {
+    /// The server's clock, which expires keys.
+    pub now: Micros,
+    /// The least that a counter outlives its use, if that is more than a second.
+    pub least_slack: Micros,
+    /// It differs after each loss of data.
+    pub epoch: u64,
+    /// All cost and credit charged, less all given back. Unlike a counter, it never drains or expires.
+    pub charged: BTreeMap<Name, i64>,
+    buckets: BTreeMap<Name, Expiring<Bucket>>,
+    /// By window number.
+    windows: BTreeMap<(Name, u64), Expiring<u64>>,
+    /// By node and shard.
+    sequences: BTreeMap<(u64, usize), Expiring<u64>>,
+    /// The last ask of each node's caller on each tag.
+    callers: BTreeMap<(u64, u64, usize), Expiring<(u64, Answer)>>,
+    roll: BTreeMap<u64, Expiring<Vec<Terms>>>,
+}
+
+fn live<K: Ord, T: Clone>(keys: &BTreeMap<K, Expiring<T>>, key: &K, now: Micros) -> Option<T> {
+    keys.get(key).filter(|(_, expires)| *expires > now).map(|(value, _)| value.clone())
+}
+
+impl Model {
+    /// The time that a key's counter at `at` has left to live, if it exists.
+    #[cfg(test)]
+    pub(crate) fn time_to_live(&self, terms: Terms, digest: Digest, at: Micros) -> Option<Micros> {
+        let name = (digest, terms.rate.window);
+        let expires = match terms.algorithm {
+            TokenBucket => self.buckets.get(&name)?.1,
+            _ => self.windows.get(&(name, at / terms.rate.window))?.1,
+        };
+        expires.checked_sub(self.now)
+    }
+
+    fn slack(&self, terms: Terms) -> Micros {
+        terms.rate.window.max(self.least_slack).max(SECOND)
+    }
+
+    fn load_bucket(&self, terms: Terms, digest: Digest, at: Micros) -> Bucket {
+        let mut bucket =
+            live(&self.buckets, &(digest, terms.rate.window), self.now).unwrap_or_default();
+        bucket.end_leases(at, terms.rate);
+        bucket
+    }
+
+    fn save_bucket(&mut self, terms: Terms, digest: Digest, mut bucket: Bucket, now: Micros) {
+        let (name, life) =
+            ((digest, terms.rate.window), bucket.close(now, terms.rate, self.slack(terms)));
+        let charged = |bucket: &Bucket| bucket.total + bucket.held() as i64;
+        let before = live(&self.buckets, &name, self.now).as_ref().map_or(0, charged);
+        *self.charged.entry(name).or_default() += charged(&bucket) - before;
+        let expires = life.map_or_else(|| self.buckets[&name].1, |life| self.now + life);
+        self.buckets.insert(name, (bucket, expires));
+    }
+
+    /// The counts of the window at `at` and, for a sliding window, of the one before.
+    fn counts(&self, terms: Terms, digest: Digest, at: Micros) -> Usage {
+        let (name, number) = ((digest, terms.rate.window), at / terms.rate.window);
+        let count = |number| live(&self.windows, &(name, number), self.now).unwrap_or(0);
+        let extra = if terms.algorithm == SlidingWindow { count(number - 1) } else { 0 };
+        Usage { at, count: count(number), extra }
+    }
+
+    /// `now` is the sender's time.
+    fn set_count(&mut self, terms: Terms, digest: Digest, at: Micros, count: u64, now: Micros) {
+        let window = terms.rate.window;
+        let key = ((digest, window), at / window);
+        let before = live(&self.windows, &key, self.now).unwrap_or(0);
+        if count != before {
+            *self.charged.entry(key.0).or_default() += count as i64 - before as i64;
+            let life =
+                ((key.1 + 1) * window + self.slack(terms)).saturating_sub(now).max(MILLISECOND);
+            let expires = if before == 0 { self.now + life } else { self.windows[&key].1 };
+            self.windows.insert(key, (count, expires));
+        }
+    }
+
+    pub(crate) fn batch(&mut self, node: u64, batch: &Batch) -> Reply {
+        let writes = batch.entries.iter().any(|entry| entry.change != Change::Read);
+        let last = live(&self.sequences, &(node, batch.shard), self.now).unwrap_or(0);
+        let is_new = batch.sequence > last;
+        if writes && is_new {
+            self.sequences
+                .insert((node, batch.shard), (batch.sequence, self.now + SEQUENCE_MEMORY));
+        }
+        let reports = batch.entries.iter().map(|entry| {
+            let entry =
+                Entry { change: if is_new { entry.change } else { Change::Read }, ..*entry };
+            Ok(match batch.terms.algorithm {
+                TokenBucket => self.change_bucket(batch.terms, entry, batch.now),
+                _ => self.change_window(batch.terms, entry, batch.now),
+            })
+        });
+        Reply::Batch { reports: reports.collect(), epoch: self.epoch }
+    }
+
+    fn change_bucket(&mut self, terms: Terms, entry: Entry, now: Micros) -> Report {
+        let (Entry { digest, at, change }, rate) = (entry, terms.rate);
+        let mut bucket = self.load_bucket(terms, digest, at);
+        let parts = |cost: u32| u128::from(cost) * u128::from(rate.window);
+        if let Change::Add { cost, age, .. } = change {
+            bucket.drain(at.saturating_sub(age), rate);
+            bucket.add(cost.into(), rate);
+        }
+        bucket.drain(at, rate);
+        match change {
+            Change::Read => {}
+            Change::Add { undrained, .. } | Change::Restore(undrained) => {
+                bucket.raise(parts_of(undrained, rate));
+            }
+            Change::AddLate { cost, undrained } => {
+                let most = 2 * parts(rate.capacity());
+                bucket.raise(most.min(bucket.parts() + parts_of(undrained, rate)));
+                bucket.total += i64::from(cost);
+            }
+            Change::Refund(cost) => bucket.take(parts(cost), rate),
+            Change::Undo { cost, level } => {
+                let drained = u128::from(bucket.usage(rate).at - at) * u128::from(rate.limit);
+                bucket.take(parts(cost).min(parts_of(level, rate).saturating_sub(drained)), rate);
+            }
+            Change::Reset => {
+                bucket.take(bucket.parts(), rate);
+                bucket.leases.clear();
+            }
+        }
+        let mut report = Report { usage: bucket.usage(rate), total: bucket.total.max(0) as u64 };
+        if change == Change::Read {
+            // Nothing is saved, so leases that have ended are not yet in the total.
+            let stored = live(&self.buckets, &(digest, rate.window), self.now);
+            report.total = stored.map_or(0, |bucket| bucket.total.max(0) as u64);
+        } else if bucket.expires > 0 || bucket.parts() > 0 || bucket.total > 0 {
+            self.save_bucket(terms, digest, bucket, now);
+        }
+        report
+    }
+
+    fn change_window(&mut self, terms: Terms, entry: Entry, now: Micros) -> Report {
+        let Entry { digest, at, change } = entry;
+        let Usage { count, extra: previous, .. } = self.counts(terms, digest, at);
+        let (count, previous) = match change {
+            Change::Read | Change::AddLate { .. } | Change::Undo { .. } => (count, previous),
+            Change::Add { cost, .. } => (count + u64::from(cost), previous),
+            Change::Refund(cost) => (count.saturating_sub(cost.into()), previous),
+            Change::Reset => (0, 0),
+            Change::Restore(usage) => (count.max(usage.count), previous.max(usage.extra)),
+        };
+        if terms.algorithm == SlidingWindow {
+            self.set_count(terms, digest, at - terms.rate.window, previous, now);
+        }
+        self.set_count(terms, digest, at, count, now);
+        Report { usage: self.counts(terms, digest, at), total: count }
+    }
+
+    /// With `is_retry`, an earlier attempt may have been applied, or may yet be.
+    pub(crate) fn ask(&mut self, caller: Caller, ask: &Ask, is_retry: bool) -> Answer {
+        let Ask { digest, at, .. } = *ask;
+        let series = (caller.node, caller.name, digest.tag());
+        let last = live(&self.callers, &series, self.now).filter(|last| last.0 >= caller.sequence);
+        if let Some((_, answer)) = last {
+            let usages = ask.terms.iter().map(|terms| self.read(*terms, digest, at).usage(*terms));
+            return Answer { usages: usages.collect(), ..answer };
+        }
+        let mut counters: Vec<_> =
+            ask.terms.iter().map(|terms| self.read(*terms, digest, at)).collect();
+        let mut answer = Answer { fits: true, kept: true, granted: 0, usages: Vec::new() };
+        let mut writes = ask.lease.is_some();
+        match (ask.lease, &mut counters[0]) {
+            (None, _) => {}
+            (Some(new), Counter::Window(usage)) => {
+                usage.count = usage.count.saturating_sub(new.give_back.into());
+            }
+            (Some(new), Counter::Bucket(bucket)) => {
+                let old = bucket.leases.get(&caller.node).copied().unwrap_or_default();
+                if old.number >= new.number {
+                    (answer.fits, answer.kept, writes) = (false, false, false);
+                } else {
+                    answer.kept = new.keep <= old.amount;
+                    let amount = if answer.kept { new.keep } else { 0 };
+                    let spent = (old.amount - amount).saturating_sub(new.give_back);
+                    bucket.add(spent.into(), ask.terms[0].rate);
+                    bucket.leases.insert(
+                        caller.node,
+                        Lease { amount, ends: new.expires, number: new.number },
+                    );
+                }
+            }
+        }
+        let each = counters.iter().zip(&ask.terms);
+        let free = each.map(|(counter, terms)| counter.free(*terms)).min().unwrap_or(0);
+        let spare = free - i64::from(ask.cost);
+        answer.fits &= spare >= 0;
+        let charged = if answer.fits && ask.charges { u64::from(ask.cost) } else { 0 };
+        if let Some(lease) = ask.lease.filter(|_| answer.fits && ask.charges) {
+            answer.granted = lease.want.min(spare as u32 / lease.steps);
+        }
+        writes |= charged > 0;
+        for (mut counter, terms) in counters.into_iter().zip(&ask.terms) {
+            match &mut counter {
+                Counter::Bucket(bucket) if writes => {
+                    bucket.add(charged, terms.rate);
+                    bucket.leases.entry(caller.node).and_modify(|own| own.amount += answer.granted);
+                    self.save_bucket(*terms, digest, bucket.clone(), at);
+                }
+                Counter::Bucket(_) => {}
+                Counter::Window(usage) => {
+                    usage.count += charged + u64::from(answer.granted);
+                    self.set_count(*terms, digest, at, usage.count, at);
+                }
+            }
+            answer.usages.push(counter.usage(*terms));
+        }
+        if writes || is_retry {
+            self.callers
+                .insert(series, ((caller.sequence, answer.clone()), self.now + 60 * SECOND));
+        }
+        answer
+    }
+
+    fn read(&self, terms: Terms, digest: Digest, at: Micros) -> Counter {
+        if terms.algorithm != TokenBucket {
+            return Counter::Window(self.counts(terms, digest, at));
+        }
+        let mut bucket = self.load_bucket(terms, digest, at);
+        bucket.drain(at, terms.rate);
+        Counter::Bucket(bucket)
+    }
+
+    pub(crate) fn beat(&mut self, node: u64, beat: &Beat) -> Reply {
+        let mut is_new = false;
+        if beat.leaving {
+            self.roll.remove(&node);
+        } else {
+            let before = self.roll.insert(node, (beat.terms.clone(), beat.now + beat.lifetime));
+            is_new = before.is_none_or(|(terms, _)| terms != beat.terms);
+            self.roll.retain(|_, (_, expires)| *expires > beat.now);
+        }
+        let agreeing = self.roll.values().filter(|(terms, _)| *terms == beat.terms).count() as u32;
+        Reply::Beat { nodes: self.roll.len() as u32, agreeing, is_new }
+    }
+}
+
+enum Counter {
+    Bucket(Bucket),
+    Window(Usage),
+}
+
+impl Counter {
+    fn usage(&self, terms: Terms) -> Usage {
+        match self {
+            Self::Bucket(bucket) => bucket.usage(terms.rate),
+            Self::Window(usage) => *usage,
+        }
+    }
+
+    /// Negative for a counter that is over its limit.
+    fn free(&self, terms: Terms) -> i64 {
+        let (Usage { at, count, extra }, window) = (self.usage(terms), terms.rate.window);
+        let previous =
+            if terms.algorithm == SlidingWindow { extra.min(u32::MAX.into()) } else { 0 };
+        let weight = u128::from(previous) * u128::from(window - at % window) / u128::from(window);
+        terms.rate.burst() as i64 - count as i64 - weight as i64
+    }
+}

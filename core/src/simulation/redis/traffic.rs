@@ -1,0 +1,251 @@
+//! Calls on their way to the model and back, and the stream of notices.
+//!
+//! It follows the real driver: one worker for each primary makes a node's calls in turn, asks go
+//! side by side, and a listener reads the stream a page at a time.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use super::host::AnswerSlot;
+use super::model::Caller;
+use super::{Address, Event, RedisFleet};
+use crate::client::{Fault, FaultKind};
+use crate::clock::{Micros, SECOND, micros};
+use crate::key::TAGS;
+use crate::sync::{Answer, Ask, Call, Driver, Notice, Reply, Ticket, listening_pause};
+
+const STREAM_LENGTH: usize = 2048;
+const PAGE: usize = 256;
+/// How long a read of the stream blocks before it is made again.
+const BLOCK: Micros = SECOND;
+
+pub(super) enum Message {
+    Call(Ticket, Call),
+    Ask { caller: Caller, ask: Ask, is_retry: bool, slot: AnswerSlot },
+}
+
+pub(super) enum Response {
+    Reply(Reply),
+    Answer(Answer),
+}
+
+pub(super) struct Trip {
+    deadline: Micros,
+}
+
+#[derive(Clone)]
+pub(super) struct Post {
+    number: u64,
+    sender: u64,
+    notices: Rc<[Notice]>,
+}
+
+#[derive(Default)]
+pub(super) struct Stream {
+    posts: VecDeque<Post>,
+    posted: u64,
+    /// The listeners that wait for a post, and since when.
+    blocked: Vec<(Address, Micros)>,
+}
+
+impl Stream {
+    #[cfg(test)]
+    pub(super) fn clear(&mut self) {
+        self.posts.clear();
+    }
+
+    /// How often the reads that are now blocked have been made again.
+    pub(super) fn renewed_reads(&self, now: Micros) -> u64 {
+        self.blocked.iter().map(|(_, since)| (now - since) / BLOCK).sum()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Listener {
+    heard_up_to: u64,
+}
+
+fn fault(kind: FaultKind) -> Fault {
+    Fault { kind, message: "the simulated connection failed".into() }
+}
+
+impl RedisFleet {
+    pub(in crate::simulation) fn primary_of(&self, tag: usize) -> usize {
+        tag * self.primaries.len() / TAGS
+    }
+
+    pub(super) fn queue_call(&mut self, from: Address, ticket: Ticket, call: Call) {
+        let primary = self.primary_of(match &call {
+            Call::Time { tag } => *tag,
+            Call::Batch(batch) => batch.shard,
+            Call::Beat(_) | Call::Post(_) => 0,
+        });
+        if let Some(process) = self.process(from) {
+            process.workers[primary].0.push_back((ticket, call));
+            self.work(from, primary);
+        }
+    }
+
+    fn work(&mut self, from: Address, primary: usize) {
+        let Some(process) = self.process(from) else { return };
+        if let (calls, is_busy @ false) = &mut process.workers[primary]
+            && let Some((ticket, call)) = calls.pop_front()
+        {
+            *is_busy = true;
+            let deadline = self.now() + micros(self.settings.timeout);
+            self.send(from, primary, Message::Call(ticket, call), deadline);
+        }
+    }
+
+    pub(super) fn send(
+        &mut self,
+        from: Address,
+        primary: usize,
+        message: Message,
+        deadline: Micros,
+    ) {
+        self.load.messages += 1;
+        let (message, now) = (Rc::new(message), self.now());
+        let fate = self.network.fate(from.node, primary, now, &mut self.dice);
+        let is_awaited = fate.breaks.is_none() && fate.arrives.is_some_and(|time| time < deadline);
+        if let Some(time) = fate.arrives {
+            let trip = is_awaited.then_some(Trip { deadline });
+            self.timeline.add(time, Event::Arrive(from, primary, message.clone(), trip));
+        }
+        // TCP repeats nothing by itself, and the second copy of an ask is marked as a retry.
+        if let (Some(time), Message::Call(..)) = (fate.arrives_again, &*message) {
+            self.timeline.add(time, Event::Arrive(from, primary, message.clone(), None));
+        }
+        if !is_awaited {
+            let kind =
+                if fate.is_refused { FaultKind::NotApplied } else { FaultKind::MaybeApplied };
+            let time = fate.breaks.map_or(deadline, |time| time.min(deadline));
+            self.timeline.add(time, Event::Return(from, primary, message, Err(fault(kind))));
+        }
+    }
+
+    pub(super) fn arrive(
+        &mut self,
+        from: Address,
+        primary: usize,
+        message: Rc<Message>,
+        trip: Option<Trip>,
+    ) {
+        let now = self.now();
+        let model = &mut self.primaries[primary];
+        model.now = now;
+        let response = match &*message {
+            Message::Ask { caller, ask, is_retry, .. } => {
+                self.load.counters += ask.terms.len() as u64;
+                Response::Answer(model.ask(*caller, ask, *is_retry))
+            }
+            Message::Call(_, call) => Response::Reply(match call {
+                Call::Time { .. } => Reply::Time(now),
+                Call::Beat(beat) => model.beat(from.id, beat),
+                Call::Batch(batch) => {
+                    self.load.counters += batch.entries.len() as u64;
+                    model.batch(from.id, batch)
+                }
+                Call::Post(notices) => self.post(from.id, notices),
+            }),
+        };
+        let Some(Trip { deadline }) = trip else { return };
+        let fate = self.network.fate(from.node, primary, now, &mut self.dice);
+        let (time, response) = match fate.arrives.filter(|time| *time <= deadline) {
+            Some(time) if fate.breaks.is_none() => (time, Ok(response)),
+            _ => {
+                (fate.breaks.unwrap_or(deadline).min(deadline), Err(fault(FaultKind::MaybeApplied)))
+            }
+        };
+        self.timeline.add(time, Event::Return(from, primary, message, response));
+    }
+
+    pub(super) fn end_trip(
+        &mut self,
+        at: Address,
+        primary: usize,
+        message: &Message,
+        response: Result<Response, Fault>,
+    ) {
+        self.enter(at, |process| {
+            let host = &process.host;
+            let (reply, answer) = match response {
+                Ok(Response::Reply(reply)) => (Some(Ok(reply)), None),
+                Ok(Response::Answer(answer)) => (None, Some(Ok(answer))),
+                Err(fault) => (Some(Err(fault.clone())), Some(Err(fault))),
+            };
+            if let (Message::Call(ticket, _), Some(reply)) = (message, reply) {
+                process.workers[primary].1 = false;
+                host.input(|node| node.handle_reply(host.uptime(), *ticket, reply));
+            } else if let Message::Ask { slot, .. } = message {
+                slot.set(answer);
+                host.wake_waiters();
+            }
+        });
+        self.work(at, primary);
+    }
+
+    fn post(&mut self, sender: u64, notices: &[Notice]) -> Reply {
+        self.load.messages += self.stream.renewed_reads(self.now());
+        let stream = &mut self.stream;
+        stream.posted += 1;
+        stream.posts.push_back(Post { number: stream.posted, sender, notices: notices.into() });
+        stream.posts.drain(..stream.posts.len().saturating_sub(STREAM_LENGTH));
+        for (listener, _) in std::mem::take(&mut stream.blocked) {
+            self.read(listener);
+        }
+        Reply::Posted
+    }
+
+    /// Carries one leg of a read. If it is lost, the listener times out and reads again.
+    fn carry(&mut self, at: Address, event: Event) {
+        let now = self.now();
+        let fate = self.network.fate(at.node, 0, now, &mut self.dice);
+        let deadline = now + BLOCK + micros(self.settings.timeout);
+        match (fate.breaks, fate.arrives.filter(|time| *time < deadline)) {
+            (None, Some(time)) => self.timeline.add(time, event),
+            (breaks, _) => {
+                let again = breaks.unwrap_or(deadline) + self.dice.u64(SECOND / 50..SECOND);
+                self.timeline.add(again, Event::Listen(at));
+            }
+        }
+    }
+
+    pub(super) fn listen(&mut self, at: Address) {
+        if self.process(at).is_some() {
+            self.load.messages += 1;
+            self.carry(at, Event::Read(at));
+        }
+    }
+
+    pub(super) fn read(&mut self, at: Address) {
+        let Some(listener) = self.process(at).and_then(|process| process.listener.as_ref()) else {
+            return;
+        };
+        let (heard_up_to, posts) = (listener.heard_up_to, &self.stream.posts);
+        let first = posts.partition_point(|post| post.number <= heard_up_to);
+        let page: Vec<_> = posts.range(first..).take(PAGE).cloned().collect();
+        if page.is_empty() {
+            self.stream.blocked.push((at, self.timeline.now()));
+        } else {
+            self.carry(at, Event::Hear(at, page));
+        }
+    }
+
+    pub(super) fn hear(&mut self, at: Address, posts: &[Post]) {
+        let mut pause = 0;
+        self.enter(at, |process| {
+            let host = &process.host;
+            let of_others = posts.iter().filter(|post| post.sender != host.id);
+            let mut notices = of_others.flat_map(|post| post.notices.iter().copied()).peekable();
+            if notices.peek().is_some() {
+                host.input(|node| node.handle_notices(host.uptime(), notices));
+            }
+            process.listener = posts.last().map(|post| Listener { heard_up_to: post.number });
+            if posts.len() < PAGE {
+                pause = listening_pause(host.signals().nodes());
+            }
+        });
+        self.timeline.add(self.now() + pause, Event::Listen(at));
+    }
+}

@@ -1,0 +1,180 @@
+//! Runs that are too particular for a seed to come upon.
+
+use super::reference::Reference;
+use crate::Algorithm::{self, FixedWindow, TokenBucket};
+use crate::clock::{MILLISECOND, Micros, SECOND};
+use crate::engine::Request;
+use crate::key::Digest;
+use crate::lane::Intent;
+use crate::simulation::fleet::{Fleet, Verdict, key_of};
+use crate::simulation::redis::{Cut, CutKind, RedisFleet};
+use crate::simulation::timeline::EPOCH;
+use crate::sync::{Change, Checks, Driver};
+use crate::{Builder, Limiter, Mode, OnOutage};
+
+const ROUND_TRIP: Micros = 10 * MILLISECOND;
+
+/// A fleet that has gathered by `EPOCH`, and whose clocks are exact.
+fn fleet(limiter: Builder, nodes: usize) -> RedisFleet {
+    let settings = limiter.max_keys(16).check().unwrap().1;
+    let mut fleet = RedisFleet::new(&settings, 1, ROUND_TRIP / 2, EPOCH - 2 * SECOND, 1);
+    (0..nodes).for_each(|node| fleet.start(node, 0).unwrap());
+    fleet.run_until(EPOCH);
+    fleet
+}
+
+fn limiter(rate: &str, algorithm: Algorithm, mode: Mode) -> Builder {
+    Limiter::builder(rate).algorithm(algorithm).mode(mode)
+}
+
+impl RedisFleet {
+    fn wait(&mut self, time: Micros) {
+        self.run_until(self.now() + time);
+    }
+
+    /// Sends client 0's requests to these nodes in turn, and returns those admitted.
+    fn send_each(
+        &mut self,
+        nodes: std::ops::Range<usize>,
+        requests: usize,
+        gap: Micros,
+    ) -> Vec<Verdict> {
+        for node in nodes.cycle().take(requests) {
+            self.check(node, 0, 1);
+            self.wait(gap);
+        }
+        self.take_verdicts().into_iter().filter(|verdict| verdict.decision.allowed).collect()
+    }
+
+    fn charged(&self, window: Micros) -> i64 {
+        self.primaries[0].charged[&(Digest::of(&key_of(0)), window)]
+    }
+}
+
+#[test]
+fn a_crowd_of_leased_checks_near_the_limit_is_answered_in_a_few_round_trips() {
+    let mut fleet = fleet(limiter("100/hour", FixedWindow, Mode::Leased), 8);
+    (0..100).for_each(|_| fleet.check(0, 0, 1));
+    fleet.wait(3 * ROUND_TRIP);
+    let verdicts = fleet.take_verdicts();
+    assert_eq!(verdicts.len(), 100);
+    assert!(verdicts.iter().filter(|verdict| verdict.decision.allowed).count() >= 97);
+}
+
+#[test]
+fn a_leased_charge_is_undone_in_the_window_that_took_it() {
+    let mut fleet = fleet(limiter("5/second; 1/hour", FixedWindow, Mode::Leased), 2);
+    // The first rate is charged before the edge, and the second refuses one of them after it.
+    fleet.wait(SECOND - 3 * ROUND_TRIP / 2);
+    fleet.send_each(0..2, 2, 0);
+    fleet.wait(SECOND);
+    assert_eq!(fleet.charged(SECOND), 1);
+}
+
+#[test]
+fn an_undo_that_arrives_late_erases_no_later_charge() {
+    for mode in [Mode::Strict, Mode::Leased] {
+        let mut fleet = fleet(limiter("10/second", TokenBucket, mode), 2);
+        let key = key_of(0);
+        let mut request = Request::new(&key, 10, Intent::Check);
+        fleet.check(0, 0, 10);
+        fleet.with_host(0, |host| {
+            let rule = host.engine.lanes[0].rule(host.uptime());
+            request.receipts[0] = rule.receipt(rule.charge(0, 10));
+        });
+        fleet.wait(2 * ROUND_TRIP);
+        fleet.take_verdicts();
+        let during = fleet.now()..EPOCH + 2 * SECOND;
+        fleet.network.cuts.push(Cut {
+            nodes: 0..1,
+            primaries: 0..1,
+            during,
+            kind: CutKind::Frozen,
+        });
+        fleet.with_host(0, |host| Checks(host).give_back(&key, 10, Some(&request.receipts), 1));
+        fleet.wait(SECOND);
+
+        let admitted = fleet.send_each(1..2, 150, 2 * ROUND_TRIP);
+        let reference =
+            Reference { rate: "10/second".parse().unwrap(), algorithm: TokenBucket, error: 0 };
+        assert_eq!(reference.least_used(&admitted).into_iter().max(), Some(10), "{mode}");
+    }
+}
+
+#[test]
+fn a_refund_reaches_a_node_that_is_refusing() {
+    for (mode, algorithm) in
+        Mode::ALL.into_iter().flat_map(|mode| Algorithm::ALL.map(|by| (mode, by)))
+    {
+        let mut fleet = fleet(limiter("20/hour", algorithm, mode), 3);
+        assert_eq!(fleet.send_each(0..3, 60, 5 * ROUND_TRIP).len(), 20, "{mode} {algorithm}");
+        fleet.with_host(0, |host| Checks(host).give_back(&key_of(0), 5, None, 1));
+        fleet.wait(10 * ROUND_TRIP);
+        assert_eq!(fleet.send_each(1..3, 20, 5 * ROUND_TRIP).len(), 5, "{mode} {algorithm}");
+    }
+}
+
+#[test]
+fn a_node_that_missed_a_reset_learns_of_it_by_itself() {
+    for mode in Mode::ALL {
+        let mut fleet = fleet(limiter("20/hour", FixedWindow, mode), 2);
+        assert_eq!(fleet.send_each(0..2, 40, 5 * ROUND_TRIP).len(), 20);
+        fleet.with_host(0, |host| {
+            host.engine.lanes[0].reset(&key_of(0));
+            let at = host.engine.lanes[0].refund_time(None);
+            host.input(|node| node.adjust(0, Digest::of(&key_of(0)), at, Change::Reset));
+        });
+        // The reset gets through, and its notice is lost.
+        let during = fleet.now() + ROUND_TRIP * 9 / 10..fleet.now() + 3 * ROUND_TRIP / 2;
+        fleet.network.cuts.push(Cut {
+            nodes: 0..1,
+            primaries: 0..1,
+            during,
+            kind: CutKind::Silent,
+        });
+        assert_eq!(fleet.send_each(1..2, 60, 5 * ROUND_TRIP).len(), 20, "{mode}");
+    }
+}
+
+#[test]
+fn a_used_up_key_gets_no_fresh_allowance_after_an_empty_restart() {
+    for (mode, algorithm) in
+        Mode::ALL.into_iter().flat_map(|mode| Algorithm::ALL.map(|by| (mode, by)))
+    {
+        let mut fleet = fleet(limiter("20/hour", algorithm, mode), 2);
+        assert_eq!(fleet.send_each(0..2, 40, 5 * ROUND_TRIP).len(), 20);
+        fleet.restart_empty(0);
+        fleet.wait(2 * SECOND);
+        fleet.start(2, 0).unwrap();
+        fleet.wait(SECOND);
+        assert_eq!(fleet.send_each(2..3, 20, 5 * ROUND_TRIP).len(), 0, "{mode} {algorithm}");
+    }
+}
+
+#[test]
+fn a_refused_key_stays_near_its_limit_through_an_outage() {
+    for (policy, algorithm) in [OnOutage::Local, OnOutage::Divide]
+        .into_iter()
+        .flat_map(|it| Algorithm::ALL.map(|by| (it, by)))
+    {
+        let mut fleet = fleet(limiter("200/2s", algorithm, Mode::Eventual).on_outage(policy), 8);
+        fleet.send_each(0..8, 2000, 2 * MILLISECOND);
+        fleet.partition(8, fleet.now() + 10 * SECOND);
+        let admitted = fleet.send_each(0..8, 5000, 2 * MILLISECOND).len();
+        assert!((750..=1250).contains(&admitted), "{policy} {algorithm}: {admitted} for 1000");
+    }
+}
+
+#[test]
+fn a_batch_that_outlives_the_stores_memory_of_it_is_dropped_and_counted() {
+    let mut fleet = fleet(limiter("20/day", FixedWindow, Mode::Eventual), 1);
+    fleet.wait(SECOND / 2);
+    fleet.check(0, 0, 7);
+    // The batch is applied, and its reply is the first thing lost.
+    let during = fleet.now() + ROUND_TRIP / 4..EPOCH + 700 * SECOND;
+    fleet.network.cuts.push(Cut { nodes: 0..1, primaries: 0..1, during, kind: CutKind::Silent });
+    fleet.wait(710 * SECOND);
+    let mut stats = crate::Stats::default();
+    fleet.with_host(0, |host| host.node.borrow_mut().report(host.uptime(), &mut stats));
+    assert_eq!((fleet.charged(86_400 * SECOND), stats.dropped, stats.connected), (7, 7, true));
+}

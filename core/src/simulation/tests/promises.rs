@@ -1,0 +1,259 @@
+//! The promises, each checked over a whole run.
+
+use super::history::{Check, History};
+use super::reference::Reference;
+use super::scenario::Scenario;
+use crate::clock::{MILLISECOND, Micros, SECOND};
+use crate::key::Digest;
+use crate::simulation::fleet::{Verdict, key_of};
+use crate::simulation::redis::Cut;
+use crate::{Algorithm, Mode, OnOutage, Reason};
+
+pub(super) fn check(scenario: &Scenario, history: &History) {
+    the_fleet_recovers_and_rests(scenario, history);
+    let rates = scenario.settings().rates;
+    for (number, checks) in history.checks.iter().enumerate() {
+        let is_calm = scenario.is_calm[number];
+        let error = checks.iter().filter_map(|check| check.clock_error).max().unwrap_or(0);
+        let reference = |&(rate, algorithm)| Reference { rate, algorithm, error };
+        let references = rates.iter().map(reference).collect();
+        let client = Client { scenario, history, number, checks, is_calm, references };
+        client.checks_end_in_time();
+        client.cost_is_stored_once();
+        client.the_limit_holds();
+        client.refusals_are_deserved();
+        client.outages_follow_their_policy();
+    }
+}
+
+fn the_fleet_recovers_and_rests(scenario: &Scenario, history: &History) {
+    let nodes = scenario.nodes as u64;
+    for node in &history.end {
+        let stats = &node.stats;
+        assert!(stats.connected && stats.nodes == nodes && stats.unsent == 0, "{stats:?}");
+        assert!(node.has_flushed && node.holds_no_credit, "{node:?}");
+        assert!(stats.dropped == 0 || scenario.evicts(), "{stats:?}");
+    }
+    // Rounds, reviews of leases, and a heartbeat with its probe and its reading of the time.
+    let each_second = SECOND / scenario.interval + 8 + 8;
+    assert!(history.idle_wakes <= nodes * each_second, "{} wakes at rest", history.idle_wakes);
+    assert!(history.idle_load.messages <= nodes * 8, "{:?} at rest", history.idle_load);
+    assert_eq!(history.idle_load.counters, 0, "counters are touched at rest");
+
+    let seconds = (scenario.steps.last().unwrap().0 - scenario.start) / SECOND + 9;
+    let most = nodes * seconds * 2 * each_second + 4 * scenario.steps.len() as u64;
+    assert!(history.wakes <= most, "{} wakes, over {most}", history.wakes);
+    // Unsent cost stays in the table, so a key has a few places in the queues however busy it is.
+    // What a waiting check could not settle queues by the check.
+    let unsettled = history.checks.iter().flatten().filter(|_| scenario.mode != Mode::Eventual);
+    let most = 2 * (8 * scenario.is_calm.len() + unsettled.count());
+    assert!(history.most_queued <= most, "{} were queued, over {most}", history.most_queued);
+}
+
+struct Client<'a> {
+    scenario: &'a Scenario,
+    history: &'a History,
+    number: usize,
+    checks: &'a [Check],
+    is_calm: bool,
+    references: Vec<Reference>,
+}
+
+fn cost_of(verdicts: &[Verdict]) -> u64 {
+    verdicts.iter().map(|verdict| u64::from(verdict.cost)).sum()
+}
+
+impl Client<'_> {
+    fn verdicts(&self, keep: impl Fn(&Check) -> bool) -> Vec<Verdict> {
+        self.checks.iter().filter(|check| keep(check)).map(|check| check.verdict).collect()
+    }
+
+    fn admitted(&self) -> Vec<Verdict> {
+        self.verdicts(|check| check.verdict.decision.allowed)
+    }
+
+    /// Admissions, and refusals that waited in a storm, which may have timed out.
+    fn maybe_charged(&self) -> Vec<Verdict> {
+        self.verdicts(|Check { verdict, .. }| {
+            let was_answered = verdict.decision.reason == Some(Reason::OverLimit)
+                && self.scenario.on_outage == OnOutage::Deny;
+            verdict.decision.allowed
+                || (verdict.ended > verdict.began && !self.is_calm && !was_answered)
+        })
+    }
+
+    fn keeps_its_data(&self) -> bool {
+        self.is_calm || !self.scenario.loses_data
+    }
+
+    fn is_always_placed_in_time(&self) -> bool {
+        self.checks
+            .iter()
+            .all(|check| check.clock_error.is_some() || !check.verdict.decision.allowed)
+    }
+
+    fn checks_end_in_time(&self) {
+        let Scenario { mode, timeout, .. } = *self.scenario;
+        for check in self.checks {
+            let most = if mode == Mode::Eventual || check.in_outage { 0 } else { timeout };
+            assert!(
+                check.verdict.ended - check.verdict.began <= most,
+                "waited too long: {check:?}"
+            );
+            if self.is_calm {
+                let is_reachable = check.verdict.decision.reason != Some(Reason::StoreUnreachable);
+                assert!(is_reachable && !check.in_outage, "an outage in calm weather: {check:?}");
+                let is_aligned = |error| error <= 4 * self.scenario.round_trip();
+                assert!(check.clock_error.is_some_and(is_aligned), "the clock is off: {check:?}");
+            }
+        }
+    }
+
+    fn cost_is_stored_once(&self) {
+        let (scenario, admitted) = (self.scenario, cost_of(&self.admitted()) as i64);
+        let most = (cost_of(&self.maybe_charged()) + self.history.cut_short[self.number]) as i64;
+        for Reference { rate, algorithm, .. } in &self.references {
+            let name = (Digest::of(&key_of(self.number)), rate.window);
+            let stored = self.history.charged.get(&name).map_or(0, |cost| *cost);
+            let story =
+                format!("client {}, {rate}: {stored} stored, {admitted} admitted", self.number);
+            // Credit that a storm or an eviction loses stays charged, and so does the drained part of
+            // an undone charge.
+            let may_lose_credit = scenario.mode == Mode::Leased
+                && (!self.is_calm || scenario.evicts() || self.undoes_in_a_bucket());
+            let may_be_restored = scenario.loses_data
+                && self
+                    .checks
+                    .iter()
+                    .any(|check| check.verdict.began < scenario.storm.end + 2 * SECOND);
+            if !may_be_restored && !may_lose_credit {
+                assert!(stored <= most, "stored twice: {story}");
+            }
+            // The count of a window that is long over is no longer sent.
+            let held_up = if self.is_calm { scenario.interval + self.delay() } else { 60 * SECOND };
+            let may_lapse = *algorithm != Algorithm::TokenBucket && rate.window < held_up;
+            let is_sure = self.is_calm
+                || (!scenario.has_crash && self.is_always_placed_in_time())
+                    && (scenario.mode == Mode::Eventual || scenario.on_outage == OnOutage::Deny);
+            if is_sure && !may_lapse && self.keeps_its_data() && !scenario.evicts() {
+                assert!(stored >= admitted, "never stored: {story}");
+            }
+        }
+    }
+
+    fn undoes_in_a_bucket(&self) -> bool {
+        self.references.len() > 1 && self.scenario.algorithm == Algorithm::TokenBucket
+    }
+
+    /// The time until the other nodes can hear of an admission: a call in flight, those queued
+    /// behind it, the flush itself, and a wait for the budget.
+    fn delay(&self) -> Micros {
+        let shards = if self.scenario.primaries > 1 { self.scenario.is_calm.len() } else { 1 };
+        (3 + (shards * self.references.len()) as u64) * self.scenario.round_trip() + 2 * MILLISECOND
+    }
+
+    fn the_limit_holds(&self) {
+        let Scenario { mode, on_outage, nodes, .. } = *self.scenario;
+        let admitted = self.admitted();
+        let is_exact = mode != Mode::Eventual && (self.is_calm || on_outage == OnOutage::Deny);
+        if !self.keeps_its_data() || (self.scenario.evicts() && !is_exact) {
+            return;
+        }
+        if is_exact {
+            return self.stays_within(&admitted, |_| 0, "never over");
+        }
+        if self.is_calm {
+            let largest = admitted.iter().map(|verdict| u64::from(verdict.cost)).max().unwrap_or(0);
+            let just_before = |last: usize| {
+                let is_heard = |other: &Verdict| other.began + self.delay() < admitted[last].began;
+                cost_of(&admitted[admitted.partition_point(is_heard)..=last])
+            };
+            let (nodes, in_flight) = (nodes as u64, (0..admitted.len()).map(just_before).max());
+            let bound = |burst: u64| {
+                let step = largest.max(burst / (4 * nodes));
+                (nodes * step + in_flight.unwrap_or(0)).min((nodes - 1) * burst)
+            };
+            self.stays_within(&admitted, bound, "the bound on overshoot");
+        }
+        if mode == Mode::Eventual && self.is_always_placed_in_time() {
+            let processes: std::collections::BTreeSet<_> =
+                self.checks.iter().map(|it| it.process).collect();
+            for process in processes {
+                let own = self
+                    .verdicts(|check| check.process == process && check.verdict.decision.allowed);
+                self.stays_within(&own, |_| 0, "one node by itself");
+            }
+        }
+    }
+
+    fn stays_within(&self, admitted: &[Verdict], overshoot: impl Fn(u64) -> u64, promise: &str) {
+        for reference in &self.references {
+            let most = reference.rate.burst() + overshoot(reference.rate.burst());
+            for (used, verdict) in reference.least_used(admitted).into_iter().zip(admitted) {
+                assert!(
+                    used <= most,
+                    "{promise}: {used} used of {most}, {reference:?}, {verdict:?}"
+                );
+            }
+        }
+    }
+
+    fn refusals_are_deserved(&self) {
+        let Scenario { mode, on_outage, interval, timeout, weather, .. } = *self.scenario;
+        let mut refusals =
+            self.verdicts(|it| it.verdict.decision.reason == Some(Reason::OverLimit));
+        let is_whole = !self.scenario.loses_data && !self.scenario.has_crash;
+        // What a refusal may overestimate: the refill over `delay`, and `spare` in a hundred.
+        let (delay, spare) = match (mode, on_outage) {
+            (Mode::Strict, _) if self.is_calm => (0, 0),
+            (Mode::Strict, OnOutage::Deny) if is_whole => {
+                (self.scenario.storm.end - self.scenario.storm.start + weather.longest_delay, 0)
+            }
+            (Mode::Eventual, _) if self.is_calm => (interval + self.delay(), 0),
+            (Mode::Leased, _) if self.is_calm && !self.scenario.evicts() => {
+                (1200 * MILLISECOND, 50)
+            }
+            // A key that has been refused keeps only a share, so the first refusal is the test.
+            (Mode::Eventual, OnOutage::Local)
+                if !self.scenario.loses_data && self.is_always_placed_in_time() =>
+            {
+                refusals.truncate(1);
+                (2 * interval + timeout + weather.longest_delay + self.delay(), 0)
+            }
+            _ => return,
+        };
+        let charged = self.maybe_charged();
+        for refusal in refusals {
+            let is_full = |reference: &Reference| {
+                let used = reference.most_used(&charged, &refusal, delay);
+                100 * (used + u64::from(refusal.cost)) > (100 - spare) * reference.rate.burst()
+            };
+            assert!(self.references.iter().any(is_full), "wrongly refused: {refusal:?}");
+        }
+    }
+
+    fn outages_follow_their_policy(&self) {
+        let scenario = self.scenario;
+        let primary = Digest::of(&key_of(self.number)).tag() * scenario.primaries / 64;
+        for check in self.checks {
+            let Verdict { node, began, decision, .. } = check.verdict;
+            // A node with nothing to send learns of an outage from its probe, once a second.
+            let noticed =
+                SECOND + (2 * scenario.interval).max(100 * MILLISECOND) + 50 * MILLISECOND;
+            let is_plain = |cut: &Cut| {
+                (cut.during.start + noticed..cut.during.end).contains(&began)
+                    && cut.nodes.contains(&node)
+                    && cut.primaries.contains(&primary)
+            };
+            if scenario.primaries == 1 && !scenario.has_crash && scenario.cuts.iter().any(is_plain)
+            {
+                assert!(check.in_outage, "the outage went unnoticed: {check:?}");
+            }
+            if scenario.on_outage != OnOutage::Deny {
+                assert_ne!(decision.reason, Some(Reason::StoreUnreachable), "{check:?}");
+            } else if check.in_outage && scenario.mode != Mode::Leased {
+                assert!(!decision.allowed, "admitted in an outage: {check:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! What a seed stands for: a limiter, a fleet, its clients and a storm.
+//!
+//! A run is calm, stormy, and calm again. Some clients keep to one calm spell, where every promise
+//! holds. Others go on throughout.
+
+use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::clock::{MILLISECOND, Micros, SECOND};
+use crate::settings::Settings;
+use crate::simulation::redis::{Cut, CutKind, Weather};
+use crate::simulation::timeline::EPOCH;
+use crate::{Algorithm, Limiter, Mode, OnOutage};
+
+/// Enough for the longest backoff, the calls that were queued, and the leases that were lost.
+const RECOVERY: Micros = 4 * SECOND;
+const CALM: Micros = 1500 * MILLISECOND;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Step {
+    Start { node: usize, skew: i64 },
+    Crash(usize),
+    RestartEmpty(usize),
+    Weather(Weather),
+    Request { node: usize, client: usize, cost: u32 },
+}
+
+#[derive(Debug)]
+pub(super) struct Scenario {
+    pub seed: u64,
+    pub rates: String,
+    pub algorithm: Algorithm,
+    pub mode: Mode,
+    pub on_outage: OnOutage,
+    pub interval: Micros,
+    pub timeout: Micros,
+    /// If there are more clients than this, live keys are evicted.
+    pub max_keys: usize,
+    pub nodes: usize,
+    pub primaries: usize,
+    pub latency: Micros,
+    pub start: Micros,
+    pub storm: Range<Micros>,
+    pub weather: Weather,
+    pub cuts: Vec<Cut>,
+    pub has_crash: bool,
+    pub loses_data: bool,
+    /// For each client, whether the storm spares it.
+    pub is_calm: Vec<bool>,
+    /// In order of time.
+    pub steps: Vec<(Micros, Step)>,
+}
+
+fn pick<T: Copy>(dice: &mut Rng, choices: &[T]) -> T {
+    choices[dice.usize(..choices.len())]
+}
+
+impl Scenario {
+    pub(super) fn new(seed: u64) -> Self {
+        let dice = &mut Rng::with_seed(seed);
+        // Every combination of the two comes up in any nine seeds.
+        let (mode, algorithm) =
+            (Mode::ALL[seed as usize % 3], Algorithm::ALL[seed as usize / 3 % 3]);
+        let usual = if mode == Mode::Eventual { OnOutage::Local } else { OnOutage::Deny };
+        let (requests, unit) =
+            (pick(dice, &[1, 5, 20, 60, 150]), pick(dice, &[1, 1, 1, 13, 7_000_000]));
+        let window = pick(dice, &[200, 1000, 1000, 3000, 3_600_000]);
+        let mut rates = format!("{}/{window}ms", requests * unit);
+        if algorithm == Algorithm::TokenBucket && dice.u8(..3) == 0 {
+            rates += &format!(" burst {}", dice.u32(1..=3 * requests) * unit);
+        }
+        if dice.u8(..4) == 0 {
+            rates += &format!("; {}/{}ms", dice.u32(1..=3 * requests) * unit, window * 3);
+        }
+        let start = EPOCH - dice.u64(..8 * SECOND);
+        // Some storms are under way when the nodes start.
+        let storm = start + if dice.u8(..8) == 0 { 0 } else { 2 * CALM };
+        let mut scenario = Self {
+            seed,
+            rates,
+            algorithm,
+            mode,
+            on_outage: if dice.u8(..4) == 0 { pick(dice, &OnOutage::ALL) } else { usual },
+            interval: pick(dice, &[30, 100, 100, 100, 400]) * MILLISECOND,
+            timeout: pick(dice, &[100, 250, 250]) * MILLISECOND,
+            max_keys: if dice.u8(..10) == 0 { dice.usize(1..=3) } else { 64 },
+            nodes: pick(dice, &[1, 2, 2, 3, 3, 5, 8]),
+            primaries: pick(dice, &[1, 1, 1, 3]),
+            latency: pick(dice, &[50, 250, 500, 4000]),
+            start,
+            storm: storm..storm + pick(dice, &[0, 600, 2000, 3500]) * MILLISECOND,
+            weather: Weather::default(),
+            cuts: Vec::new(),
+            has_crash: false,
+            loses_data: false,
+            is_calm: Vec::new(),
+            steps: Vec::new(),
+        };
+        (0..scenario.nodes).for_each(|node| scenario.start_node(node, start, dice));
+        let storm = scenario.storm.clone();
+        let recovered = storm.end + if storm.is_empty() { CALM / 4 } else { RECOVERY };
+        if !storm.is_empty() {
+            scenario.brew(dice);
+        }
+        if storm.start > start {
+            scenario.add_client(start + CALM / 4..start + CALM, true, requests, unit, dice);
+        }
+        for _ in 0..dice.usize(1..=3) {
+            let during = start + CALM / 4..storm.end + CALM;
+            scenario.add_client(during, storm.is_empty(), requests, unit, dice);
+        }
+        scenario.add_client(recovered..recovered + CALM, true, requests, unit, dice);
+        scenario.steps.sort_by_key(|(time, _)| *time);
+        scenario
+    }
+
+    fn start_node(&mut self, node: usize, at: Micros, dice: &mut Rng) {
+        let most = pick(dice, &[0, 2_000, 30_000_000]);
+        self.steps.push((at, Step::Start { node, skew: dice.i64(-most..=most) }));
+    }
+
+    fn brew(&mut self, dice: &mut Rng) {
+        let storm = self.storm.clone();
+        if dice.bool() {
+            let [loss, resets, repeats, delays] = [(); 4].map(|()| pick(dice, &[0, 20, 200]));
+            let longest_delay = pick(dice, &[5, 80, 600]) * MILLISECOND;
+            self.weather = Weather { loss, resets, repeats, delays, longest_delay };
+            self.steps.push((storm.start, Step::Weather(self.weather)));
+            self.steps.push((storm.end, Step::Weather(Weather::default())));
+        }
+        let some = |count: usize, dice: &mut Rng| {
+            0..if dice.bool() { count } else { dice.usize(1..=count) }
+        };
+        for _ in 0..dice.usize(..3) {
+            let from = if dice.bool() { storm.start } else { dice.u64(storm.clone()) };
+            self.cuts.push(Cut {
+                nodes: some(self.nodes, dice),
+                primaries: some(self.primaries, dice),
+                during: from..if dice.bool() { storm.end } else { dice.u64(from..storm.end) },
+                kind: pick(dice, &[CutKind::Silent, CutKind::Refusing, CutKind::Frozen]),
+            });
+        }
+        self.has_crash = dice.u8(..5) == 0;
+        if self.has_crash {
+            let (node, at) = (dice.usize(..self.nodes), dice.u64(storm.start + 1..storm.end));
+            self.steps.push((at, Step::Crash(node)));
+            self.start_node(node, dice.u64(at..storm.end), dice);
+        }
+        self.loses_data = dice.u8(..6) == 0;
+        if self.loses_data {
+            self.steps.push((dice.u64(storm), Step::RestartEmpty(dice.usize(..self.primaries))));
+        }
+    }
+
+    /// A client sends runs of requests, each at a pace of its own, to one node or to all.
+    fn add_client(
+        &mut self,
+        during: Range<Micros>,
+        is_calm: bool,
+        requests: u32,
+        unit: u32,
+        dice: &mut Rng,
+    ) {
+        let client = self.is_calm.len();
+        self.is_calm.push(is_calm);
+        let count = (requests * pick(dice, &[1, 2, 4, 12]) / 2).clamp(3, 300);
+        let (runs, largest) = (pick(dice, &[1, 3, 3, 6]), pick(dice, &[1, 1, 3]) * unit);
+        for _ in 0..runs {
+            let from = dice.u64(during.clone());
+            let length = pick(dice, &[5 * MILLISECOND, 200 * MILLISECOND, 5 * SECOND]);
+            let (until, sticks) = (during.end.min(from + length), dice.u8(..3) == 0);
+            let favourite = dice.usize(..self.nodes);
+            for _ in 0..count.div_ceil(runs) {
+                let node = if sticks { favourite } else { dice.usize(..self.nodes) };
+                let request = Step::Request { node, client, cost: dice.u32(unit..=largest) };
+                self.steps.push((dice.u64(from..until), request));
+            }
+        }
+    }
+
+    pub(super) fn evicts(&self) -> bool {
+        self.max_keys < self.is_calm.len()
+    }
+
+    pub(super) fn round_trip(&self) -> Micros {
+        2 * (self.latency + self.latency / 5)
+    }
+
+    pub(super) fn settings(&self) -> Settings {
+        let builder = Limiter::builder(&self.rates)
+            .algorithm(self.algorithm)
+            .mode(self.mode)
+            .on_outage(self.on_outage)
+            .sync_interval(Duration::from_micros(self.interval))
+            .timeout(Duration::from_micros(self.timeout))
+            .max_keys(self.max_keys);
+        builder.check().unwrap().1
+    }
+}
+
+impl fmt::Display for Scenario {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rates, algorithm, mode, on_outage, nodes, primaries, max_keys, .. } = self;
+        write!(f, "{mode} {algorithm} `{rates}`, on_outage {on_outage}, max_keys {max_keys}, ")?;
+        write!(f, "{nodes} nodes, {primaries} primaries, {} cuts", self.cuts.len())
+    }
+}
