@@ -87,6 +87,7 @@ impl ManualClock {
         Duration::from_micros(self.start) + Duration::from_nanos(self.elapsed_nanos.load(Relaxed))
     }
 
+    #[inline(always)]
     fn elapsed(&self) -> Micros {
         self.elapsed_nanos.load(Relaxed) / 1_000
     }
@@ -120,9 +121,12 @@ impl Clock {
         self.manual.as_ref().map_or_else(monotonic, ManualClock::elapsed)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn coarse(&self) -> Micros {
-        self.manual.as_ref().map_or_else(coarse_monotonic, ManualClock::elapsed)
+        match &self.manual {
+            None => coarse_monotonic(),
+            Some(manual) => manual.elapsed(),
+        }
     }
 
     /// The Unix time of a reading of this clock.

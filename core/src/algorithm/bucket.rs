@@ -14,6 +14,9 @@ use crate::clock::{COARSE_LAG, Micros};
 const LEVEL_SHIFT: u32 = UNSENT_SHIFT + 32;
 const LEVEL: u128 = !0 << LEVEL_SHIFT;
 
+/// The bits of a [`Drain`] between its base and its limit.
+const VERSION: u128 = !LEVEL & !0 << 32;
+
 /// Debt stops growing here, at eight of the largest bursts. `bucket.lua` has the same figure.
 const MAX_USED: u64 = 1 << 35;
 
@@ -27,7 +30,8 @@ fn pack(level: u128, unsent: u32) -> State {
     level & LEVEL | u128::from(unsent) << UNSENT_SHIFT
 }
 
-/// The line `drained = base + limit × time`, in one word so that a new limit is one swap.
+/// The line `drained = base + limit × time`, in one word so that a new limit is one swap. Every
+/// change alters the low half, so a reader who sees that half twice has a whole line.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Drain(pub(crate) u128);
 
@@ -45,19 +49,61 @@ impl Drain {
     /// Whether some history of limits could have led to this line by now.
     pub(crate) fn is_possible(self, now: Micros) -> bool {
         let since_start = self.at(now).wrapping_sub(Self(0).bend(now, 0).at(now));
-        (self.0 & !LEVEL) >> 32 == 0 && since_start <= parts(now.min(1 << 50), u32::MAX.into())
+        since_start <= parts(now.min(1 << 50), u32::MAX.into())
     }
 
     /// The line that meets this one now and goes on at another rate, so no key's use changes.
     pub(crate) fn bend(self, now: Micros, limit: u32) -> Self {
         // A new line starts well above zero, since readings from before `now` are still in use.
         let drained = if self.0 == 0 { parts(1 << 40, 1 << 32) } else { self.at(now) };
-        Self(drained.wrapping_sub(parts(now, limit.into())) | u128::from(limit))
+        Self(
+            drained.wrapping_sub(parts(now, limit.into()))
+                | self.next_version()
+                | u128::from(limit),
+        )
     }
 
     /// The line after `faster` more parts have drained in each microsecond of `time`.
     pub(crate) fn lift(self, time: Micros, faster: u32) -> Self {
-        Self(self.0.wrapping_add(parts(time, faster.into())))
+        Self(self.0.wrapping_add(parts(time, faster.into())) & !VERSION | self.next_version())
+    }
+
+    fn next_version(self) -> u128 {
+        ((self.0 & VERSION) + (1 << 32)) & VERSION
+    }
+}
+
+/// Settles most checks of cost 1 from the high halves of levels alone, in 64-bit arithmetic.
+/// It is sure only with room to spare for the low halves, and [`Bucket`] decides the rest.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Estimate(pub(crate) u64);
+
+impl Estimate {
+    /// Readings from here on (35 years) are too large for it.
+    pub(crate) const HORIZON: Micros = 1 << 50;
+
+    /// Holds the most that can be in use with room for one more.
+    pub(crate) fn new(burst: u32, window: Micros) -> Self {
+        Self((parts(burst.saturating_sub(1).into(), window) >> 64) as u64)
+    }
+
+    /// Up to 2 below the high half of the highest level that admits at this time.
+    #[inline(always)]
+    fn threshold(self, drain: Drain, now: Micros) -> u64 {
+        let drained =
+            u128::from(now << (LEVEL_SHIFT - 32)) * u128::from(u64::from(drain.limit()) << 32);
+        ((drain.0 >> 64) as u64).wrapping_add((drained >> 64) as u64).wrapping_add(self.0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn surely_fits(self, state: State, drain: Drain, now: Micros) -> bool {
+        ((state >> 64) as u64) < self.threshold(drain, now)
+    }
+
+    /// Even if `now` is from the coarse clock.
+    #[inline(always)]
+    pub(crate) fn surely_refuses(self, state: State, drain: Drain, now: Micros) -> bool {
+        (state >> 64) as u64 > self.threshold(drain, now + COARSE_LAG).wrapping_add(2)
     }
 }
 
@@ -84,12 +130,18 @@ impl Bucket {
 
     #[inline(always)]
     fn parts(&self, cost: impl Into<u64>) -> u128 {
-        parts(cost.into(), self.window)
+        // Costs are below 2^38 and windows below 2^45, so the shift is done before widening.
+        u128::from(cost.into() << 26) * u128::from(self.window << (LEVEL_SHIFT - 26))
     }
 
     #[inline(always)]
     fn in_use(&self, state: State) -> u128 {
         (state & LEVEL).saturating_sub(self.drained)
+    }
+
+    #[inline(always)]
+    fn highest_level_for(&self, cost: u32) -> u128 {
+        self.drained.wrapping_add(self.parts(self.burst.wrapping_sub(cost)))
     }
 
     /// What must drain before `more` fits.
@@ -98,10 +150,12 @@ impl Bucket {
         self.in_use(state).saturating_add(more).saturating_sub(self.parts(self.burst))
     }
 
+    #[inline(always)]
     fn whole(&self, amount: u128) -> u64 {
         divide_up(amount >> LEVEL_SHIFT, self.window)
     }
 
+    #[inline(always)]
     fn time_to_drain(&self, amount: u128) -> Micros {
         divide_up(amount >> LEVEL_SHIFT, self.limit.max(1).into())
     }
@@ -116,14 +170,14 @@ impl Bucket {
         self.burst.into()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn used(&self, state: State) -> u64 {
         self.whole(self.in_use(state))
     }
 
     #[inline(always)]
     pub(crate) fn fits(&self, state: State, cost: u32) -> bool {
-        cost <= self.burst && self.in_use(state) <= self.parts(self.burst - cost)
+        cost <= self.burst && state & LEVEL <= self.highest_level_for(cost)
     }
 
     #[inline(always)]
@@ -138,13 +192,13 @@ impl Bucket {
 
     #[inline(always)]
     pub(crate) fn is_settled(&self, state: State, cost: u32, fits: bool) -> bool {
-        let room = self.parts(self.burst.wrapping_sub(cost));
-        fits || self.in_use(state) > room + parts(COARSE_LAG, self.limit.into())
+        let lag = parts(COARSE_LAG, self.limit.into());
+        fits || state & LEVEL > self.highest_level_for(cost).wrapping_add(lag)
     }
 
     /// Whether the use may be just over a whole number only because this rule's moment is behind
     /// that of the last write, which would take one off `remaining`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn rounds_on_lag(&self, state: State) -> bool {
         match u64::try_from(self.in_use(state) >> LEVEL_SHIFT) {
             Ok(0) => false,
@@ -155,11 +209,12 @@ impl Bucket {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn wait(&self, state: State, cost: u32) -> Micros {
         self.time_to_drain(self.excess(state, self.parts(cost)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reset_after(&self, state: State) -> Micros {
         self.time_to_drain(self.in_use(state))
     }
@@ -265,7 +320,7 @@ impl Bucket {
 
 /// A 128-bit division costs several checks, and most amounts do not need one. The result stops at
 /// a figure that can be added to any time.
-#[inline]
+#[inline(always)]
 fn divide_up(amount: u128, by: u64) -> u64 {
     match u64::try_from(amount) {
         Ok(amount) => amount.div_ceil(by).min(1 << 62),

@@ -6,7 +6,7 @@
 mod bucket;
 mod window;
 
-pub(crate) use bucket::{Bucket, Drain};
+pub(crate) use bucket::{Bucket, Drain, Estimate};
 pub(crate) use window::Window;
 
 use crate::clock::Micros;
@@ -129,7 +129,7 @@ either! {
 }
 
 impl Rule {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remaining(&self, state: State) -> u64 {
         self.capacity().saturating_sub(self.used(state))
     }

@@ -1,12 +1,12 @@
-//! The check: a quick first attempt, and the loop that handles everything else.
+//! The check in full: any cost, any intent, new keys, contention and outages.
 //!
-//! The clock is read after the state, and again after each failed swap, so a thread that was held
-//! up never writes an old window over a newer one.
+//! A thread that was held up must not write an old window over a newer one. So a reading that is
+//! behind the state's window is not trusted, and the fine clock is read after the state.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::Lane;
+use super::{Kind, Lane, Outbox};
 use crate::algorithm::{REFUSED, Receipt, Rule, Share, State};
 use crate::clock::{Micros, SECOND};
 use crate::decision::{Decision, Reason};
@@ -59,7 +59,7 @@ impl Outcome {
         self.rule.receipt(self.state)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decision(&self, lane: &Lane) -> Decision {
         let Self { rule, state, cost, refusal } = *self;
         let (reason, wait, remaining) = match refusal {
@@ -94,37 +94,35 @@ enum Restriction {
 }
 
 impl Lane {
-    /// A check of cost 1 for a known key, in one attempt on the coarse clock. `None` leaves it,
-    /// with nothing changed, to [`Self::decide`]. With `SHARED` the store must be healthy.
-    #[inline(always)]
-    pub(crate) fn quick<const BUCKET: bool, const SHARED: bool>(&self, key: &[u8]) -> Option<bool> {
-        let mut entry = self.table.glance(self.table.fingerprint(key))?;
-        if !self.trusts_coarse_clock.load(Relaxed) {
-            return None;
-        }
-        let (rule, state) = (self.rule_as(BUCKET, SHARED, self.clock.coarse()), entry.state());
-        let fits = rule.fits(state, 1);
-        if !rule.is_settled(state, 1, fits) {
-            return None;
-        }
-        if fits {
-            let Swap::Done = entry.swap(rule.charge(state, 1)) else {
-                back_off(3);
-                return None;
-            };
-        } else if state & REFUSED == 0 {
-            return None;
-        }
-        if SHARED {
-            self.tell_store(&entry, &rule, fits);
-        }
-        Some(fits)
-    }
-
     /// With `unreachable`, the key is treated as in an outage even if none is declared yet.
-    #[inline]
     pub(crate) fn decide(
         &self,
+        key: &[u8],
+        cost: u64,
+        intent: Intent,
+        unreachable: bool,
+    ) -> Outcome {
+        self.decide_as(self.kind(), key, cost, intent, unreachable)
+    }
+
+    /// [`Self::decide`] compiled for a check on each kind of lane, so that the branches for the
+    /// others fall away and the outcome stays in registers.
+    #[inline(always)]
+    pub(crate) fn check<T>(&self, key: &[u8], cost: u64, describe: impl Fn(Outcome) -> T) -> T {
+        let (intent, kind) = (Intent::Check, |bucket, shared| Kind { bucket, shared });
+        match (self.is_bucket(), self.outbox.is_some()) {
+            (true, false) => describe(self.decide_as(kind(true, false), key, cost, intent, false)),
+            (true, true) => describe(self.decide_as(kind(true, true), key, cost, intent, false)),
+            (false, shared) => {
+                describe(self.decide_as(kind(false, shared), key, cost, intent, false))
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn decide_as(
+        &self,
+        kind: Kind,
         key: &[u8],
         cost: u64,
         intent: Intent,
@@ -141,14 +139,21 @@ impl Lane {
         let mut failures = 0;
         loop {
             let state = entry.map_or_else(|| self.first_state(key), |entry| entry.state());
-            let rule = self.rule(if coarse { self.clock.coarse() } else { self.clock.now() });
+            let now = if coarse { self.clock.coarse() } else { self.clock.now() };
+            let rule = self.rule_as(kind, now);
             let fits = rule.fits(state, cost);
             let misleads = || matches!(rule, Rule::Bucket(bucket) if bucket.rounds_on_lag(state));
             if coarse && (!rule.is_settled(state, cost, fits) || misleads()) {
                 coarse = false;
                 continue;
             }
-            let charged = match (intent, self.restriction(key, entry, unreachable), rule) {
+            let restriction = match &self.outbox {
+                Some(outbox) if kind.shared && (unreachable || outbox.signals.down() != 0) => {
+                    restriction(outbox, key, entry.map(|entry| entry.index()), unreachable)
+                }
+                _ => Restriction::None,
+            };
+            let charged = match (intent, restriction, rule) {
                 _ if never_fits => Err(Refusal::NeverFits),
                 (Intent::Charge, _, Rule::Bucket(bucket)) => {
                     Ok(bucket.cap_debt(rule.charge(state, cost)))
@@ -176,7 +181,11 @@ impl Lane {
             let swapped = if next == state { Swap::Done } else { held.swap(next) };
             match swapped {
                 Swap::Done => {
-                    self.tell_store(held, &rule, charged.is_ok());
+                    match charged {
+                        _ if !kind.shared => {}
+                        Ok(_) => self.tell_store(held, &rule),
+                        Err(_) => self.note_refusal(held),
+                    }
                     return Outcome { state: next, ..outcome };
                 }
                 Swap::Changed => {
@@ -193,13 +202,20 @@ impl Lane {
     }
 
     /// The key's entry, made if need be.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enter(&self, key: &[u8], fingerprint: u64) -> Entry<'_> {
-        self.table.glance(fingerprint).unwrap_or_else(|| {
-            self.table.insert(fingerprint, self, |index| match &self.outbox {
-                Some(outbox) => outbox.prepare(index, Digest::of(key)),
-                None => 0,
-            })
+        match self.table.glance(fingerprint) {
+            Some(entry) => entry,
+            None => self.insert(key, fingerprint),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn insert(&self, key: &[u8], fingerprint: u64) -> Entry<'_> {
+        self.table.insert(fingerprint, self, |index| match &self.outbox {
+            Some(outbox) => outbox.prepare(index, Digest::of(key)),
+            None => 0,
         })
     }
 
@@ -209,32 +225,33 @@ impl Lane {
     }
 
     #[inline(always)]
-    fn tell_store(&self, entry: &Entry, rule: &Rule, admitted: bool) {
+    pub(super) fn tell_store(&self, entry: &Entry, rule: &Rule) {
         let Some(outbox) = &self.outbox else { return };
-        if admitted {
-            outbox.changed.mark(entry.index());
-            if rule.unsent_reaches_step(entry.state(), outbox.signals.steps()) {
-                outbox.hurry(entry.index());
-            }
-        } else {
-            outbox.refused.mark(entry.index());
+        outbox.changed.mark(entry.index());
+        if rule.unsent_reaches_step(entry.state(), outbox.signals.steps()) {
+            outbox.hurry(entry.index());
         }
     }
 
-    #[inline]
-    fn restriction(&self, key: &[u8], entry: Option<Entry>, unreachable: bool) -> Restriction {
-        let Some(outbox) = &self.outbox else { return Restriction::None };
-        let down = outbox.signals.down();
-        let digest = || entry.map_or_else(|| Digest::of(key), |entry| outbox.digest(entry.index()));
-        let in_outage = down == super::ALL_TAGS || (down != 0 && down >> digest().tag() & 1 == 1);
-        if !(in_outage || unreachable) {
-            return Restriction::None;
+    #[inline(always)]
+    pub(super) fn note_refusal(&self, entry: &Entry) {
+        if let Some(outbox) = &self.outbox {
+            outbox.refused.mark(entry.index());
         }
-        let share = match outbox.signals.on_outage {
-            OnOutage::Deny => return Restriction::Deny,
-            OnOutage::Divide => Some(Share { part: 1, whole: outbox.signals.nodes() }),
-            OnOutage::Local => entry.and_then(|entry| outbox.share(entry.index())),
-        };
-        share.map_or(Restriction::None, Restriction::Share)
     }
+}
+
+#[inline(never)]
+fn restriction(outbox: &Outbox, key: &[u8], slot: Option<usize>, unreachable: bool) -> Restriction {
+    let down = outbox.signals.down();
+    let digest = || slot.map_or_else(|| Digest::of(key), |index| outbox.digest(index));
+    if !(unreachable || down == super::ALL_TAGS || down >> digest().tag() & 1 == 1) {
+        return Restriction::None;
+    }
+    let share = match outbox.signals.on_outage {
+        OnOutage::Deny => return Restriction::Deny,
+        OnOutage::Divide => Some(Share { part: 1, whole: outbox.signals.nodes() }),
+        OnOutage::Local => slot.and_then(|index| outbox.share(index)),
+    };
+    share.map_or(Restriction::None, Restriction::Share)
 }

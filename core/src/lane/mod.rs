@@ -2,27 +2,35 @@
 
 mod check;
 mod outbox;
+mod quick;
 mod signals;
 #[cfg(all(test, not(tidegate_loom)))]
 mod tests;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 pub(crate) use check::{Intent, Outcome};
 pub(crate) use outbox::Outbox;
 pub(crate) use signals::{ALL_TAGS, Bell, Signals};
 
 use crate::Error;
-use crate::algorithm::{Bucket, Drain, REFUSED, Receipt, Rule, State, Window};
+use crate::algorithm::{Bucket, Drain, Estimate, REFUSED, Receipt, Rule, State, Window};
 use crate::clock::{Clock, Micros, SECOND};
 use crate::options::Algorithm;
 use crate::rate::Rate;
-use crate::table::{Table, Tenant, Worth};
+use crate::table::{SHORT_KEY, Table, Tenant, Worth};
 
 /// A key that has been lapsed this long gives its slot to a new one even while there is room.
 const IDLE: Micros = 60 * SECOND;
+
+#[derive(Clone, Copy)]
+struct Kind {
+    bucket: bool,
+    /// Whether a store must be told of admissions.
+    shared: bool,
+}
 
 pub(crate) struct Lane {
     pub(crate) table: Table,
@@ -33,6 +41,10 @@ pub(crate) struct Lane {
     limits: AtomicU64,
     /// Whether the coarse clock's lag is too small a part of the burst to matter.
     trusts_coarse_clock: AtomicBool,
+    /// The bucket's [`Estimate`].
+    estimate: AtomicU64,
+    /// Keys shorter than this may take [`Self::quickest`]; zero if none may. One test for many.
+    quickest_below: AtomicUsize,
     pub(crate) outbox: Option<Outbox>,
 }
 
@@ -53,6 +65,8 @@ impl Lane {
             window: rate.window,
             limits: AtomicU64::new(0),
             trusts_coarse_clock: AtomicBool::new(false),
+            estimate: AtomicU64::new(0),
+            quickest_below: AtomicUsize::new(0),
             outbox,
         };
         lane.set_rate(rate);
@@ -65,8 +79,16 @@ impl Lane {
     }
 
     /// Buckets drain at the limit set last by anyone who maps the table.
+    #[inline(always)]
     pub(crate) fn drain(&self) -> Drain {
-        Drain(self.table.shared_word().load())
+        self.glimpse_drain().unwrap_or_else(|| Drain(self.table.shared_word().load()))
+    }
+
+    #[inline(always)]
+    fn glimpse_drain(&self) -> Option<Drain> {
+        let word = self.table.shared_word();
+        let (low, high) = (word.load_low(), word.load_high());
+        (word.load_low() == low).then_some(Drain(u128::from(high) << 64 | u128::from(low)))
     }
 
     pub(crate) fn set_rate(&self, rate: Rate) {
@@ -78,7 +100,12 @@ impl Lane {
             let drains_slowly = u128::from(capacity) * u128::from(self.window)
                 >= u128::from(limit) * u128::from(SECOND);
             let trusted = limit > 0 && (drains_slowly || !self.is_bucket());
+            self.estimate.store(Estimate::new(capacity as u32, self.window).0, Relaxed);
             self.trusts_coarse_clock.store(trusted, Relaxed);
+            let on_system_clock =
+                self.clock.manual().is_none() && self.clock.now() < Estimate::HORIZON;
+            self.quickest_below
+                .store(if trusted && on_system_clock { SHORT_KEY + 1 } else { 0 }, Relaxed);
             // Of two calls at once, the one that finishes last must leave the rate that was set last.
             match self.limits.compare_exchange(limits, limits, AcqRel, Acquire) {
                 Ok(_) => return,
@@ -118,12 +145,17 @@ impl Lane {
     /// The rate at a reading of the lane's clock.
     #[inline]
     pub(crate) fn rule(&self, now: Micros) -> Rule {
-        self.rule_as(self.is_bucket(), self.outbox.is_some(), now)
+        self.rule_as(self.kind(), now)
+    }
+
+    #[inline(always)]
+    fn kind(&self) -> Kind {
+        Kind { bucket: self.is_bucket(), shared: self.outbox.is_some() }
     }
 
     /// [`Self::rule`] for callers that know the lane's kind at compile time.
     #[inline(always)]
-    fn rule_as(&self, bucket: bool, shared: bool, now: Micros) -> Rule {
+    fn rule_as(&self, Kind { bucket, shared }: Kind, now: Micros) -> Rule {
         let (limit, capacity) = self.limits();
         if bucket {
             Rule::Bucket(Bucket::new(self.drain(), capacity, self.window, now, shared))

@@ -90,26 +90,44 @@ impl Limiter {
     }
 
     /// Admits and charges one request, or refuses it and charges nothing.
-    #[inline]
+    #[inline(always)]
     #[must_use = "a check limits nothing unless its answer is read"]
     pub fn allow(&self, key: impl Key) -> bool {
-        key.with_bytes(|key| self.allow_bytes(key))
+        key.with_bytes(
+            #[inline(always)]
+            |key| self.allow_bytes(key),
+        )
     }
 
-    #[inline]
+    #[inline(always)]
     fn allow_bytes(&self, key: &[u8]) -> bool {
-        if self.route != Route::Bucket {
-            return self.allow_by_route(key);
+        if self.route == Route::Bucket
+            && let Some(answer) = self.lane.quickest::<false>(key)
+        {
+            return answer;
         }
-        self.lane.quick::<true, false>(key).unwrap_or_else(|| self.allow_slowly(key))
+        self.allow_by_route(key)
     }
 
     #[inline(never)]
     fn allow_by_route(&self, key: &[u8]) -> bool {
+        if self.route == Route::SyncedBucket
+            && self.is_direct()
+            && let Some(answer) = self.lane.quickest::<true>(key)
+        {
+            return answer;
+        }
+        self.allow_quickly(key)
+    }
+
+    #[inline(never)]
+    fn allow_quickly(&self, key: &[u8]) -> bool {
         let answer = match self.route {
+            Route::Bucket | Route::SyncedBucket if self.lane.suits_quickest(key) => None,
+            Route::Bucket => self.lane.quick::<true, false>(key),
+            Route::Window => self.lane.quick::<false, false>(key),
             Route::SyncedBucket if self.is_direct() => self.lane.quick::<true, true>(key),
             Route::SyncedWindow if self.is_direct() => self.lane.quick::<false, true>(key),
-            Route::Window => self.lane.quick::<false, false>(key),
             _ => None,
         };
         answer.unwrap_or_else(|| self.allow_slowly(key))
@@ -118,7 +136,12 @@ impl Limiter {
     #[inline(never)]
     fn allow_slowly(&self, key: &[u8]) -> bool {
         if self.route != Route::ThroughStore && self.is_adopted() {
-            return self.lane.decide(key, 1, Intent::Check, false).admitted();
+            return self.lane.check(
+                key,
+                1,
+                #[inline(always)]
+                |outcome| outcome.admitted(),
+            );
         }
         self.decide(&mut Request::new(key, 1, Intent::Check), None).allowed
     }
@@ -138,7 +161,19 @@ impl Limiter {
     /// [`allow`](Self::allow) for any cost, with the figures behind the answer.
     #[inline]
     pub fn check(&self, key: impl Key, cost: u64) -> Decision {
-        key.with_bytes(|key| self.ask(key, cost, Intent::Check))
+        key.with_bytes(|key| self.check_bytes(key, cost))
+    }
+
+    fn check_bytes(&self, key: &[u8], cost: u64) -> Decision {
+        if self.route != Route::ThroughStore && self.is_adopted() {
+            return self.lane.check(
+                key,
+                cost,
+                #[inline(always)]
+                |outcome| outcome.decision(&self.lane),
+            );
+        }
+        self.decide(&mut Request::new(key, cost, Intent::Check), None)
     }
 
     /// What [`check`](Self::check) would answer, with nothing charged.
@@ -161,10 +196,11 @@ impl Limiter {
     }
 
     fn try_ask(&self, key: &[u8], cost: u64, intent: Intent) -> Option<Decision> {
-        if self.route != Route::ThroughStore {
-            return Some(self.ask(key, cost, intent));
+        match (self.route, intent) {
+            (Route::ThroughStore, _) => self.try_decide(&mut Request::new(key, cost, intent)),
+            (_, Intent::Check) => Some(self.check_bytes(key, cost)),
+            _ => Some(self.ask(key, cost, intent)),
         }
-        self.try_decide(&mut Request::new(key, cost, intent))
     }
 
     fn try_decide(&self, request: &mut Request) -> Option<Decision> {

@@ -53,7 +53,7 @@ mod backing {
         }
 
         pub(crate) fn array<T: Atomics>(&self, offset: usize, len: usize) -> Zeroed<T> {
-            assert!(offset + len * size_of::<T>() <= self.0.len());
+            assert!(len > 0 && offset + len * size_of::<T>() <= self.0.len());
             let first = self.0.as_mut_ptr().wrapping_add(offset).cast::<T>();
             assert!(first.is_aligned());
             let first = NonNull::new(first).expect("a mapping is never at address zero");
@@ -74,6 +74,14 @@ mod backing {
     pub(crate) struct Zeroed<T> {
         items: NonNull<[T]>,
         _memory: Memory,
+    }
+
+    impl<T> Zeroed<T> {
+        #[inline(always)]
+        pub(crate) fn first(&self) -> &T {
+            // SAFETY: `array` makes no empty array.
+            unsafe { self.get_unchecked(0) }
+        }
     }
 
     // SAFETY: it hands out only shared references to atomics, and keeps their mapping alive.
@@ -114,6 +122,12 @@ mod backing {
     }
 
     pub(crate) struct Zeroed<T>(Vec<T>);
+
+    impl<T> Zeroed<T> {
+        pub(crate) fn first(&self) -> &T {
+            &self.0[0]
+        }
+    }
 
     impl<T> std::ops::Deref for Zeroed<T> {
         type Target = [T];

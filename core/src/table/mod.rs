@@ -37,7 +37,7 @@ mod room;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use rapidhash::v3::{RapidSecrets, rapidhash_v3_nano_inline};
+use rapidhash::v3::{RapidSecrets, rapidhash_v3_inline, rapidhash_v3_seeded};
 
 pub(crate) use layout::{Layout, MAX_KEYS};
 pub(crate) use marks::Marks;
@@ -52,8 +52,11 @@ use link::Link;
 pub(crate) const GENERATION_BITS: u32 = 12;
 const GENERATION: u128 = (1 << GENERATION_BITS) - 1;
 
-/// Past this the unchecked walk gives way to the careful one, as slot reuse can lead it in circles.
-const QUICK_STEPS: usize = 8;
+/// Few chains are longer, and the careful walk finds what this misses.
+const QUICK_STEPS: usize = 3;
+
+/// Keys up to this long are hashed in a few instructions, with no call.
+pub(crate) const SHORT_KEY: usize = 16;
 
 #[inline(always)]
 fn generation(word: u128) -> u32 {
@@ -66,6 +69,8 @@ pub(crate) struct Table {
     heads: Zeroed<AtomicU64>,
     slots: Zeroed<Slot>,
     first_tier: Tier,
+    /// This process's copy of the open tier, which saves a check two loads.
+    glimpsed_tier: std::sync::atomic::AtomicU64,
     layout: Layout,
 }
 
@@ -84,7 +89,12 @@ pub(crate) enum Swap {
     Evicted,
 }
 
-impl Entry<'_> {
+impl<'t> Entry<'t> {
+    #[inline(always)]
+    fn through(link: Link, slot: &'t Slot, word: u128) -> Option<Self> {
+        (generation(word) == link.generation()).then_some(Self { slot, index: link.index(), word })
+    }
+
     #[inline(always)]
     pub(crate) fn index(&self) -> usize {
         self.index
@@ -135,8 +145,15 @@ impl Entry<'_> {
 }
 
 impl Table {
+    /// Comes before any use of a table.
+    pub(crate) fn require_lock_free_words() -> Result<(), Error> {
+        let why = "Tidegate needs a 128-bit compare-and-swap, which this processor lacks";
+        AtomicU128::is_lock_free().then_some(()).ok_or_else(|| Error::Invalid(why.into()))
+    }
+
     /// A table for this process alone. `seed` keys the fingerprints and must be secret.
     pub(crate) fn private(max_keys: usize, seed: u64) -> Result<Self, Error> {
+        Self::require_lock_free_words()?;
         let layout = Layout::new(max_keys);
         let memory = Memory::private(layout.bytes())?;
         Ok(Self::over(&memory, 0, layout, seed))
@@ -153,6 +170,7 @@ impl Table {
             heads: memory.array(offset + layout.heads_offset(), layout.heads),
             slots: memory.array(offset + layout.slots_offset(), layout.slots),
             first_tier: layout.tiers[0],
+            glimpsed_tier: layout.tiers[0].0.into(),
             layout,
         }
     }
@@ -160,12 +178,21 @@ impl Table {
     /// The same in every build, given the seed.
     #[inline(always)]
     pub(crate) fn fingerprint(&self, key: &[u8]) -> u64 {
-        rapidhash_v3_nano_inline::<true, false>(key, &self.secrets)
+        if key.len() <= SHORT_KEY {
+            rapidhash_v3_inline::<true, false, false>(key, &self.secrets)
+        } else {
+            self.fingerprint_long(key)
+        }
+    }
+
+    #[inline(never)]
+    fn fingerprint_long(&self, key: &[u8]) -> u64 {
+        rapidhash_v3_seeded(key, &self.secrets)
     }
 
     #[inline(always)]
     fn header(&self) -> &Header {
-        &self.header[0]
+        self.header.first()
     }
 
     /// A word that everyone who maps the table sees.
@@ -184,22 +211,34 @@ impl Table {
     #[inline(always)]
     pub(crate) fn glance(&self, fingerprint: u64) -> Option<Entry<'_>> {
         let open = self.open_tier();
-        match self.glance_in(open, fingerprint) {
-            None if open != self.first_tier => self.glance_in(self.first_tier, fingerprint),
-            found => found,
+        if self.glimpsed_tier.load(Relaxed) != open.0 {
+            self.glimpsed_tier.store(open.0, Relaxed);
         }
+        let in_first =
+            || (open != self.first_tier).then(|| self.follow(self.first_tier, fingerprint))?;
+        let (slot, link) = self.follow(open, fingerprint).or_else(in_first)?;
+        Entry::through(link, slot, slot.word.load())
+    }
+
+    /// A cheaper [`Self::glance`] that misses more. Each half of the state is the key's, but they
+    /// may be from different moments; if so, a swap fails.
+    #[inline(always)]
+    pub(crate) fn glimpse(&self, fingerprint: u64) -> Option<Entry<'_>> {
+        let (slot, link) = self.follow(Tier(self.glimpsed_tier.load(Relaxed)), fingerprint)?;
+        // The generation is in the low half, and vouches only for what was read before it.
+        let high = slot.word.load_high();
+        Entry::through(link, slot, u128::from(high) << 64 | u128::from(slot.word.load_low()))
     }
 
     #[inline(always)]
-    fn glance_in(&self, tier: Tier, fingerprint: u64) -> Option<Entry<'_>> {
+    fn follow(&self, tier: Tier, fingerprint: u64) -> Option<(&Slot, Link)> {
         // Acquire, on links and the fingerprint: pairs with the releases in `insert`.
         let mut link = Link(self.heads.get(tier.head(fingerprint))?.load(Acquire));
+        // Slot reuse can lead an unchecked walk in circles, so it is bounded.
         for _ in 0..QUICK_STEPS {
             let slot = self.slots.get(link.index())?;
             if slot.fingerprint.load(Acquire) == fingerprint {
-                let word = slot.word.load();
-                let entry = Entry { slot, index: link.index(), word };
-                return (generation(word) == link.generation()).then_some(entry);
+                return Some((slot, link));
             }
             link = Link(slot.next.load(Acquire));
         }

@@ -19,7 +19,7 @@ pub(crate) struct Inspector {
 
 impl Inspector {
     pub(crate) fn open(url: &str, timeout: Duration) -> Result<Self, Error> {
-        super::require_lock_free_words()?;
+        crate::table::Table::require_lock_free_words()?;
         let folder = Folder::of(url)?;
         folder.exists()?;
         Ok(Self { folder, timeout })

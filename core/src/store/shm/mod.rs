@@ -22,7 +22,6 @@ pub(crate) use inspect::Inspector;
 use super::Store;
 use crate::admin::Node;
 use crate::engine::Engine;
-use crate::primitives::AtomicU128;
 use crate::process::{self, PerProcess};
 use crate::settings::Settings;
 use crate::{Algorithm, Error, Rate, Stats};
@@ -41,14 +40,8 @@ struct SharedMemory {
     closed: AtomicBool,
 }
 
-/// The fallback for 128-bit atomics is a lock inside each process, which others would not see.
-fn require_lock_free_words() -> Result<(), Error> {
-    let why = "shm:// needs a 128-bit compare-and-swap, which this processor lacks";
-    AtomicU128::is_lock_free().then_some(()).ok_or_else(|| Error::Invalid(why.into()))
-}
-
 pub(super) fn open(settings: &Settings) -> Result<Arc<dyn Store>, Error> {
-    require_lock_free_words()?;
+    crate::table::Table::require_lock_free_words()?;
     let folder = Folder::of(settings.url.as_deref().unwrap_or_default())?;
     folder.create()?;
     roster::sweep(&folder)?;

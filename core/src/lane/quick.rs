@@ -1,0 +1,90 @@
+//! First attempts at the commonest check: a cost of 1, a known key, the coarse clock, one swap.
+//!
+//! Each answers as [`Lane::decide`] would, or returns `None` with nothing changed. With `SHARED`,
+//! the caller has seen that the store is healthy.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Kind, Lane};
+use crate::algorithm::{Bucket, Estimate, REFUSED, Rule};
+use crate::clock::{Micros, coarse_monotonic};
+use crate::primitives::back_off;
+use crate::table::{Entry, SHORT_KEY, Swap};
+
+impl Lane {
+    #[inline(always)]
+    pub(crate) fn suits_quickest(&self, key: &[u8]) -> bool {
+        key.len() < self.quickest_below.load(Relaxed) && key.len() <= SHORT_KEY
+    }
+
+    /// [`Self::quick`] for a bucket, a short key and the system's clock, with no other call.
+    #[inline(always)]
+    pub(crate) fn quickest<const SHARED: bool>(&self, key: &[u8]) -> Option<bool> {
+        if !self.suits_quickest(key) {
+            return None;
+        }
+        // The clock comes first, while there is little to keep across the call.
+        let now = coarse_monotonic();
+        self.estimate::<SHARED>(self.table.glimpse(self.table.fingerprint(key))?, now)
+    }
+
+    #[inline(always)]
+    pub(crate) fn quick<const BUCKET: bool, const SHARED: bool>(&self, key: &[u8]) -> Option<bool> {
+        if !self.trusts_coarse_clock.load(Relaxed) {
+            return None;
+        }
+        let (now, fingerprint) = (self.clock.coarse(), self.table.fingerprint(key));
+        if BUCKET {
+            let entry = self.table.glimpse(fingerprint).or_else(|| self.table.glance(fingerprint));
+            return self.estimate::<SHARED>(entry.filter(|_| now < Estimate::HORIZON)?, now);
+        }
+        let entry = self.table.glance(fingerprint)?;
+        let (rule, state) =
+            (self.rule_as(Kind { bucket: false, shared: SHARED }, now), entry.state());
+        let fits = rule.fits(state, 1);
+        if !rule.is_settled(state, 1, fits) {
+            None
+        } else if fits {
+            self.admit::<SHARED>(entry, &rule)
+        } else {
+            (state & REFUSED != 0).then(|| self.refuse::<SHARED>(&entry))
+        }
+    }
+
+    /// A refusal goes by the state's high half alone, so the halves need not be from one moment.
+    #[inline(always)]
+    fn estimate<const SHARED: bool>(&self, entry: Entry, now: Micros) -> Option<bool> {
+        let (state, drain) = (entry.state(), self.glimpse_drain()?);
+        let estimate = Estimate(self.estimate.load(Relaxed));
+        if state & REFUSED != 0 {
+            return estimate
+                .surely_refuses(state, drain, now)
+                .then(|| self.refuse::<SHARED>(&entry));
+        }
+        if !estimate.surely_fits(state, drain, now) {
+            return None;
+        }
+        let bucket = Bucket::new(drain, self.limits().1, self.window, now, SHARED);
+        self.admit::<SHARED>(entry, &Rule::Bucket(bucket))
+    }
+
+    #[inline(always)]
+    fn admit<const SHARED: bool>(&self, mut entry: Entry, rule: &Rule) -> Option<bool> {
+        let Swap::Done = entry.swap(rule.charge(entry.state(), 1)) else {
+            back_off(3);
+            return None;
+        };
+        if SHARED {
+            self.tell_store(&entry, rule);
+        }
+        Some(true)
+    }
+
+    #[inline(always)]
+    fn refuse<const SHARED: bool>(&self, entry: &Entry) -> bool {
+        if SHARED {
+            self.note_refusal(entry);
+        }
+        false
+    }
+}
