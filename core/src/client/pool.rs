@@ -17,6 +17,8 @@ use super::socket::Breaker;
 use super::{Fault, FaultKind, lock, wait};
 
 const MAX_IDLE: usize = 64;
+/// Connections left over from a busy spell are closed after this long, as Redis has only so many.
+const SURPLUS_IDLE: Duration = Duration::from_secs(60);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 /// So many dials may start at once. Further ones start [`DIAL_STAGGER`] apart, so that dials
 /// lost in a partition do not hold up recovery.
@@ -139,6 +141,9 @@ impl Pool {
 
     fn put(&self, connection: Box<Connection>, used: Instant) {
         let mut state = lock(&self.state);
+        if state.idle.first().is_some_and(|(_, oldest)| *oldest + SURPLUS_IDLE < used) {
+            state.idle.remove(0);
+        }
         if !state.closed && state.idle.len() < MAX_IDLE {
             state.idle.push((connection, used));
             // Notifying is a system call even when nobody waits.

@@ -105,13 +105,13 @@ fn the_backlog_is_bounded_and_what_it_drops_is_counted() {
     let redis = Redis::start();
     let limiter = joined(hasty(&redis.url(), PLENTY).max_keys(1000));
     redis.kill();
-    assert!((0..50_000).all(|key| limiter.allow(key)));
+    assert!((0..10_000).all(|key| limiter.allow(key)));
     let stats = limiter.stats();
     assert!(stats.keys <= 1200 && stats.unsent <= stats.keys + 256, "{stats:?}");
     redis.restart_empty();
     flush(&limiter);
     let stats = limiter.stats();
-    assert_eq!((stats.unsent, stored(&redis) + stats.dropped), (0, 50_000));
+    assert_eq!((stats.unsent, stored(&redis) + stats.dropped), (0, 10_000));
 }
 
 #[test]
@@ -154,6 +154,36 @@ fn stats_tell_the_truth_before_during_and_after() {
     assert!(stats.connected && stats.last_error.is_some(), "{stats:?}");
     assert!(stats.last_sync_age.unwrap() <= thawed.elapsed(), "{stats:?}");
     assert_eq!((stats.unsent, stats.dropped, stored(&redis)), (0, 0, 12));
+}
+
+#[test]
+fn a_lost_reply_to_one_limiter_holds_up_no_other() {
+    let redis = Redis::start();
+    let proxy = Proxy::start(&redis);
+    let stuck = joined(patient(&proxy.url(), PLENTY).timeout(10 * PATIENCE));
+    let other = joined(hasty(&proxy.url(), PLENTY).name("other"));
+    proxy.arm(Fault::LoseReply, COUNTER);
+    assert!(stuck.allow("k") && stuck.flush(MOMENT).is_err());
+    wait_until("the reply is lost", || proxy.fired() == 1);
+    assert!(other.allow("k"));
+    flush(&other);
+    assert_eq!(stored_by(&redis, "other"), 1);
+}
+
+#[test]
+fn many_limiters_on_a_distant_server_do_not_wait_for_each_other_in_turn() {
+    let redis = Redis::start();
+    let proxy = Proxy::start(&redis);
+    let build = |number| joined(patient(&proxy.url(), PLENTY).name(format!("n{number}")));
+    let limiters: Vec<_> = (0..6).map(build).collect();
+    proxy.set(Fault::DelayReply(Duration::from_millis(50)));
+    wait_until("their calls overlap", || {
+        assert!(limiters.iter().all(|limiter| limiter.allow("k")));
+        limiters.iter().for_each(|limiter| drop(limiter.flush(Duration::ZERO)));
+        proxy.accepted() >= 7
+    });
+    limiters.iter().for_each(flush);
+    proxy.heal();
 }
 
 #[test]

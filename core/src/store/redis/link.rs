@@ -1,13 +1,15 @@
 //! The threads and connections that all of a process's limiters on one URL share.
 //!
-//! A coordinator wakes for timers and bells and never blocks on the network. Calls go to one
-//! worker for each primary, so a frozen one holds up no other. A worker hands its reply straight
-//! to the member and sends what follows from it. A listener reads notices.
+//! A coordinator wakes for timers and bells and never blocks on the network. Calls go to the
+//! workers, which hand each reply straight to the member and send what follows from it. A listener
+//! reads notices.
+//!
+//! Locks are taken in this order: the links, a link's members, the workers' queues. A member's
+//! state comes before the queues, and is never held with the first two.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
@@ -15,19 +17,15 @@ use std::time::{Duration, Instant};
 use super::listener::Listener;
 use super::member::Member;
 use super::wire::{Server, Wire};
+use super::workers::Workers;
 use crate::Error;
 use crate::background::Pool;
 use crate::client::{Address, Client, Fault, FaultKind};
-use crate::clock::{Micros, SECOND, monotonic};
+use crate::clock::{Micros, SECOND, micros, monotonic};
 use crate::process::{PerProcess, contain, lock, spawn};
 use crate::sync::{Call, Ticket};
 
 static LINKS: PerProcess<Mutex<HashMap<Address, Arc<Link>>>> = PerProcess::new();
-
-/// A worker ends after this long with no call, as its server may have left the Cluster.
-const WORKER_IDLE: Duration = Duration::from_secs(60);
-
-type Job = (Arc<Member>, Ticket, Call);
 
 pub(super) struct Link {
     pub address: Address,
@@ -36,7 +34,7 @@ pub(super) struct Link {
     /// For lease renewals.
     pub pool: Pool,
     members: Mutex<Vec<Arc<Member>>>,
-    workers: Mutex<HashMap<u64, Sender<Job>>>,
+    workers: Workers,
     coordinator: OnceLock<Thread>,
     /// When the coordinator will next wake by itself.
     wakes_at: AtomicU64,
@@ -76,7 +74,7 @@ impl Link {
             listener: Listener::new()?,
             pool: Pool::new(),
             members: Mutex::default(),
-            workers: Mutex::default(),
+            workers: Workers::default(),
             coordinator: OnceLock::new(),
             wakes_at: AtomicU64::new(Micros::MAX),
             given_up_at: Mutex::default(),
@@ -101,7 +99,7 @@ impl Link {
 
     fn close(&self) {
         self.closed.store(true, SeqCst);
-        lock(&self.workers).clear();
+        self.workers.close();
         self.server.client.close();
         self.listener.wake();
         self.wake();
@@ -122,7 +120,8 @@ impl Link {
             self.wakes_at.store(Micros::MAX, SeqCst);
             let wakes =
                 self.members().into_iter().filter_map(|member| contain(|| member.tend()).ok());
-            let wakes_at = wakes.fold(monotonic() + SECOND, Micros::min);
+            let wakes_at = wakes.min().unwrap_or(Micros::MAX);
+            let wakes_at = wakes_at.min(monotonic() + self.workers.review().map_or(SECOND, micros));
             self.wakes_at.store(wakes_at, SeqCst);
             std::thread::park_timeout(Duration::from_micros(wakes_at.saturating_sub(monotonic())));
         }
@@ -148,52 +147,23 @@ impl Link {
         call: Call,
     ) -> Result<(), Fault> {
         let endpoint = self.server.client.endpoint(Wire::slot_of(&call));
-        let not_sent = |message: String| Fault { kind: FaultKind::NotApplied, message };
-        let mut workers = lock(&self.workers);
-        if self.is_closed() {
-            return Ok(());
-        }
-        let worker = match workers.remove(&endpoint) {
-            Some(worker) => worker,
-            None => {
-                let (worker, jobs) = channel();
-                let link = member.link.clone();
-                spawn("tidegate-redis", move || link.work(endpoint, &jobs))
-                    .map_err(|cause| not_sent(no_thread(cause).to_string()))?;
-                worker
-            }
-        };
-        worker
-            .send((member.clone(), ticket, call))
-            .map_err(|_| not_sent("a sync thread has ended".into()))?;
-        workers.insert(endpoint, worker);
-        Ok(())
+        let member = member.clone();
+        self.workers.run(endpoint, Box::new(move || carry_out(&member, ticket, &call))).map_err(
+            |cause| Fault { kind: FaultKind::NotApplied, message: no_thread(cause).to_string() },
+        )
     }
+}
 
-    fn work(&self, endpoint: u64, jobs: &Receiver<Job>) {
-        while let Some((member, ticket, call)) = self.next_job(endpoint, jobs) {
-            let reply = contain(|| member.wire.call(&call, Instant::now() + member.timeout));
-            let reply = reply.unwrap_or_else(|cause| {
-                Err(Fault {
-                    kind: FaultKind::MaybeApplied,
-                    message: format!("a call to the store failed: {cause}"),
-                })
-            });
-            if reply.is_ok() {
-                *lock(&self.given_up_at) = None;
-            }
-            let _ = contain(|| member.drive(|node, now| node.handle_reply(now, ticket, reply)));
-        }
+fn carry_out(member: &Arc<Member>, ticket: Ticket, call: &Call) {
+    let reply = contain(|| member.wire.call(call, Instant::now() + member.timeout));
+    let reply = reply.unwrap_or_else(|cause| {
+        Err(Fault {
+            kind: FaultKind::MaybeApplied,
+            message: format!("a call to the store failed: {cause}"),
+        })
+    });
+    if reply.is_ok() {
+        *lock(&member.link.given_up_at) = None;
     }
-
-    fn next_job(&self, endpoint: u64, jobs: &Receiver<Job>) -> Option<Job> {
-        match jobs.recv_timeout(WORKER_IDLE) {
-            Err(RecvTimeoutError::Timeout) => {
-                // Jobs are queued under this lock, so none can be left behind.
-                let mut workers = lock(&self.workers);
-                jobs.try_recv().inspect_err(|_| drop(workers.remove(&endpoint))).ok()
-            }
-            job => job.ok(),
-        }
-    }
+    member.drive(|node, now| node.handle_reply(now, ticket, reply));
 }

@@ -13,6 +13,7 @@ mod packing;
 #[cfg(test)]
 mod tests;
 mod wire;
+mod workers;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};

@@ -3,6 +3,8 @@
 use tidegate_testkit::{PATIENCE, Redis, wait_until};
 
 use super::*;
+use crate::clock::SECOND;
+use crate::sync::{Config, Node};
 use crate::{Limiter, ManualClock};
 
 #[test]
@@ -32,4 +34,29 @@ fn a_panic_in_the_sync_machine_is_reported_and_syncing_goes_on() {
     assert!(limiter.allow("k"));
     wait_until("the counts land with no flush", || limiter.stats().unsent == 0);
     assert_eq!(stored(), 13);
+}
+
+#[test]
+fn a_long_outage_is_logged_once_a_minute() {
+    let (_, settings) = Limiter::builder("10/day").check().unwrap();
+    let signals = Arc::new(Signals::new(settings.on_outage));
+    let engine = Engine::private(&settings, Some(&signals)).unwrap();
+    let config = Config {
+        shards: 1,
+        interval: SECOND / 10,
+        timeout: SECOND / 4,
+        aligns: true,
+        adjusts_at_once: false,
+        flushes_early: true,
+        seed: 1,
+    };
+    let mut node = Node::new(&engine, config, 0);
+    let mut lines = Vec::new();
+    for tenth in 0..1500 {
+        node.poll(tenth * SECOND / 10);
+        lines.extend(node.poll_message());
+    }
+    let starts = ["outage, limiting", "outage for 60 s now", "outage for 120 s now"];
+    assert_eq!(lines.len(), starts.len(), "{lines:?}");
+    assert!(lines.iter().zip(starts).all(|(line, start)| line.starts_with(start)), "{lines:?}");
 }
