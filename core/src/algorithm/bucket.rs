@@ -11,17 +11,17 @@
 use super::{Merge, REFUSED, Receipt, Share, State, UNSENT_SHIFT, Unsent, Usage, unsent_field};
 use crate::clock::{COARSE_LAG, Micros};
 
-const LEVEL_SHIFT: u32 = UNSENT_SHIFT + 32;
+pub(super) const LEVEL_SHIFT: u32 = UNSENT_SHIFT + 32;
 const LEVEL: u128 = !0 << LEVEL_SHIFT;
 
 /// The bits of a [`Drain`] between its base and its limit.
 const VERSION: u128 = !LEVEL & !0 << 32;
 
-/// Debt stops growing here, at eight of the largest bursts. `bucket.lua` has the same figure.
+/// Debt stops growing here, at eight of the largest bursts. `counters.lua` has the same figure.
 const MAX_USED: u64 = 1 << 35;
 
 #[inline(always)]
-fn parts(count: u64, each: u64) -> u128 {
+pub(super) fn parts(count: u64, each: u64) -> u128 {
     (u128::from(count) * u128::from(each)) << LEVEL_SHIFT
 }
 
@@ -70,40 +70,6 @@ impl Drain {
 
     fn next_version(self) -> u128 {
         ((self.0 & VERSION) + (1 << 32)) & VERSION
-    }
-}
-
-/// Settles most checks of cost 1 from the high halves of levels alone, in 64-bit arithmetic.
-/// It is sure only with room to spare for the low halves, and [`Bucket`] decides the rest.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Estimate(pub(crate) u64);
-
-impl Estimate {
-    /// Readings from here on (35 years) are too large for it.
-    pub(crate) const HORIZON: Micros = 1 << 50;
-
-    /// Holds the most that can be in use with room for one more.
-    pub(crate) fn new(burst: u32, window: Micros) -> Self {
-        Self((parts(burst.saturating_sub(1).into(), window) >> 64) as u64)
-    }
-
-    /// Up to 2 below the high half of the highest level that admits at this time.
-    #[inline(always)]
-    fn threshold(self, drain: Drain, now: Micros) -> u64 {
-        let drained =
-            u128::from(now << (LEVEL_SHIFT - 32)) * u128::from(u64::from(drain.limit()) << 32);
-        ((drain.0 >> 64) as u64).wrapping_add((drained >> 64) as u64).wrapping_add(self.0)
-    }
-
-    #[inline(always)]
-    pub(crate) fn surely_fits(self, state: State, drain: Drain, now: Micros) -> bool {
-        ((state >> 64) as u64) < self.threshold(drain, now)
-    }
-
-    /// Even if `now` is from the coarse clock.
-    #[inline(always)]
-    pub(crate) fn surely_refuses(self, state: State, drain: Drain, now: Micros) -> bool {
-        (state >> 64) as u64 > self.threshold(drain, now + COARSE_LAG).wrapping_add(2)
     }
 }
 

@@ -4,9 +4,11 @@
 //! that the store has not been told, and the table's own bits change in one compare-and-swap.
 
 mod bucket;
+mod estimate;
 mod window;
 
-pub(crate) use bucket::{Bucket, Drain, Estimate};
+pub(crate) use bucket::{Bucket, Drain};
+pub(crate) use estimate::Estimate;
 pub(crate) use window::Window;
 
 use crate::clock::Micros;
