@@ -12,7 +12,8 @@ struct Traffic {
 
 impl Traffic {
     fn to(url: &str) -> Self {
-        let build = |mode: Mode| joined(hasty(url, PLENTY).name(mode.as_str()).mode(mode));
+        let builder = hasty(url, PLENTY).sync_interval(Duration::from_millis(100));
+        let build = |mode: Mode| joined(builder.clone().name(mode.as_str()).mode(mode));
         let limiters = [Mode::Eventual, Mode::Strict].map(build);
         let traffic = Self { loads: limiters.each_ref().map(Load::on), limiters };
         traffic.wait_for_more();

@@ -76,6 +76,8 @@ fn failovers_are_followed_after_the_only_seed_has_died() {
     cluster.node(0).kill();
     assert_eq!(add(&client, &keys[1]).unwrap(), 3);
     cluster.wait_for_successor(0);
-    wait_until("the dead primary's slots are served", || add(&client, &keys[0]).is_ok());
-    assert_eq!(add(&client, &keys[0]).unwrap(), 2);
+    // Until every node has heard of the successor, a slot map can still name the dead primary.
+    wait_until("the dead primary's slots are served", || {
+        add(&client, &keys[0]).inspect(|total| assert_eq!(*total, 1)).is_ok()
+    });
 }
