@@ -49,16 +49,16 @@ impl Board {
     }
 }
 
-/// Two threads hammer. With `faulty`, a second `go` forks a child that hammers too.
-fn node(arguments: &[&str]) {
-    let [url, board, limit, mode, algorithm, link] = arguments else { panic!() };
+/// Two threads hammer. With `faulty`, `go` forks a child that hammers too.
+fn node(arguments: &[&str], faulty: bool) {
+    let [url, board, limit, mode, algorithm] = arguments else { panic!() };
     let (board, rate) = (Board::open(board), format!("{limit}/366 days"));
-    let builder = if *link == "faulty" { hasty(url, &rate) } else { patient(url, &rate) };
+    let builder = if faulty { hasty(url, &rate) } else { patient(url, &rate) };
     let limiter = joined(builder.mode(mode.parse().unwrap()).algorithm(algorithm.parse().unwrap()));
     std::thread::scope(|scope| {
         let _ = [(); 2].map(|()| scope.spawn(|| board.hammer(&limiter)));
         ready();
-        if *link == "faulty" {
+        if faulty {
             let child = fork(|| board.hammer(&limiter));
             say("forked");
             child.finish();
@@ -66,7 +66,7 @@ fn node(arguments: &[&str]) {
     });
 }
 
-fn fleet(program: &Program, url: &str, settings: [&str; 4]) -> (&'static Board, Vec<Child>) {
+fn fleet(program: &Program, url: &str, settings: [&str; 3]) -> (&'static Board, Vec<Child>) {
     let file = NamedTempFile::new().unwrap();
     let path = file.path().to_str().unwrap();
     let arguments = [&[url, path], &settings[..]].concat();
@@ -75,10 +75,10 @@ fn fleet(program: &Program, url: &str, settings: [&str; 4]) -> (&'static Board, 
 
 #[test]
 fn eight_processes_at_full_speed_get_the_limit_and_no_more() {
-    let program = program(|arguments| node(arguments));
+    let program = program(|arguments| node(arguments, false));
     for (mode, limit, least) in [("strict", 5000, 5000), ("leased", 500_000, 495_000)] {
         let redis = Redis::start();
-        let settings = [&limit.to_string(), mode, "fixed_window", "sound"];
+        let settings = [&limit.to_string(), mode, "fixed_window"];
         let (board, mut nodes) = fleet(&program, &redis.url(), settings);
         nodes.iter_mut().for_each(Child::go);
         board.gate.store(u64::MAX, SeqCst);
@@ -91,7 +91,7 @@ fn eight_processes_at_full_speed_get_the_limit_and_no_more() {
 
 #[test]
 fn neither_goes_over_through_lost_replies_a_kill_a_fork_and_a_freeze() {
-    let program = program(|arguments| node(arguments));
+    let program = program(|arguments| node(arguments, true));
     for (mode, algorithm, limit) in [
         ("strict", "fixed_window", 3000),
         ("leased", "fixed_window", 100_000),
@@ -99,7 +99,7 @@ fn neither_goes_over_through_lost_replies_a_kill_a_fork_and_a_freeze() {
     ] {
         let redis = Redis::start();
         let proxy = Proxy::start(&redis);
-        let settings = [&limit.to_string(), mode, algorithm, "faulty"];
+        let settings = [&limit.to_string(), mode, algorithm];
         let (board, mut nodes) = fleet(&program, &proxy.url(), settings);
         board.run_to(limit / 20);
 

@@ -21,6 +21,7 @@ const BLOCK: Duration = Duration::from_secs(1);
 const PAGE: usize = 256;
 
 type Post = (String, Vec<Vec<u8>>);
+type Stream = (Vec<u8>, Vec<Post>);
 
 pub(super) struct Listener {
     /// A stream that only this listener reads, to end a read that lacks a new member's stream.
@@ -170,7 +171,7 @@ fn deliver(member: &Arc<Member>, posts: &[Post]) {
     }
 }
 
-fn posts_by_stream(reply: redis::Value) -> Result<Vec<(Vec<u8>, Vec<Post>)>, Fault> {
+fn posts_by_stream(reply: redis::Value) -> Result<Vec<Stream>, Fault> {
     // A list of tuples would be read as one flat list, so each level is taken apart by itself.
     let items = |value| parse::<Vec<redis::Value>>(value, "XREAD");
     let stream = |stream| {
