@@ -1,0 +1,4 @@
+//! The examples that `build.rs` collected.
+
+#[cfg(test)]
+include!(concat!(env!("OUT_DIR"), "/examples.rs"));
