@@ -159,6 +159,19 @@ impl Window {
         self.pack(counts)
     }
 
+    /// Charges 1 by two additions, if it fits and the state is simply this window's. Also returns
+    /// [`Self::unsent_reaches_step`] of the new state.
+    #[inline(always)]
+    pub(crate) fn admit_in_place(&self, state: State, steps: u32) -> Option<(State, bool)> {
+        if self.age(state) != 0 || state & (BEHIND | REFUSED) != 0 || self.to_come <= COARSE_LAG {
+            return None;
+        }
+        let used = (state >> 96) as u64 + self.weigh((state >> 64) as u32, self.to_come) + 1;
+        let (limit, unsent) = (u64::from(self.limit), u64::from(unsent_field(state)) + 1);
+        let charged = state.wrapping_add(1 << 96 | u128::from(self.tracks_unsent) << UNSENT_SHIFT);
+        (used <= limit).then_some((charged, unsent * u64::from(steps) + used >= limit))
+    }
+
     #[inline(always)]
     pub(crate) fn is_settled(&self, state: State, cost: u32, fits: bool) -> bool {
         self.to_come > COARSE_LAG

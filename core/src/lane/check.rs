@@ -183,7 +183,10 @@ impl Lane {
                 Swap::Done => {
                     match charged {
                         _ if !kind.shared => {}
-                        Ok(_) => self.tell_store(held, &rule),
+                        Ok(_) => self.tell_store(
+                            held,
+                            rule.unsent_reaches_step(next, self.outbox().signals.steps()),
+                        ),
                         Err(_) => self.note_refusal(held),
                     }
                     return Outcome { state: next, ..outcome };
@@ -225,10 +228,10 @@ impl Lane {
     }
 
     #[inline(always)]
-    pub(super) fn tell_store(&self, entry: &Entry, rule: &Rule) {
+    pub(super) fn tell_store(&self, entry: &Entry, is_urgent: bool) {
         let Some(outbox) = &self.outbox else { return };
         outbox.changed.mark(entry.index());
-        if rule.unsent_reaches_step(entry.state(), outbox.signals.steps()) {
+        if is_urgent {
             outbox.hurry(entry.index());
         }
     }

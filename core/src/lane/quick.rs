@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Kind, Lane};
-use crate::algorithm::{Bucket, Estimate, REFUSED, Rule};
+use crate::algorithm::{Bucket, Estimate, REFUSED, Rule, State};
 use crate::clock::{Micros, coarse_monotonic};
 use crate::primitives::back_off;
 use crate::table::{Entry, SHORT_KEY, Swap};
@@ -34,21 +34,35 @@ impl Lane {
             return None;
         }
         let (now, fingerprint) = (self.clock.coarse(), self.table.fingerprint(key));
-        if BUCKET {
-            let entry = self.table.glimpse(fingerprint).or_else(|| self.table.glance(fingerprint));
-            return self.estimate::<SHARED>(entry.filter(|_| now < Estimate::HORIZON)?, now);
+        let entry = self.table.glimpse(fingerprint).or_else(|| self.table.glance(fingerprint))?;
+        if !BUCKET {
+            return self.count::<SHARED>(entry, now);
         }
-        let entry = self.table.glance(fingerprint)?;
-        let (rule, state) =
-            (self.rule_as(Kind { bucket: false, shared: SHARED }, now), entry.state());
-        let fits = rule.fits(state, 1);
-        if !rule.is_settled(state, 1, fits) {
-            None
-        } else if fits {
-            self.admit::<SHARED>(entry, &rule)
-        } else {
-            (state & REFUSED != 0).then(|| self.refuse::<SHARED>(&entry))
+        self.estimate::<SHARED>(Some(entry).filter(|_| now < Estimate::HORIZON)?, now)
+    }
+
+    #[inline(always)]
+    fn count<const SHARED: bool>(&self, mut entry: Entry, now: Micros) -> Option<bool> {
+        let Rule::Window(window) = self.rule_as(Kind { bucket: false, shared: SHARED }, now) else {
+            return None;
+        };
+        if let Some((charged, is_urgent)) =
+            window.admit_in_place(entry.state(), self.steps::<SHARED>())
+        {
+            return self.admit::<SHARED>(entry, charged, is_urgent);
         }
+        // No swap will vouch for a refusal, so it needs both halves from one moment.
+        if entry.state() & REFUSED == 0 || matches!(entry.reload(), Swap::Evicted) {
+            return None;
+        }
+        let state = entry.state();
+        let refuses = !window.fits(state, 1) && window.is_settled(state, 1, false);
+        (refuses && state & REFUSED != 0).then(|| self.refuse::<SHARED>(&entry))
+    }
+
+    #[inline(always)]
+    fn steps<const SHARED: bool>(&self) -> u32 {
+        self.outbox.as_ref().filter(|_| SHARED).map_or(0, |outbox| outbox.signals.steps())
     }
 
     /// A refusal goes by the state's high half alone, so the halves need not be from one moment.
@@ -65,17 +79,27 @@ impl Lane {
             return None;
         }
         let bucket = Bucket::new(drain, self.limits().1, self.window, now, SHARED);
-        self.admit::<SHARED>(entry, &Rule::Bucket(bucket))
+        let charged = bucket.charge(state, 1);
+        self.admit::<SHARED>(
+            entry,
+            charged,
+            SHARED && bucket.unsent_reaches_step(charged, self.steps::<SHARED>()),
+        )
     }
 
     #[inline(always)]
-    fn admit<const SHARED: bool>(&self, mut entry: Entry, rule: &Rule) -> Option<bool> {
-        let Swap::Done = entry.swap(rule.charge(entry.state(), 1)) else {
+    fn admit<const SHARED: bool>(
+        &self,
+        mut entry: Entry,
+        charged: State,
+        is_urgent: bool,
+    ) -> Option<bool> {
+        let Swap::Done = entry.swap(charged) else {
             back_off(3);
             return None;
         };
         if SHARED {
-            self.tell_store(&entry, rule);
+            self.tell_store(&entry, is_urgent);
         }
         Some(true)
     }
