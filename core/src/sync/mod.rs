@@ -24,6 +24,7 @@ mod protocol;
 pub(crate) use ask::LeaseAsk;
 pub(crate) use ask::{Answer, Ask};
 pub(crate) use asking::{Checks, Driver, at_once};
+#[cfg(feature = "gossip")]
 pub(crate) use directory::Directory;
 #[cfg(all(test, tidegate_loom))]
 pub(crate) use leases::Begin;
