@@ -5,6 +5,7 @@ mod list;
 mod output;
 mod replay;
 mod reset;
+mod simulate;
 mod status;
 mod target;
 
@@ -24,6 +25,8 @@ enum Command {
     Demo(demo::Options),
     /// Show whom a limit would have hit, from a web server's access log
     Replay(replay::Options),
+    /// Compare stores, modes and intervals for a fleet, in simulated time
+    Simulate(simulate::Options),
     /// Show what a key has used
     Status(status::Options),
     /// Forget what a key has used, on every node
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Demo(options) => demo::run(&options, out),
         Command::Replay(options) => replay::run(&options, out),
+        Command::Simulate(options) => simulate::run(&options, out),
         Command::Status(options) => status::run(&options, out),
         Command::Reset(options) => reset::run(&options, out),
         Command::List(options) => list::run(&options, out),

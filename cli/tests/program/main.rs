@@ -3,6 +3,7 @@
 mod demo;
 mod operating;
 mod replay;
+mod simulate;
 
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
