@@ -230,17 +230,17 @@ impl<D: Driver> Checks<'_, D> {
                     let answer = self.ask_for_lease(lane, index, &ask, deadline).await?;
                     return Ok(leases.conclude(request, &ask, &answer));
                 }
-                // Near the limit a grant serves few waiters, and taking turns would time them out.
-                Begin::Busy(..) if has_waited => {
-                    let terms = vec![Terms::of(&leases.lane)];
-                    let ask = Ask { terms, ..strict_ask(self.0.engine(), request, digest) };
-                    return Ok(leases.conclude(request, &ask, &self.ask(&ask, deadline).await?));
-                }
-                Begin::Busy(index, number) => {
+                Begin::Busy(index, number) if !has_waited => {
                     has_waited = true;
                     let is_free = |_: &mut Node| (!leases.is_asking(index, number)).then_some(());
                     let freed = self.0.wait_for(deadline, is_free).await;
                     freed.filter(|()| !self.0.has_passed(deadline)).ok_or(NOT_ASKED)?;
+                }
+                // Near the limit a grant serves few waiters, and taking turns would time them out.
+                Begin::Busy(..) | Begin::Beside => {
+                    let terms = vec![Terms::of(&leases.lane)];
+                    let ask = Ask { terms, ..strict_ask(self.0.engine(), request, digest) };
+                    return Ok(leases.conclude(request, &ask, &self.ask(&ask, deadline).await?));
                 }
             }
         }

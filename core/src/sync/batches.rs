@@ -5,7 +5,6 @@ use super::channel::Channel;
 use super::ledger::Ledger;
 use super::node::Node;
 use super::protocol::{Batch, Change, Entry, SEQUENCE_MEMORY, Terms};
-use crate::algorithm::Usage;
 use crate::clock::{MILLISECOND, Micros};
 use crate::options::OnOutage;
 
@@ -16,6 +15,9 @@ const MAX_ENTRIES: usize = 256;
 const FLEET_BUDGET_PER_SECOND: f64 = 250_000.0;
 const COST_PER_CALL: f64 = 30.0;
 const COST_PER_ENTRY: f64 = 4.0;
+
+/// However small the budget, a key near its limit is noticed within this.
+const SLOWEST_LOOK: Micros = 5 * MILLISECOND;
 
 const RESTORE_SLOTS_PER_POLL: usize = 2048;
 
@@ -81,7 +83,7 @@ impl Node {
 
     /// When to look for urgent keys again, unless there have been none for a while.
     pub(super) fn next_look(&self, now: Micros) -> Option<Micros> {
-        let pace = self.early_flushes.time_to_earn(COST_PER_CALL).max(MILLISECOND);
+        let pace = self.early_flushes.time_to_earn(COST_PER_CALL).clamp(MILLISECOND, SLOWEST_LOOK);
         let is_free = |shard: usize| self.shards[shard].pending.is_none();
         let is_busy = |ledger: &Ledger| {
             now < ledger.last_urgent + pace || ledger.backlog.is_hurrying(is_free)
@@ -103,7 +105,7 @@ impl Node {
         let is_late = self.is_late(shard, now - built_at, now);
         let clock = &self.ledgers[*lane].lane.clock;
         let unix = clock.unix(clock.now());
-        let as_sent = |entry: &Entry| self.aged(*lane, *entry, is_late, unix);
+        let as_sent = |entry: &Entry| self.aged(*lane, *entry, is_late);
         let terms = Terms::of(&self.ledgers[*lane].lane);
         Some(Batch {
             shard,
@@ -202,7 +204,7 @@ impl Node {
         // A manual clock can have moved by any amount since the cost was admitted.
         let age = if self.config.aligns { turn.age } else { ledger.lane.clock.now() };
         for entry in ledger.entries(digest, unsent, age).chain(read) {
-            let entry = self.aged(lane, entry, is_late, entry.at);
+            let entry = self.aged(lane, entry, is_late);
             let backlog = &mut self.ledgers[lane].backlog;
             // The slot can have gone to a key of another shard since it was queued.
             if backlog.shard_of(digest) == shard {
@@ -223,30 +225,18 @@ impl Node {
             || age > 2 * self.config.interval + self.config.timeout
     }
 
-    /// A bucket's late cost counts only as far as it would not have drained by `unix`.
-    fn aged(&self, lane: usize, entry: Entry, is_late: bool, unix: Micros) -> Entry {
-        let lane = &self.ledgers[lane].lane;
-        let (cost, undrained) = match entry.change {
-            _ if !lane.is_bucket() => return entry,
-            // Under `divide` each admission took the room of one from every node.
-            Change::Add { cost, undrained, age }
-                if is_late && age > 0 && self.signals.on_outage == OnOutage::Divide =>
-            {
-                (
-                    cost,
-                    Usage {
-                        count: undrained.count / u64::from(self.signals.nodes()),
-                        extra: 0,
-                        ..undrained
-                    },
-                )
-            }
-            Change::Add { cost, undrained, .. } if is_late => (cost, undrained),
-            Change::AddLate { cost, undrained } => (cost, undrained),
-            _ => return entry,
-        };
-        let undrained = drained(undrained, unix, lane.rate().limit, lane.window);
-        Entry { at: undrained.at, change: Change::AddLate { cost, undrained }, ..entry }
+    /// A bucket's late cost counts only as far as it has not drained.
+    fn aged(&self, lane: usize, entry: Entry, is_late: bool) -> Entry {
+        let Change::Add { cost, mut undrained, age } = entry.change else { return entry };
+        if !(is_late && self.ledgers[lane].lane.is_bucket()) {
+            return entry;
+        }
+        // Under `divide` each admission took the room of one from every node.
+        if age > 0 && self.signals.on_outage == OnOutage::Divide {
+            undrained.count /= u64::from(self.signals.nodes());
+            undrained.extra = 0;
+        }
+        Entry { change: Change::AddLate { cost, undrained }, ..entry }
     }
 
     /// Looks through some slots for counts that the store has lost. True while there are more.
@@ -277,13 +267,4 @@ impl Node {
         }
         more
     }
-}
-
-/// A bucket's usage at a later time.
-fn drained(usage: Usage, unix: Micros, limit: u32, window: Micros) -> Usage {
-    let (at, window) = (unix.max(usage.at), u128::from(window));
-    let gone = u128::from(usage.extra) + u128::from(at - usage.at) * u128::from(limit);
-    let left = (u128::from(usage.count) * window).saturating_sub(gone);
-    let count = left.div_ceil(window);
-    Usage { at, count: count as u64, extra: (count * window - left) as u64 }
 }

@@ -1,7 +1,7 @@
 //! `leased`: credit that the store granted in advance, spent here at local speed.
 //!
-//! A key has at most one ask out at a time. The store counts credit as in use from the grant, so
-//! whatever is lost on the way (a reply, a node, an evicted slot) only admits less.
+//! A key has at most one ask about its lease out at a time. The store counts credit as in use from
+//! the grant, so whatever is lost on the way (a reply, a node, an evicted slot) only admits less.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -35,6 +35,8 @@ struct Book {
     owner: u64,
     /// The number of the ask that is out.
     asking: Option<u64>,
+    /// Whether that ask may bring credit.
+    wants_credit: bool,
     /// What the store takes the node to hold. Less the credit in hand, it has been spent since.
     held: u32,
     /// The Unix time of the last ask, which places the credit in its window.
@@ -48,6 +50,8 @@ struct Book {
 pub(crate) enum Begin {
     /// Another ask for the key is out, with this slot and number. Try again when it has finished.
     Busy(usize, u64),
+    /// The ask that is out will bring no credit, so ask for the cost alone.
+    Beside,
     /// Make this ask for the key's slot, and pass its outcome to [`Leases::finish`].
     Ask(usize, Ask),
 }
@@ -163,13 +167,14 @@ impl Leases {
             digest,
             owner,
             asking: None,
+            wants_credit: false,
             held: 0,
             asked_at: 0,
             seen: (0, now),
             deferred: Vec::new(),
         }));
         if let Some(number) = book.asking {
-            return Begin::Busy(index, number);
+            return if book.wants_credit { Begin::Busy(index, number) } else { Begin::Beside };
         }
         let charges = request.intent == Intent::Check;
         let ask = self.ask(&mut books, index, request.cost as u32, charges, false);
@@ -210,6 +215,7 @@ impl Leases {
             expires: at + LIFETIME + GRACE,
         };
         (book.asking, book.held, book.asked_at) = (Some(lease.number), keep, at);
+        book.wants_credit = lease.want > 0;
         Ask {
             digest: book.digest,
             at,

@@ -34,7 +34,8 @@ pub(crate) enum Change {
         age: Micros,
         undrained: Usage,
     },
-    /// Cost that an outage held up. A bucket takes only `undrained`, and at most one burst of debt.
+    /// Cost that an outage held up. A bucket takes only what is left of `undrained` by its own
+    /// time, and at most one burst of debt.
     AddLate {
         cost: u32,
         undrained: Usage,

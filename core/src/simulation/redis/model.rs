@@ -130,6 +130,8 @@ impl Model {
             bucket.add(cost.into(), rate);
         }
         bucket.drain(at, rate);
+        let drained = u128::from(bucket.usage(rate).at - at) * u128::from(rate.limit);
+        let left_of = |usage| parts_of(usage, rate).saturating_sub(drained);
         match change {
             Change::Read => {}
             Change::Add { undrained, .. } | Change::Restore(undrained) => {
@@ -137,14 +139,11 @@ impl Model {
             }
             Change::AddLate { cost, undrained } => {
                 let most = 2 * parts(rate.capacity());
-                bucket.raise(most.min(bucket.parts() + parts_of(undrained, rate)));
+                bucket.raise(most.min(bucket.parts() + left_of(undrained)));
                 bucket.total += i64::from(cost);
             }
             Change::Refund(cost) => bucket.take(parts(cost), rate),
-            Change::Undo { cost, level } => {
-                let drained = u128::from(bucket.usage(rate).at - at) * u128::from(rate.limit);
-                bucket.take(parts(cost).min(parts_of(level, rate).saturating_sub(drained)), rate);
-            }
+            Change::Undo { cost, level } => bucket.take(parts(cost).min(left_of(level)), rate),
             Change::Reset => {
                 bucket.take(bucket.parts(), rate);
                 bucket.leases.clear();

@@ -102,6 +102,18 @@ fn an_undo_that_arrives_late_erases_no_later_charge() {
 }
 
 #[test]
+fn a_lone_node_gains_nothing_from_a_batch_that_an_outage_held_up() {
+    let mut fleet = fleet(limiter("100/10s", TokenBucket, Mode::Eventual), 1);
+    fleet.check(0, 0, 60);
+    fleet.wait(SECOND / 2);
+    fleet.partition(1, EPOCH + 3 * SECOND);
+    fleet.check(0, 0, 40);
+    fleet.run_until(EPOCH + 5 * SECOND);
+    fleet.take_verdicts();
+    assert_eq!(fleet.send_each(0..1, 100, 0).len(), 50);
+}
+
+#[test]
 fn a_refund_reaches_a_node_that_is_refusing() {
     for (mode, algorithm) in
         Mode::ALL.into_iter().flat_map(|mode| Algorithm::ALL.map(|by| (mode, by)))

@@ -22,6 +22,13 @@ local function raise(bucket, count, fraction)
   end
 end
 
+-- What is left, by the bucket's time, of a use that held at `at`.
+local function left_of(used, fraction, at, bucket)
+  local level = { used = used, fraction = fraction, at = at }
+  drain(level, bucket.at, limit, window)
+  return level.used, level.fraction
+end
+
 local function change_bucket(key, _, change, at, age, cost, count, fraction)
   local bucket = load_bucket(key, at, limit, window)
   if change == ADD then
@@ -32,6 +39,7 @@ local function change_bucket(key, _, change, at, age, cost, count, fraction)
   if change == ADD or change == RESTORE then
     raise(bucket, count, fraction)
   elseif change == ADD_LATE then
+    count, fraction = left_of(count, fraction, at, bucket)
     local sum, rest = bucket.used + count, bucket.fraction + fraction
     if rest >= window then sum, rest = sum - 1, rest - window end
     if sum > 2 * burst then sum, rest = 2 * burst, 0 end
@@ -40,10 +48,9 @@ local function change_bucket(key, _, change, at, age, cost, count, fraction)
   elseif change == REFUND then
     add_to_bucket(bucket, -min(cost, bucket.used))
   elseif change == UNDO then
-    local level = { used = count, fraction = fraction, at = at }
-    drain(level, bucket.at, limit, window)
-    if level.used <= cost then
-      cost, bucket.fraction = level.used, bucket.fraction - level.fraction
+    count, fraction = left_of(count, fraction, at, bucket)
+    if count <= cost then
+      cost, bucket.fraction = count, bucket.fraction - fraction
       if bucket.fraction < 0 then cost, bucket.fraction = cost - 1, bucket.fraction + window end
     end
     add_to_bucket(bucket, -min(cost, bucket.used))
