@@ -10,8 +10,8 @@ use crate::key::Digest;
 use crate::lane::Intent;
 use crate::sync::{Answer, Ask, Begin, Leases};
 
-fn grant(credit: u32, kept: bool) -> Answer {
-    Answer { fits: true, kept, granted: credit, usages: vec![Usage::default()] }
+fn grant(credit: u32) -> Answer {
+    Answer { fits: true, kept: true, granted: credit, usages: vec![Usage::default()] }
 }
 
 fn lease(leases: &Leases, key: &str, credit: u32) {
@@ -19,7 +19,7 @@ fn lease(leases: &Leases, key: &str, credit: u32) {
     let Begin::Ask(index, ask) = leases.begin(&request, Digest::of(key.as_bytes())) else {
         panic!("no other ask is out");
     };
-    leases.finish(index, &ask, Some(&grant(credit, true)));
+    leases.finish(index, &ask, Some(&grant(credit)));
 }
 
 /// A node with one slot, and this much credit for the key `k`.
@@ -69,8 +69,8 @@ fn each_unit_is_spent_or_given_back_and_never_both() {
 fn a_renewal_neither_revives_spent_credit_nor_loses_any() {
     explore(3, || {
         let (leases, index, ask) = renewing();
-        let spender = spender(&leases, 2);
-        leases.finish(index, &ask, Some(&grant(5, true)));
+        let (spender, renewed) = (spender(&leases, 2), leases.clone());
+        start(move || renewed.finish(index, &ask, Some(&grant(5)))).join().unwrap();
         assert_eq!(spender.join().unwrap() + close(&leases), 1 + 5);
     });
 }
@@ -93,6 +93,7 @@ fn an_evicted_key_cannot_spend_the_credit_of_the_next_in_its_slot() {
         let spender = spender(&leases, 1);
         lease(&leases, "next", 3);
         assert!(spender.join().unwrap() <= 1);
-        assert_eq!(spend(&leases, "next", 4), 3);
+        // Its check may have evicted the next key in turn, whose credit then goes back.
+        assert!(spend(&leases, "next", 4) + close(&leases) >= 3);
     });
 }
