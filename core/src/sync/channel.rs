@@ -9,6 +9,8 @@ const LONGEST_BACKOFF: Micros = SECOND;
 pub(super) struct Channel {
     attempt: u64,
     sent_at: Option<Micros>,
+    /// When a call that the one now out may have been queued behind was last answered.
+    moved_up_at: Micros,
     /// When the first of the current run of failed calls was sent.
     failing_since: Option<Micros>,
     failures: u32,
@@ -32,7 +34,15 @@ impl Channel {
     }
 
     pub(super) fn unanswered_since(&self) -> Option<Micros> {
-        self.failing_since.or(self.sent_at)
+        self.failing_since.or(self.sent_at.map(|at| at.max(self.moved_up_at)))
+    }
+
+    /// Calls to one primary share a few threads, so a wait behind calls that get answers is no
+    /// silence. Later calls do not count, or a healthy primary would hide a frozen one.
+    pub(super) fn move_up(&mut self, answered_was_sent_at: Micros, now: Micros) {
+        if self.sent_at >= Some(answered_was_sent_at) {
+            self.moved_up_at = now;
+        }
     }
 
     /// Returns the attempt's number.

@@ -26,6 +26,7 @@ impl Node {
         };
         let was_failing = self.channel(ticket.line).failures() > 0;
         self.channel(ticket.line).succeed();
+        self.shards.iter_mut().for_each(|shard| shard.channel.move_up(sent_at, now));
         if was_failing && self.shards.len() == 1 {
             // It is one server, so the other lines need not sit out their backoff.
             for line in [Line::Time, Line::Beat, Line::Shard(0)] {

@@ -7,7 +7,6 @@ mod network;
 mod traffic;
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Waker};
@@ -28,9 +27,9 @@ use crate::key::TAGS;
 use crate::lane::Intent;
 use crate::options::Mode;
 use crate::settings::Settings;
-use crate::sync::{Call, Checks, Config, Driver, Leases, Ticket};
+use crate::sync::{Checks, Config, Driver, Leases};
 use host::{Host, Output};
-use traffic::{Listener, Message, Stream, Trip};
+use traffic::{Listener, Message, Stream, Trip, Workers};
 
 /// A host's place in the fleet, and its id, which a restart changes.
 #[derive(Clone, Copy)]
@@ -47,6 +46,8 @@ enum Event {
     /// A message reaches its primary. Its sender is still waiting if there is a trip.
     Arrive(Address, usize, Rc<Message>, Option<Trip>),
     Return(Address, usize, Rc<Message>, Result<traffic::Response, crate::client::Fault>),
+    /// A call to this primary may have waited too long for its turn.
+    Help(Address, usize),
     Listen(Address),
     Read(Address),
     Hear(Address, Vec<traffic::Post>),
@@ -57,8 +58,8 @@ struct Process {
     host: Rc<Host>,
     /// Checks and renewals that are waiting.
     tasks: Vec<Pin<Box<dyn Future<Output = ()>>>>,
-    /// For each primary, the calls that wait for its worker, and whether that is busy.
-    workers: Vec<(VecDeque<(Ticket, Call)>, bool)>,
+    /// For each primary.
+    workers: Vec<Workers>,
     listener: Option<Listener>,
     wakes_at: Micros,
 }
@@ -238,6 +239,7 @@ impl Fleet for RedisFleet {
                 Event::Return(at, primary, message, response) => {
                     self.end_trip(at, primary, &message, response)
                 }
+                Event::Help(at, primary) => self.help(at, primary),
                 Event::Listen(at) => self.listen(at),
                 Event::Read(at) => self.read(at),
                 Event::Hear(at, posts) => self.hear(at, &posts),

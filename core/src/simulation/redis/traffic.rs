@@ -1,7 +1,7 @@
 //! Calls on their way to the model and back, and the stream of notices.
 //!
-//! It follows the real driver: one worker for each primary makes a node's calls in turn, asks go
-//! side by side, and a listener reads the stream a page at a time.
+//! It follows the real driver: a worker for each primary makes a node's calls in turn, with helpers
+//! if they wait too long; asks go side by side; and a listener reads the stream a page at a time.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -10,10 +10,12 @@ use super::host::AnswerSlot;
 use super::model::Caller;
 use super::{Address, Event, RedisFleet};
 use crate::client::{Fault, FaultKind};
-use crate::clock::{Micros, SECOND, micros};
+use crate::clock::{MILLISECOND, Micros, SECOND, micros};
 use crate::key::TAGS;
 use crate::sync::{Answer, Ask, Call, Driver, Notice, Reply, Ticket, listening_pause};
 
+const HELP_AFTER: Micros = 20 * MILLISECOND;
+const MOST_HELPERS: usize = 7;
 const STREAM_LENGTH: usize = 2048;
 const PAGE: usize = 256;
 /// How long a read of the stream blocks before it is made again.
@@ -27,6 +29,15 @@ pub(super) enum Message {
 pub(super) enum Response {
     Reply(Reply),
     Answer(Answer),
+}
+
+/// A node's calls to one primary.
+#[derive(Clone, Default)]
+pub(super) struct Workers {
+    /// With the time since which each has waited.
+    calls: VecDeque<(Micros, Ticket, Call)>,
+    busy: usize,
+    helpers: usize,
 }
 
 pub(super) struct Trip {
@@ -80,21 +91,37 @@ impl RedisFleet {
             Call::Batch(batch) => batch.shard,
             Call::Beat(_) | Call::Post(_) => 0,
         });
-        if let Some(process) = self.process(from) {
-            process.workers[primary].0.push_back((ticket, call));
+        let now = self.now();
+        let Some(process) = self.process(from) else { return };
+        let workers = &mut process.workers[primary];
+        workers.calls.push_back((now, ticket, call));
+        if workers.busy > workers.helpers {
+            self.timeline.add(now + HELP_AFTER, Event::Help(from, primary));
+        }
+        self.work(from, primary);
+    }
+
+    pub(super) fn help(&mut self, from: Address, primary: usize) {
+        let now = self.now();
+        let Some(workers) = self.process(from).map(|it| &mut it.workers[primary]) else { return };
+        if workers.calls.front().is_some_and(|(queued, ..)| now - queued >= HELP_AFTER) {
+            workers.helpers = MOST_HELPERS.min(workers.helpers + 1);
             self.work(from, primary);
         }
     }
 
     fn work(&mut self, from: Address, primary: usize) {
-        let Some(process) = self.process(from) else { return };
-        if let (calls, is_busy @ false) = &mut process.workers[primary]
-            && let Some((ticket, call)) = calls.pop_front()
-        {
-            *is_busy = true;
-            let deadline = self.now() + micros(self.settings.timeout);
-            self.send(from, primary, Message::Call(ticket, call), deadline);
+        let Some(workers) = self.process(from).map(|it| &mut it.workers[primary]) else { return };
+        if workers.busy > workers.helpers {
+            return;
         }
+        let Some((_, ticket, call)) = workers.calls.pop_front() else {
+            workers.helpers = workers.helpers.saturating_sub(1);
+            return;
+        };
+        workers.busy += 1;
+        let deadline = self.now() + micros(self.settings.timeout);
+        self.send(from, primary, Message::Call(ticket, call), deadline);
     }
 
     pub(super) fn send(
@@ -175,7 +202,7 @@ impl RedisFleet {
                 Err(fault) => (Some(Err(fault.clone())), Some(Err(fault))),
             };
             if let (Message::Call(ticket, _), Some(reply)) = (message, reply) {
-                process.workers[primary].1 = false;
+                process.workers[primary].busy -= 1;
                 host.input(|node| node.handle_reply(host.uptime(), *ticket, reply));
             } else if let Message::Ask { slot, .. } = message {
                 slot.set(answer);

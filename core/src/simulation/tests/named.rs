@@ -114,6 +114,20 @@ fn a_lone_node_gains_nothing_from_a_batch_that_an_outage_held_up() {
 }
 
 #[test]
+fn calls_that_wait_their_turn_at_a_distant_store_are_no_outage() {
+    for (primaries, round_trip) in [(1, 150 * MILLISECOND), (3, 80 * MILLISECOND)] {
+        let settings = Limiter::builder("1000/minute").max_keys(1000).check().unwrap().1;
+        let mut fleet = RedisFleet::new(&settings, primaries, round_trip / 2, EPOCH, 1);
+        fleet.start(0, 0).unwrap();
+        for client in (0..500).cycle().take(3000) {
+            fleet.check(0, client, 1);
+            fleet.wait(MILLISECOND);
+            assert_eq!(fleet.host(0).unwrap().signals().down(), 0, "{primaries} primaries");
+        }
+    }
+}
+
+#[test]
 fn a_refund_reaches_a_node_that_is_refusing() {
     for (mode, algorithm) in
         Mode::ALL.into_iter().flat_map(|mode| Algorithm::ALL.map(|by| (mode, by)))
