@@ -12,8 +12,8 @@ const NODES: usize = 10;
 const FLOOD_RATE: f64 = 100.0;
 const DURATION: Duration = Duration::from_secs(120);
 const PARTITION_FROM: Duration = Duration::from_secs(30);
-const TIME_TO_GATHER: u64 = 10;
-const SEEDS: u64 = 10;
+const TIME_TO_GATHER: u64 = 15;
+const SEEDS: u64 = 20;
 
 struct Row {
     label: &'static str,
@@ -38,6 +38,8 @@ fn sleep_until(unix: Duration) {
 
 /// One node: it is sent its part of the flood at random moments, and prints how many it admitted.
 fn serve(url: &str, interval: Duration, start: Duration) {
+    // As in the simulation, the nodes' rounds are not in step.
+    std::thread::sleep(interval.mul_f64(fastrand::f64()));
     let limiter = limiter(url, interval).build().unwrap();
     sleep_until(start);
     assert_eq!(limiter.stats().nodes, NODES as u64, "the nodes did not find each other");

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use super::fleet::{Fleet, Load, Verdict, WAKE_DELAY, check_here, engine};
 use super::timeline::{NodeClock, Timeline};
 use crate::Error;
-use crate::clock::Micros;
+use crate::clock::{Micros, micros};
 use crate::engine::Engine;
 use crate::lane::Signals;
 use crate::settings::Settings;
@@ -65,7 +65,10 @@ impl GossipFleet {
             let mut node = Node::new(now, config.clone(), dice.u64(..));
             let peers = (0..nodes.min(SEEDS)).filter(|seed| *seed != number).map(address).collect();
             node.handle_seeds(now, Seeds { peers, ..Seeds::default() });
-            node.attach(now, settings, engine.clone())?;
+            // As if it had begun earlier, so that its rounds keep no step with the others' or with
+            // the windows.
+            let attached = now - dice.u64(..micros(settings.sync_interval));
+            node.attach(attached, settings, engine.clone())?;
             timeline.add(now, Event::Wake(number));
             Ok(Peer { node, engine, wakes_at: now })
         });
