@@ -195,9 +195,12 @@ impl Node {
         now: Micros,
         entries: &mut Vec<Entry>,
     ) {
-        let Some((digest, unsent)) = self.ledgers[lane].lane.take(turn.index) else { return };
+        let Some((digest, mut unsent)) = self.ledgers[lane].lane.take(turn.index) else { return };
         let is_late = self.is_late(shard, turn.age, now);
         let ledger = &mut self.ledgers[lane];
+        if is_late && self.signals.on_outage == OnOutage::Divide {
+            ledger.undivide(turn, &mut unsent);
+        }
         ledger.directory.record(&ledger.lane, turn.index, digest);
         let read = Entry { digest, at: unsent.usage.at, change: Change::Read };
         let read = (unsent.cost == 0 && (turn.read || unsent.usage.extra > 0)).then_some(read);
@@ -227,16 +230,14 @@ impl Node {
 
     /// A bucket's late cost counts only as far as it has not drained.
     fn aged(&self, lane: usize, entry: Entry, is_late: bool) -> Entry {
-        let Change::Add { cost, mut undrained, age } = entry.change else { return entry };
-        if !(is_late && self.ledgers[lane].lane.is_bucket()) {
-            return entry;
+        match entry.change {
+            Change::Add { cost, undrained, .. }
+                if is_late && self.ledgers[lane].lane.is_bucket() =>
+            {
+                Entry { change: Change::AddLate { cost, undrained }, ..entry }
+            }
+            _ => entry,
         }
-        // Under `divide` each admission took the room of one from every node.
-        if age > 0 && self.signals.on_outage == OnOutage::Divide {
-            undrained.count /= u64::from(self.signals.nodes());
-            undrained.extra = 0;
-        }
-        Entry { change: Change::AddLate { cost, undrained }, ..entry }
     }
 
     /// Looks through some slots for counts that the store has lost. True while there are more.

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::backlog::{Backlog, Haste, Round};
+use super::backlog::{Backlog, Haste, Round, Turn};
 use super::directory::Directory;
 use super::protocol::{Change, Entry, Report};
 use crate::algorithm::{Unsent, Usage};
@@ -191,6 +191,22 @@ impl Ledger {
 
     pub(super) fn note_served(&mut self, index: usize, entry: &Entry, cost: u32, report: &Report) {
         self.directory.record(&self.lane, index, entry.digest).add(&self.lane, cost, report);
+    }
+
+    /// Under `divide` an admission took the room of one from every node, so a bucket's use
+    /// overstates its late cost. Cost from before the outage was noticed took only its own room,
+    /// so what cannot have drained in the time stays.
+    pub(super) fn undivide(&self, turn: &Turn, unsent: &mut Unsent) {
+        let lane = &self.lane;
+        let Some(entry) = lane.table.at(turn.index).filter(|_| lane.is_bucket()) else { return };
+        let used = lane.rule(lane.clock.now()).used(entry.state());
+        let drained =
+            u128::from(turn.age) * u128::from(lane.rate().limit) / u128::from(lane.window);
+        let least = u128::from(unsent.cost).saturating_sub(drained) as u64;
+        let count = least.max(used / u64::from(lane.outbox().signals.nodes()));
+        if count < unsent.usage.count {
+            (unsent.usage.count, unsent.usage.extra) = (count, 0);
+        }
     }
 
     /// The entries that carry this unsent cost: the previous window's first.

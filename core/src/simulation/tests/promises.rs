@@ -7,7 +7,7 @@ use crate::clock::{MILLISECOND, Micros, SECOND};
 use crate::key::Digest;
 use crate::simulation::fleet::{Verdict, key_of};
 use crate::simulation::redis::Cut;
-use crate::{Algorithm, Mode, OnOutage, Reason};
+use crate::{Algorithm, Mode, OnOutage, Rate, Reason};
 
 pub(super) fn check(scenario: &Scenario, history: &History) {
     the_fleet_recovers_and_rests(scenario, history);
@@ -169,13 +169,22 @@ impl Client<'_> {
                 cost_of(&admitted[admitted.partition_point(is_heard)..=last])
             };
             let (nodes, in_flight) = (nodes as u64, (0..admitted.len()).map(just_before).max());
-            let bound = |burst: u64| {
+            let bound = |rate: Rate| {
+                // No node admits more than a burst at once, but each refills until it hears.
+                let (burst, is_bucket) =
+                    (rate.burst(), self.scenario.algorithm == Algorithm::TokenBucket);
+                let refill =
+                    if is_bucket { (rate.limit() * self.delay()).div_ceil(rate.window) } else { 0 };
                 let step = largest.max(burst / (4 * nodes));
-                (nodes * step + in_flight.unwrap_or(0)).min((nodes - 1) * burst)
+                (nodes * step + in_flight.unwrap_or(0)).min((nodes - 1) * (burst + refill))
             };
             self.stays_within(&admitted, bound, "the bound on overshoot");
         }
-        if mode == Mode::Eventual && self.is_always_placed_in_time() {
+        // Under `divide` a bucket's late cost is an estimate that errs in the client's favour.
+        let is_estimated = on_outage == OnOutage::Divide
+            && !self.is_calm
+            && self.scenario.algorithm == Algorithm::TokenBucket;
+        if mode == Mode::Eventual && self.is_always_placed_in_time() && !is_estimated {
             let processes: std::collections::BTreeSet<_> =
                 self.checks.iter().map(|it| it.process).collect();
             for process in processes {
@@ -186,9 +195,9 @@ impl Client<'_> {
         }
     }
 
-    fn stays_within(&self, admitted: &[Verdict], overshoot: impl Fn(u64) -> u64, promise: &str) {
+    fn stays_within(&self, admitted: &[Verdict], overshoot: impl Fn(Rate) -> u64, promise: &str) {
         for reference in &self.references {
-            let most = reference.rate.burst() + overshoot(reference.rate.burst());
+            let most = reference.rate.burst() + overshoot(reference.rate);
             for (used, verdict) in reference.least_used(admitted).into_iter().zip(admitted) {
                 assert!(
                     used <= most,
