@@ -174,11 +174,11 @@ fn counts_change_only_by_increments() {
     let mut increments = 0;
     for line in lines.take_while(|line| !line.contains("the end")) {
         let words: Vec<_> = line.split('"').skip(1).step_by(2).collect();
-        if line.contains(" lua]") && words[1].contains(":60000:") {
+        if line.contains(" lua]") && line.contains(":60000:") {
             match words[0] {
                 "INCRBY" | "HINCRBY" => increments += 1,
                 "HSET" | "HDEL" => assert_ne!(words[2], "n", "{line}"),
-                other => assert!(["GET", "HGETALL", "PEXPIRE"].contains(&other), "{line}"),
+                other => assert!(["GET", "MGET", "HGETALL", "PEXPIRE"].contains(&other), "{line}"),
             }
         }
     }

@@ -29,12 +29,14 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn new(client: Client) -> Self {
-        let on_counters =
-            |script: &str| Script::new([include_str!("lua/counters.lua"), script].concat());
+        const COUNTERS: &str = include_str!("lua/counters.lua");
         Self {
             client,
-            batch: on_counters(include_str!("lua/batch.lua")).failing_fast(),
-            ask: on_counters(include_str!("lua/ask.lua")),
+            batch: Script::new([COUNTERS, include_str!("lua/batch.lua")].concat()).failing_fast(),
+            ask: Script::new(
+                [include_str!("lua/ask_quickly.lua"), COUNTERS, include_str!("lua/ask.lua")]
+                    .concat(),
+            ),
             beat: Script::new(include_str!("lua/beat.lua").into()).failing_fast(),
             post: Script::new(include_str!("lua/post.lua").into()).failing_fast(),
         }

@@ -17,12 +17,12 @@ end
 
 local rates, next_key, free, lease = {}, 2, MAX_COUNT, nil
 while next_key <= #KEYS do
-  local rate, kind, limit, burst, window, slack = { key = KEYS[next_key] }
-  kind, limit, burst, window, slack, position = unpack('<ddddd', ARGV[1], position)
-  rate.limit, rate.window, rate.slack = limit, window, slack
+  local kind, limit, burst, window, slack, next_position = unpack('<ddddd', ARGV[1], position)
+  local rate = { key = KEYS[next_key], limit = limit, window = window, slack = slack, bucket = false, count = 0, previous = 0 }
+  position = next_position
   local used
   if kind == BUCKET then
-    local bucket = load_bucket(rate.key, now, limit, window)
+    local bucket = load_bucket({}, rate.key, now, limit, window)
     drain(bucket, now, limit, window)
     if holder then
       bucket.leases = bucket.leases or {}
@@ -61,7 +61,7 @@ end
 local writes = charged > 0 or holder
 -- The first write, so that a Redis that is full or read-only refuses the call whole.
 if not repeated and (writes or is_retry == 1) then
-  call('SET', KEYS[1], pack('<dddd', sequence, fits, kept, granted), 'PX', '60000')
+  call('SET', KEYS[1], pack('<ddddd', sequence, fits, kept, granted, now), 'PX', '60000')
 end
 
 local answer = pack('<ddd', fits, kept, granted)

@@ -29,8 +29,11 @@ local function left_of(used, fraction, at, bucket)
   return level.used, level.fraction
 end
 
+-- One table serves every entry, as making one costs as much as a command.
+local scratch = {}
+
 local function change_bucket(key, _, change, at, age, cost, count, fraction)
-  local bucket = load_bucket(key, at, limit, window)
+  local bucket = load_bucket(scratch, key, at, limit, window)
   if change == ADD then
     drain(bucket, at - age, limit, window)
     add_to_bucket(bucket, cost)

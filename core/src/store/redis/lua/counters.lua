@@ -54,13 +54,15 @@ local function drain(bucket, to, limit, window)
 end
 
 local function add_to_bucket(bucket, amount)
-  bucket.added, bucket.used = bucket.added + amount, min(bucket.used + amount, MAX_USED)
-  if bucket.used == 0 then bucket.fraction = 0 end
+  local used = bucket.used + amount
+  bucket.added, bucket.used = bucket.added + amount, used < MAX_USED and used or MAX_USED
+  if used == 0 then bucket.fraction = 0 end
 end
 
 -- A lease that ended by `now` counts as spent at its end.
-local function load_bucket(key, now, limit, window)
-  local bucket = { total = 0, added = 0, used = 0, fraction = 0, at = 0, expires = 0, held = 0 }
+local function load_bucket(bucket, key, now, limit, window)
+  bucket.total, bucket.added, bucket.held, bucket.leases = 0, 0, 0, false
+  bucket.fraction, bucket.at, bucket.expires = 0, 0, 0
   local fields, drained = call('HGETALL', key), 0
   for i = 1, #fields, 2 do
     local field, value = fields[i], fields[i + 1]
@@ -95,7 +97,7 @@ local function save_bucket(key, bucket, now, limit, window, slack)
   local added = bucket.added
   if bucket.total > 2 ^ 50 then added = bucket.used - bucket.total end
   if added ~= 0 then bucket.total = call('HINCRBY', key, 'n', text(added)) end
-  local quiet_from = max(bucket.at, now)
+  local quiet_from = bucket.at > now and bucket.at or now
   if bucket.leases then
     for field, lease in pairs(bucket.leases) do
       if lease.amount > 0 then quiet_from = max(quiet_from, lease.ends) end
@@ -106,7 +108,8 @@ local function save_bucket(key, bucket, now, limit, window, slack)
       end
     end
   end
-  local empty_at = quiet_from + min((bucket.used + bucket.held) * window / max(limit, 1), 2 ^ 48)
+  local draining = (bucket.used + bucket.held) * window / (limit > 0 and limit or 1)
+  local empty_at = quiet_from + (draining < 2 ^ 48 and draining or 2 ^ 48)
   local extends = bucket.expires < empty_at + slack / 2
   if extends then bucket.expires = ceil(empty_at + slack) end
   call('HSET', key, 'd', pack('<dddd', bucket.total - bucket.used, bucket.fraction, bucket.at, bucket.expires))
