@@ -30,7 +30,8 @@ struct Waiting {
     /// The counter must be read even if nothing is unsent.
     read: bool,
     queued: bool,
-    hurried: [bool; 2],
+    /// A bit for each [`Haste`] whose queue it is in.
+    hurried: u8,
 }
 
 /// A slot whose turn has come.
@@ -97,7 +98,9 @@ impl Backlog {
     /// Lets a queued slot go before its round.
     pub(super) fn hurry(&mut self, index: usize, digest: Digest, haste: Haste) {
         let shard = self.shard_of(digest);
-        if !std::mem::replace(&mut self.slots[index].hurried[haste as usize], true) {
+        let (hurried, bit) = (&mut self.slots[index].hurried, 1 << haste as u8);
+        if *hurried & bit == 0 {
+            *hurried |= bit;
             self.shards[shard].hurried[haste as usize].push_back(index as u32);
         }
     }
@@ -115,7 +118,7 @@ impl Backlog {
     pub(super) fn pop_hurried(&mut self, shard: usize, haste: Haste, now: Micros) -> Option<Turn> {
         loop {
             let index = self.shards[shard].hurried[haste as usize].pop_front()? as usize;
-            self.slots[index].hurried[haste as usize] = false;
+            self.slots[index].hurried &= !(1 << haste as u8);
             if let Some(turn) = self.turn(index, now) {
                 return Some(turn);
             }

@@ -95,11 +95,16 @@ impl Ledger {
         lane.outbox().changed.drain(|index| {
             self.queue(index, round, false);
         });
-        lane.outbox().urgent.drain(|index| {
+        self.collect_urgent(now, round);
+        self.collected_at = now;
+    }
+
+    /// The others are left until they are due, as a check pays to set a mark that was cleared.
+    pub(super) fn collect_urgent(&mut self, now: Micros, round: Round) {
+        self.lane.clone().outbox().urgent.drain(|index| {
             self.hurry(index, round);
             self.last_urgent = now;
         });
-        self.collected_at = now;
     }
 
     pub(super) fn queue(&mut self, index: usize, round: Round, read: bool) -> Digest {

@@ -115,7 +115,7 @@ impl Node {
         self.notice_pause(now);
         self.notices.earn(now, self.signals.nodes());
         let is_paced = self.listen_for_early_flushes(now);
-        self.ledgers.iter_mut().for_each(|ledger| ledger.collect(now, self.round));
+        self.ledgers.iter_mut().for_each(|ledger| ledger.collect_urgent(now, self.round));
         if now >= self.next_round_at {
             self.begin_round(now);
             self.next_round_at = (self.next_round_at + self.config.interval).max(now + 1);
@@ -180,6 +180,7 @@ impl Node {
     fn begin_round(&mut self, now: Micros) {
         for ledger in &mut self.ledgers {
             ledger.begin_round();
+            ledger.collect(now, self.round);
             ledger.collect_refusals(now, self.round);
         }
         self.round += 1;
