@@ -108,7 +108,7 @@ pub fn others() {
             contender(&keys, threads, true, peers::pingora()),
             contender(&keys, threads, true, peers::mutex_around_a_map()),
             contender(
-                &keys[..count.min(10_000)],
+                &keys[..keys.len().min(10_000)],
                 threads,
                 true,
                 peers::lua_per_request(&redis.url()),

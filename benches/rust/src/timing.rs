@@ -4,8 +4,9 @@ use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
-const ROUNDS: usize = 15;
-const ROUND: Duration = Duration::from_millis(120);
+const ROUNDS: usize = 11;
+/// Several sync intervals, so that a round with Redis attached is of the steady state.
+const ROUND: Duration = Duration::from_millis(400);
 
 pub fn quantile(mut values: Vec<f64>, part: f64) -> f64 {
     values.sort_by(f64::total_cmp);
@@ -25,7 +26,8 @@ pub fn table(columns: &[&str]) {
 pub fn addresses(count: usize) -> Vec<String> {
     let address =
         |number| std::net::Ipv4Addr::from_bits((number as u32 + 1).wrapping_mul(2_654_435_761));
-    (0..count).map(|number| address(number).to_string()).collect()
+    // One key is repeated, so that it runs through the same inner loop as many do.
+    (0..count.max(100)).map(|number| address(number % count).to_string()).collect()
 }
 
 /// Something to time: each call is one round, and returns nanoseconds per check.
@@ -78,12 +80,16 @@ fn run_checks(
     expected: bool,
     allow: &impl Fn(&String) -> bool,
 ) -> (Instant, Instant) {
-    let (began, mut next, mut as_expected) = (Instant::now(), first, 0);
-    for _ in 0..checks {
-        as_expected += usize::from(allow(black_box(&keys[next])) == expected);
-        next = if next + 1 == keys.len() { 0 } else { next + 1 };
+    let (began, mut next, mut left, mut admitted) = (Instant::now(), first, checks, 0);
+    while left > 0 {
+        let run = black_box(&keys[next..keys.len().min(next + left)]);
+        for key in run {
+            admitted += usize::from(allow(key));
+        }
+        (next, left) = (0, left - run.len());
     }
-    let ended = Instant::now();
+    let (ended, as_expected) =
+        (Instant::now(), if expected { admitted } else { checks - admitted });
     // A refused key earns a request now and then.
     assert!(as_expected + 2 >= checks, "{as_expected} of {checks} answers were {expected}");
     (began, ended)
