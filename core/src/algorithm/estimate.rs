@@ -1,8 +1,11 @@
 //! A shortcut for the bucket's commonest check.
 
-use super::State;
 use super::bucket::{Drain, LEVEL_SHIFT, parts};
+use super::{State, unsent_field};
 use crate::clock::{COARSE_LAG, Micros};
+
+/// What three dropped low halves can add up to.
+const ROUNDING: u64 = 2;
 
 /// Settles most checks of cost 1 from the high halves of levels alone, in 64-bit arithmetic.
 /// It is sure only with room to spare for the low halves, and [`Bucket`] decides the rest.
@@ -15,10 +18,10 @@ impl Estimate {
 
     /// Holds the most that can be in use with room for one more.
     pub(crate) fn new(burst: u32, window: Micros) -> Self {
-        Self((parts(burst.saturating_sub(1).into(), window) >> 64) as u64)
+        Self((parts(burst.saturating_sub(1).into(), window) >> 64) as u64 + ROUNDING)
     }
 
-    /// Up to 2 below the high half of the highest level that admits at this time.
+    /// Up to [`ROUNDING`] above the high half of the highest level that admits at this time.
     #[inline(always)]
     fn threshold(self, drain: Drain, now: Micros) -> u64 {
         let drained =
@@ -26,15 +29,26 @@ impl Estimate {
         ((drain.0 >> 64) as u64).wrapping_add((drained >> 64) as u64).wrapping_add(self.0)
     }
 
+    /// If the cost surely fits, the least that would then remain, in high halves.
     #[inline(always)]
-    pub(crate) fn surely_fits(self, state: State, drain: Drain, now: Micros) -> bool {
-        ((state >> 64) as u64) < self.threshold(drain, now)
+    pub(crate) fn room_after(self, state: State, drain: Drain, now: Micros) -> Option<u64> {
+        let (level, threshold) =
+            ((state >> 64) as u64, self.threshold(drain, now).wrapping_sub(ROUNDING));
+        (level < threshold).then(|| (threshold - level - 1).min(self.0 - ROUNDING))
+    }
+
+    /// Whether a state with this much room surely has less unsent than a step.
+    #[inline(always)]
+    pub(crate) fn is_short_of_step(state: State, room: u64, steps: u32, window: Micros) -> bool {
+        let reach =
+            u128::from(u64::from(unsent_field(state)) * u64::from(steps)) * u128::from(window);
+        reach >> (64 - LEVEL_SHIFT) < room.into()
     }
 
     /// Even if `now` is from the coarse clock.
     #[inline(always)]
     pub(crate) fn surely_refuses(self, state: State, drain: Drain, now: Micros) -> bool {
-        (state >> 64) as u64 > self.threshold(drain, now + COARSE_LAG).wrapping_add(2)
+        (state >> 64) as u64 > self.threshold(drain, now + COARSE_LAG)
     }
 }
 
@@ -52,14 +66,18 @@ mod tests {
             let (limit, burst, window) = (any_size(32) as u32, any_size(32) as u32, any_size(44));
             let (bent_at, now) = (any_size(48), (1 << 48) + any_size(48));
             let drain = Drain(0).bend(bent_at, limit);
-            let at = |now| Bucket::new(drain, burst, window, now, false);
+            let at = |now| Bucket::new(drain, burst, window, now, true);
             // Levels on both sides of the two edges: where one more fits now, and after the lag.
             let edge = at(now + COARSE_LAG * (any_size(2) % 2)).charge(0, burst - 1);
-            let offset = parts(any_size(22), 1);
+            let (edge, steps) = (at(now).take(edge, 0).0, any_size(5) as u32);
+            let offset = parts(any_size(40), 1);
             for state in [edge - offset, edge, edge + offset] {
                 let estimate = Estimate::new(burst, window);
-                if estimate.surely_fits(state, drain, now) {
+                if let Some(room) = estimate.room_after(state, drain, now) {
                     assert!(at(now).fits(state, 1));
+                    let charged = at(now).charge(state, 1);
+                    let is_short = Estimate::is_short_of_step(charged, room, steps, window);
+                    assert!(!(is_short && at(now).unsent_reaches_step(charged, steps)));
                     sure[0] += 1;
                 }
                 if estimate.surely_refuses(state, drain, now) {

@@ -184,10 +184,10 @@ impl Lane {
                     match charged {
                         _ if !kind.shared => {}
                         Ok(_) => self.tell_store(
-                            held,
+                            held.index(),
                             rule.unsent_reaches_step(next, self.outbox().signals.steps()),
                         ),
-                        Err(_) => self.note_refusal(held),
+                        Err(_) => self.note_refusal(held.index()),
                     }
                     return Outcome { state: next, ..outcome };
                 }
@@ -228,18 +228,18 @@ impl Lane {
     }
 
     #[inline(always)]
-    pub(super) fn tell_store(&self, entry: &Entry, is_urgent: bool) {
+    pub(super) fn tell_store(&self, index: usize, is_urgent: bool) {
         let Some(outbox) = &self.outbox else { return };
-        outbox.changed.mark(entry.index());
+        outbox.changed.mark(index);
         if is_urgent {
-            outbox.hurry(entry.index());
+            outbox.hurry(index);
         }
     }
 
     #[inline(always)]
-    pub(super) fn note_refusal(&self, entry: &Entry) {
+    pub(super) fn note_refusal(&self, index: usize) {
         if let Some(outbox) = &self.outbox {
-            outbox.refused.mark(entry.index());
+            outbox.refused.mark(index);
         }
     }
 }

@@ -9,7 +9,7 @@ mod tests;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use check::{Intent, Outcome};
 pub(crate) use outbox::Outbox;
@@ -20,7 +20,7 @@ use crate::algorithm::{Bucket, Drain, Estimate, REFUSED, Receipt, Rule, State, W
 use crate::clock::{Clock, Micros, SECOND};
 use crate::options::Algorithm;
 use crate::rate::Rate;
-use crate::table::{SHORT_KEY, Table, Tenant, Worth};
+use crate::table::{Table, Tenant, Worth};
 
 /// A key that has been lapsed this long gives its slot to a new one even while there is room.
 const IDLE: Micros = 60 * SECOND;
@@ -43,8 +43,6 @@ pub(crate) struct Lane {
     trusts_coarse_clock: AtomicBool,
     /// The bucket's [`Estimate`].
     estimate: AtomicU64,
-    /// Keys shorter than this may take [`Self::quickest`]; zero if none may. One test for many.
-    quickest_below: AtomicUsize,
     pub(crate) outbox: Option<Outbox>,
 }
 
@@ -65,8 +63,7 @@ impl Lane {
             window: rate.window,
             limits: AtomicU64::new(0),
             trusts_coarse_clock: AtomicBool::new(false),
-            estimate: AtomicU64::new(0),
-            quickest_below: AtomicUsize::new(0),
+            estimate: AtomicU64::new(Estimate::new(0, 0).0),
             outbox,
         };
         lane.set_rate(rate);
@@ -102,10 +99,6 @@ impl Lane {
             let trusted = limit > 0 && (drains_slowly || !self.is_bucket());
             self.estimate.store(Estimate::new(capacity as u32, self.window).0, Relaxed);
             self.trusts_coarse_clock.store(trusted, Relaxed);
-            let on_system_clock =
-                self.clock.manual().is_none() && self.clock.now() < Estimate::HORIZON;
-            self.quickest_below
-                .store(if trusted && on_system_clock { SHORT_KEY + 1 } else { 0 }, Relaxed);
             // Of two calls at once, the one that finishes last must leave the rate that was set last.
             match self.limits.compare_exchange(limits, limits, AcqRel, Acquire) {
                 Ok(_) => return,

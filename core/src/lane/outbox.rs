@@ -93,6 +93,7 @@ impl Outbox {
 
 impl Lane {
     /// Only for lanes that were given signals.
+    #[inline(always)]
     pub(crate) fn outbox(&self) -> &Outbox {
         self.outbox.as_ref().expect("a lane with a remote store has an outbox")
     }

@@ -12,20 +12,24 @@ use crate::primitives::back_off;
 use crate::table::{Entry, SHORT_KEY, Swap};
 
 impl Lane {
-    #[inline(always)]
-    pub(crate) fn suits_quickest(&self, key: &[u8]) -> bool {
-        key.len() < self.quickest_below.load(Relaxed) && key.len() <= SHORT_KEY
+    /// Whether [`Self::quickest`] may be used. It never changes.
+    pub(crate) fn suits_quickest(&self) -> bool {
+        self.is_bucket() && self.clock.manual().is_none() && self.clock.now() < Estimate::HORIZON
     }
 
     /// [`Self::quick`] for a bucket, a short key and the system's clock, with no other call.
     #[inline(always)]
     pub(crate) fn quickest<const SHARED: bool>(&self, key: &[u8]) -> Option<bool> {
-        if !self.suits_quickest(key) {
+        if key.len() > SHORT_KEY {
             return None;
         }
-        // The clock comes first, while there is little to keep across the call.
-        let now = coarse_monotonic();
-        self.estimate::<SHARED>(self.table.glimpse(self.table.fingerprint(key))?, now)
+        // The clock is cheapest first, with little to keep across the call. The longer check of a
+        // shared lane gains more by reading it while the chain's head is fetched.
+        let early = (!SHARED).then(coarse_monotonic);
+        let fingerprint = self.table.fingerprint(key);
+        let head = self.table.begin_glimpse(fingerprint)?;
+        let now = early.unwrap_or_else(coarse_monotonic);
+        self.estimate::<SHARED>(self.table.glimpse_from(head, fingerprint)?, now)
     }
 
     #[inline(always)]
@@ -46,69 +50,75 @@ impl Lane {
         let Rule::Window(window) = self.rule_as(Kind { bucket: false, shared: SHARED }, now) else {
             return None;
         };
-        if let Some((charged, is_urgent)) =
-            window.admit_in_place(entry.state(), self.steps::<SHARED>())
-        {
-            return self.admit::<SHARED>(entry, charged, is_urgent);
+        let steps = if SHARED { self.outbox().signals.steps() } else { 0 };
+        if let Some((charged, is_urgent)) = window.admit_in_place(entry.state(), steps) {
+            swap_once(&mut entry, charged)?;
+            if SHARED {
+                self.tell_store(entry.index(), is_urgent);
+            }
+            return Some(true);
         }
         // No swap will vouch for a refusal, so it needs both halves from one moment.
         if entry.state() & REFUSED == 0 || matches!(entry.reload(), Swap::Evicted) {
             return None;
         }
         let state = entry.state();
-        let refuses = !window.fits(state, 1) && window.is_settled(state, 1, false);
-        (refuses && state & REFUSED != 0).then(|| self.refuse::<SHARED>(&entry))
-    }
-
-    #[inline(always)]
-    fn steps<const SHARED: bool>(&self) -> u32 {
-        self.outbox.as_ref().filter(|_| SHARED).map_or(0, |outbox| outbox.signals.steps())
+        if state & REFUSED == 0 || window.fits(state, 1) || !window.is_settled(state, 1, false) {
+            return None;
+        }
+        if SHARED {
+            self.note_refusal(entry.index());
+        }
+        Some(false)
     }
 
     /// A refusal goes by the state's high half alone, so the halves need not be from one moment.
     #[inline(always)]
-    fn estimate<const SHARED: bool>(&self, entry: Entry, now: Micros) -> Option<bool> {
+    fn estimate<const SHARED: bool>(&self, mut entry: Entry, now: Micros) -> Option<bool> {
         let (state, drain) = (entry.state(), self.glimpse_drain()?);
         let estimate = Estimate(self.estimate.load(Relaxed));
         if state & REFUSED != 0 {
-            return estimate
-                .surely_refuses(state, drain, now)
-                .then(|| self.refuse::<SHARED>(&entry));
+            estimate.surely_refuses(state, drain, now).then_some(())?;
+            if SHARED {
+                self.note_refusal(entry.index());
+            }
+            return Some(false);
         }
-        if !estimate.surely_fits(state, drain, now) {
-            return None;
-        }
-        let bucket = Bucket::new(drain, self.limits().1, self.window, now, SHARED);
-        let charged = bucket.charge(state, 1);
-        self.admit::<SHARED>(
-            entry,
-            charged,
-            SHARED && bucket.unsent_reaches_step(charged, self.steps::<SHARED>()),
-        )
-    }
-
-    #[inline(always)]
-    fn admit<const SHARED: bool>(
-        &self,
-        mut entry: Entry,
-        charged: State,
-        is_urgent: bool,
-    ) -> Option<bool> {
-        let Swap::Done = entry.swap(charged) else {
-            back_off(3);
-            return None;
-        };
+        // A refusal has allowed for the clock's lag, but an admission is stamped with it.
+        self.trusts_coarse_clock.load(Relaxed).then_some(())?;
+        let room = estimate.room_after(state, drain, now)?;
+        // The estimate has judged the cost, so the burst plays no part.
+        let charged = Bucket::new(drain, 0, self.window, now, SHARED).charge(state, 1);
+        swap_once(&mut entry, charged)?;
         if SHARED {
-            self.tell_store(&entry, is_urgent);
+            self.tell_store_of_bucket(entry.index(), charged, room);
         }
         Some(true)
     }
 
-    #[inline(always)]
-    fn refuse<const SHARED: bool>(&self, entry: &Entry) -> bool {
-        if SHARED {
-            self.note_refusal(entry);
+    /// Apart, so that nothing it needs is kept in memory across the swap.
+    #[inline(never)]
+    fn tell_store_of_bucket(&self, index: usize, state: State, room: u64) {
+        let Some(outbox) = &self.outbox else { return };
+        outbox.changed.mark(index);
+        if !Estimate::is_short_of_step(state, room, outbox.signals.steps(), self.window) {
+            self.hurry_if_due(index, state);
         }
-        false
     }
+
+    #[cold]
+    #[inline(never)]
+    fn hurry_if_due(&self, index: usize, state: State) {
+        let steps = self.outbox().signals.steps();
+        self.tell_store(index, self.rule(self.clock.coarse()).unsent_reaches_step(state, steps));
+    }
+}
+
+#[inline(always)]
+fn swap_once(entry: &mut Entry, state: State) -> Option<()> {
+    let Swap::Done = entry.swap(state) else {
+        back_off(3);
+        return None;
+    };
+    Some(())
 }

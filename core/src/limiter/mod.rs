@@ -23,6 +23,7 @@ use crate::rate::Rate;
 use crate::settings::{Builder, Settings, check_burst};
 use crate::stats::Stats;
 use crate::store::Store;
+use crate::table::SHORT_KEY;
 
 /// A rate limiter. Clones share one table, and any thread may call it.
 ///
@@ -36,6 +37,9 @@ use crate::store::Store;
 #[derive(Clone)]
 pub struct Limiter {
     route: Route,
+    /// Whether `allow` first tries [`Lane::quickest`], without a store to tell or with one.
+    inlines_alone: bool,
+    inlines_synced: bool,
     lane: Arc<Lane>,
     inner: Arc<Inner>,
 }
@@ -86,7 +90,9 @@ impl Limiter {
             (true, false) => Route::SyncedWindow,
         };
         let inner = Inner { store, settings, pool: Pool::new(), would_refuse: Default::default() };
-        Self { route, lane, inner: Arc::new(inner) }
+        let [inlines_alone, inlines_synced] = [Route::Bucket, Route::SyncedBucket]
+            .map(|inlined| route == inlined && lane.suits_quickest());
+        Self { route, inlines_alone, inlines_synced, lane, inner: Arc::new(inner) }
     }
 
     /// Admits and charges one request, or refuses it and charges nothing.
@@ -101,29 +107,20 @@ impl Limiter {
 
     #[inline(always)]
     fn allow_bytes(&self, key: &[u8]) -> bool {
-        if self.route == Route::Bucket
-            && let Some(answer) = self.lane.quickest::<false>(key)
-        {
-            return answer;
-        }
-        self.allow_by_route(key)
-    }
-
-    #[inline(never)]
-    fn allow_by_route(&self, key: &[u8]) -> bool {
-        if self.route == Route::SyncedBucket
-            && self.is_direct()
-            && let Some(answer) = self.lane.quickest::<true>(key)
-        {
-            return answer;
-        }
-        self.allow_quickly(key)
+        let answer = if self.inlines_alone {
+            self.lane.quickest::<false>(key)
+        } else if self.inlines_synced && self.is_direct() {
+            self.lane.quickest::<true>(key)
+        } else {
+            None
+        };
+        answer.unwrap_or_else(|| self.allow_quickly(key))
     }
 
     #[inline(never)]
     fn allow_quickly(&self, key: &[u8]) -> bool {
         let answer = match self.route {
-            Route::Bucket | Route::SyncedBucket if self.lane.suits_quickest(key) => None,
+            _ if (self.inlines_alone || self.inlines_synced) && key.len() <= SHORT_KEY => None,
             Route::Bucket => self.lane.quick::<true, false>(key),
             Route::Window => self.lane.quick::<false, false>(key),
             Route::SyncedBucket if self.is_direct() => self.lane.quick::<true, true>(key),

@@ -14,8 +14,8 @@ pub(super) const SAMPLE: usize = 256;
 /// Slots kept for when every other is in the hands of a stopped thread.
 const RESERVE: usize = if cfg!(tidegate_loom) { 3 } else { 1024 };
 
-const FIRST_TIER: usize = if cfg!(tidegate_loom) { 1 } else { 1 << 16 };
-const TIER_GROWTH: usize = if cfg!(tidegate_loom) { 2 } else { 32 };
+const FIRST_TIER: usize = if cfg!(tidegate_loom) { 1 } else { 1 << 15 };
+const TIER_GROWTH: usize = if cfg!(tidegate_loom) { 2 } else { 64 };
 
 const HUGE_PAGE: usize = 2 << 20;
 

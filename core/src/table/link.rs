@@ -10,7 +10,7 @@ const VERSION_STEP: u64 = SEALED << 1;
 /// From the top: version (19 bits), sealed, the target's generation, the target's index plus one.
 /// Zero ends a chain. Every write raises the version, so a swap fails after any change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Link(pub u64);
+pub(crate) struct Link(pub(super) u64);
 
 impl Link {
     pub(super) fn to(index: usize, generation: u32) -> Self {

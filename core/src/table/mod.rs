@@ -214,9 +214,9 @@ impl Table {
         if self.glimpsed_tier.load(Relaxed) != open.0 {
             self.glimpsed_tier.store(open.0, Relaxed);
         }
-        let in_first =
-            || (open != self.first_tier).then(|| self.follow(self.first_tier, fingerprint))?;
-        let (slot, link) = self.follow(open, fingerprint).or_else(in_first)?;
+        let in_tier = |tier| self.follow(self.head(tier, fingerprint)?, fingerprint);
+        let in_first = || (open != self.first_tier).then(|| in_tier(self.first_tier))?;
+        let (slot, link) = in_tier(open).or_else(in_first)?;
         Entry::through(link, slot, slot.word.load())
     }
 
@@ -224,16 +224,31 @@ impl Table {
     /// may be from different moments; if so, a swap fails.
     #[inline(always)]
     pub(crate) fn glimpse(&self, fingerprint: u64) -> Option<Entry<'_>> {
-        let (slot, link) = self.follow(Tier(self.glimpsed_tier.load(Relaxed)), fingerprint)?;
+        self.glimpse_from(self.begin_glimpse(fingerprint)?, fingerprint)
+    }
+
+    /// The first of a glimpse's two cache misses, so that other work can go between them.
+    #[inline(always)]
+    pub(crate) fn begin_glimpse(&self, fingerprint: u64) -> Option<Link> {
+        self.head(Tier(self.glimpsed_tier.load(Relaxed)), fingerprint)
+    }
+
+    #[inline(always)]
+    pub(crate) fn glimpse_from(&self, head: Link, fingerprint: u64) -> Option<Entry<'_>> {
+        let (slot, link) = self.follow(head, fingerprint)?;
         // The generation is in the low half, and vouches only for what was read before it.
         let high = slot.word.load_high();
         Entry::through(link, slot, u128::from(high) << 64 | u128::from(slot.word.load_low()))
     }
 
     #[inline(always)]
-    fn follow(&self, tier: Tier, fingerprint: u64) -> Option<(&Slot, Link)> {
+    fn head(&self, tier: Tier, fingerprint: u64) -> Option<Link> {
         // Acquire, on links and the fingerprint: pairs with the releases in `insert`.
-        let mut link = Link(self.heads.get(tier.head(fingerprint))?.load(Acquire));
+        Some(Link(self.heads.get(tier.head(fingerprint))?.load(Acquire)))
+    }
+
+    #[inline(always)]
+    fn follow(&self, mut link: Link, fingerprint: u64) -> Option<(&Slot, Link)> {
         // Slot reuse can lead an unchecked walk in circles, so it is bounded.
         for _ in 0..QUICK_STEPS {
             let slot = self.slots.get(link.index())?;
