@@ -61,7 +61,7 @@ end
 local writes = charged > 0 or holder
 -- The first write, so that a Redis that is full or read-only refuses the call whole.
 if not repeated and (writes or is_retry == 1) then
-  call('SET', KEYS[1], pack('<ddddd', sequence, fits, kept, granted, now), 'PX', '60000')
+  call('SET', KEYS[1], pack('<dddd', sequence, fits, kept, granted), 'PX', '60000')
 end
 
 local answer = pack('<ddd', fits, kept, granted)

@@ -7,7 +7,7 @@ if #ARGV[1] == 80 and not ARGV[2] then
   local last = kind == 0 and redis.call('GET', KEYS[1]) or kind ~= 0 and read[1]
   local total = tonumber(read[2])
   if last and total and total > 0 and total < 2 ^ 50 and cost > 0 and charges == 1 then
-    local last_sequence, _, _, _, renewed = struct.unpack('<ddddd', last)
+    local last_sequence = struct.unpack('<d', last)
     local used, extra, at, expires, weight = total, 0, now, 0, 0
     if kind == 2 then
       extra = read[3] and tonumber(read[3]) or read[3] and 2 ^ 52 or 0
@@ -21,8 +21,8 @@ if #ARGV[1] == 80 and not ARGV[2] then
       if used <= 0 then used, extra = 0, 0 end
     end
     local lasts = kind ~= 0 or expires >= at + (used + cost) * window / limit + slack / 2
-    if lasts and weight < 2 ^ 52 and used + cost <= burst and last_sequence < sequence and now - renewed < 2e7 then
-      redis.call('SET', KEYS[1], struct.pack('<ddddd', sequence, 1, 1, 0, renewed), 'KEEPTTL')
+    if lasts and weight < 2 ^ 52 and used + cost <= burst and last_sequence < sequence then
+      redis.call('SET', KEYS[1], struct.pack('<dddd', sequence, 1, 1, 0), 'PX', '60000')
       local amount = cost == 1 and '1' or cost
       if kind ~= 0 then
         return struct.pack('<dddddd', 1, 1, 0, now, redis.call('INCRBY', KEYS[2], amount), extra)
