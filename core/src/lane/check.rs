@@ -139,8 +139,12 @@ impl Lane {
         let mut failures = 0;
         loop {
             let state = entry.map_or_else(|| self.first_state(key), |entry| entry.state());
+            let version = kind.bucket.then(|| self.drain_version());
             let now = if coarse { self.clock.coarse() } else { self.clock.now() };
             let rule = self.rule_as(kind, now);
+            if version.is_some_and(|version| version != self.drain_version()) {
+                continue;
+            }
             let fits = rule.fits(state, cost);
             let misleads = || matches!(rule, Rule::Bucket(bucket) if bucket.rounds_on_lag(state));
             if coarse && (!rule.is_settled(state, cost, fits) || misleads()) {

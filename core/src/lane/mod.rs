@@ -78,14 +78,22 @@ impl Lane {
     /// Buckets drain at the limit set last by anyone who maps the table.
     #[inline(always)]
     pub(crate) fn drain(&self) -> Drain {
-        self.glimpse_drain().unwrap_or_else(|| Drain(self.table.shared_word().load()))
+        let whole = || Drain(self.table.shared_word().load());
+        self.drain_since(self.drain_version()).unwrap_or_else(whole)
     }
 
+    /// A check reads this before its clock, since a newer line says nothing of an older time.
     #[inline(always)]
-    fn glimpse_drain(&self) -> Option<Drain> {
-        let word = self.table.shared_word();
-        let (low, high) = (word.load_low(), word.load_high());
-        (word.load_low() == low).then_some(Drain(u128::from(high) << 64 | u128::from(low)))
+    fn drain_version(&self) -> u64 {
+        self.table.shared_word().load_low()
+    }
+
+    /// The drain, unless it has changed since that version.
+    #[inline(always)]
+    fn drain_since(&self, version: u64) -> Option<Drain> {
+        let high = self.table.shared_word().load_high();
+        (self.drain_version() == version)
+            .then_some(Drain(u128::from(high) << 64 | u128::from(version)))
     }
 
     pub(crate) fn set_rate(&self, rate: Rate) {

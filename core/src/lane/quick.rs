@@ -23,13 +23,14 @@ impl Lane {
         if key.len() > SHORT_KEY {
             return None;
         }
+        let version = self.drain_version();
         // The clock is cheapest first, with little to keep across the call. The longer check of a
         // shared lane gains more by reading it while the chain's head is fetched.
         let early = (!SHARED).then(coarse_monotonic);
         let fingerprint = self.table.fingerprint(key);
         let head = self.table.begin_glimpse(fingerprint)?;
         let now = early.unwrap_or_else(coarse_monotonic);
-        self.estimate::<SHARED>(self.table.glimpse_from(head, fingerprint)?, now)
+        self.estimate::<SHARED>(self.table.glimpse_from(head, fingerprint)?, version, now)
     }
 
     #[inline(always)]
@@ -37,12 +38,13 @@ impl Lane {
         if !self.trusts_coarse_clock.load(Relaxed) {
             return None;
         }
+        let version = self.drain_version();
         let (now, fingerprint) = (self.clock.coarse(), self.table.fingerprint(key));
         let entry = self.table.glimpse(fingerprint).or_else(|| self.table.glance(fingerprint))?;
         if !BUCKET {
             return self.count::<SHARED>(entry, now);
         }
-        self.estimate::<SHARED>(Some(entry).filter(|_| now < Estimate::HORIZON)?, now)
+        self.estimate::<SHARED>(Some(entry).filter(|_| now < Estimate::HORIZON)?, version, now)
     }
 
     #[inline(always)]
@@ -74,8 +76,13 @@ impl Lane {
 
     /// A refusal goes by the state's high half alone, so the halves need not be from one moment.
     #[inline(always)]
-    fn estimate<const SHARED: bool>(&self, mut entry: Entry, now: Micros) -> Option<bool> {
-        let (state, drain) = (entry.state(), self.glimpse_drain()?);
+    fn estimate<const SHARED: bool>(
+        &self,
+        mut entry: Entry,
+        version: u64,
+        now: Micros,
+    ) -> Option<bool> {
+        let (state, drain) = (entry.state(), self.drain_since(version)?);
         let estimate = Estimate(self.estimate.load(Relaxed));
         if state & REFUSED != 0 {
             estimate.surely_refuses(state, drain, now).then_some(())?;
