@@ -9,6 +9,7 @@ mod verbs;
 use std::time::Duration;
 
 use tidegate::Limiter;
+use tidegate_testkit::sum_over_threads;
 
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
@@ -109,19 +110,4 @@ fn passes(limiter: &Limiter, key: &str, requests: usize) -> usize {
 
 fn remaining(limiter: &Limiter, key: &str) -> u64 {
     limiter.peek(key, 1).remaining
-}
-
-/// Runs `work` on this many threads, released together, and adds up what they return.
-fn sum_over_threads(threads: usize, work: impl Fn(usize) -> usize + Sync) -> usize {
-    let (start, work) = (&std::sync::Barrier::new(threads), &work);
-    std::thread::scope(|scope| {
-        let run = |number| {
-            scope.spawn(move || {
-                start.wait();
-                work(number)
-            })
-        };
-        let running: Vec<_> = (0..threads).map(run).collect();
-        running.into_iter().map(|thread| thread.join().unwrap()).sum()
-    })
 }

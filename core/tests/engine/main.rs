@@ -12,6 +12,7 @@ mod waiting;
 use std::time::Duration;
 
 use tidegate::{Algorithm, Builder, Key, Limiter, ManualClock};
+use tidegate_testkit::sum_over_threads;
 
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
@@ -32,19 +33,4 @@ fn passes(limiter: &Limiter, key: impl Key, requests: usize) -> usize {
 
 fn remaining(limiter: &Limiter, key: impl Key) -> u64 {
     limiter.peek(key, 0).remaining
-}
-
-/// Runs `work` on this many threads, released together, and adds up what they return.
-fn sum_over_threads(threads: usize, work: impl Fn(usize) -> usize + Sync) -> usize {
-    let (start, work) = (&std::sync::Barrier::new(threads), &work);
-    std::thread::scope(|scope| {
-        let run = |number| {
-            scope.spawn(move || {
-                start.wait();
-                work(number)
-            })
-        };
-        let running: Vec<_> = (0..threads).map(run).collect();
-        running.into_iter().map(|thread| thread.join().unwrap()).sum()
-    })
 }

@@ -34,3 +34,18 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
         pause = (pause * 2).min(Duration::from_millis(20));
     }
 }
+
+/// Runs `work` on this many threads, released together, and adds up what they return.
+pub fn sum_over_threads(threads: usize, work: impl Fn(usize) -> usize + Sync) -> usize {
+    let (start, work) = (&std::sync::Barrier::new(threads), &work);
+    std::thread::scope(|scope| {
+        let run = |number| {
+            scope.spawn(move || {
+                start.wait();
+                work(number)
+            })
+        };
+        let running: Vec<_> = (0..threads).map(run).collect();
+        running.into_iter().map(|thread| thread.join().unwrap()).sum()
+    })
+}
