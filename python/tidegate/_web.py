@@ -16,7 +16,8 @@ Cost: TypeAlias = int | Hook[int]
 Exempt: TypeAlias = str | Iterable[str] | Hook[bool] | None
 Refusal: TypeAlias = Callable[[Any, Decision], Any] | None
 Proxies: TypeAlias = str | Iterable[str | IPv4Address | IPv6Address | IPv4Network | IPv6Network]
-Headers: TypeAlias = Literal["x-ratelimit", "ietf-draft-10", "none"]
+# Spelled as a union, because stubtest takes one `Literal` of several values for a function.
+Headers: TypeAlias = Literal["x-ratelimit"] | Literal["ietf-draft-10"] | Literal["none"]
 
 PLAIN_TEXT = "text/plain; charset=utf-8"
 

@@ -291,7 +291,7 @@ impl Limiter {
     }
 
     /// Flushes for a bounded time and leaves the store, as dropping the last clone and normal
-    /// exit do. Later checks follow `on_outage`.
+    /// exit do. On Redis, later checks follow `on_outage`.
     pub fn close(&self) -> Result<(), Error> {
         self.inner.store.close(Instant::now())
     }
