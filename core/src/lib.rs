@@ -16,6 +16,7 @@
 //! ```
 
 #![warn(missing_docs)]
+#![cfg_attr(tidegate_loom, allow(dead_code, unused_imports, reason = "the models use no store"))]
 
 #[cfg(not(tidegate_loom))]
 pub mod admin;
