@@ -30,7 +30,8 @@ pub fn run() {
         "new flood, `local`",
         "new flood, `divide`",
         "75% client refused",
-        "p99 check, times healthy",
+        "p99 check, µs",
+        "times healthy",
     ]);
     for (failure, name) in [
         (Failure::Freeze, "frozen"),
@@ -97,6 +98,7 @@ fn through(failure: Failure, algorithm: Algorithm) -> Vec<String> {
         let checks = of(0).chain(of(1)).chain(of(4)).filter(|arrival| during(arrival) == in_outage);
         quantile(checks.map(|arrival| f64::from(arrival.nanos)).collect(), 0.99)
     });
+    cells.push(format!("{:.1} → {:.1}", healthy / 1e3, failing / 1e3));
     cells.push(format!("{:.2}", failing / healthy));
     cells
 }

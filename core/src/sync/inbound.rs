@@ -181,6 +181,10 @@ impl Node {
         let notice = Notice::Key { news, algorithm, window, digest, usage };
         let is_near =
             |used: u64| used > 0 && capacity.saturating_sub(used) * NEARLY_USED_UP <= capacity;
+        let nearness = |used: u64| match capacity.saturating_sub(used) {
+            0 => None,
+            left => Some((capacity / left).ilog2()),
+        };
         if news == News::Raised {
             ledger.overshoot += used.saturating_sub(capacity).min(cost);
         }
@@ -188,6 +192,8 @@ impl Node {
             News::Reset => self.notices.push(notice),
             News::Lowered if is_near(used + cost) => self.notices.push(notice),
             News::Raised if !self.config.flushes_early => {}
+            // Only the change that crosses a mark is news. Echoes would slow the flushes that count.
+            News::Raised if cost > 0 && nearness(used) == nearness(used.saturating_sub(cost)) => {}
             News::Raised if used >= capacity.max(1) => self.notices.push(notice),
             News::Raised if is_near(used) => self.notices.offer(notice),
             News::Raised | News::Lowered => {}
