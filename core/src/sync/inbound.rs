@@ -192,7 +192,10 @@ impl Node {
             News::Reset => self.notices.push(notice),
             News::Lowered if is_near(used + cost) => self.notices.push(notice),
             News::Raised if !self.config.flushes_early => {}
-            // Only the change that crosses a mark is news. Echoes would slow the flushes that count.
+            News::Raised if cost > 0 && used.saturating_sub(cost) >= capacity => {
+                self.notices.echo(notice)
+            }
+            // On the way to the limit, only a change that crosses a mark is news.
             News::Raised if cost > 0 && nearness(used) == nearness(used.saturating_sub(cost)) => {}
             News::Raised if used >= capacity.max(1) => self.notices.push(notice),
             News::Raised if is_near(used) => self.notices.offer(notice),

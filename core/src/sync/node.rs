@@ -146,9 +146,11 @@ impl Node {
                     calls.push(self.send(Line::Shard(shard), Call::Batch(batch), now));
                 }
             }
-            if let Some(notices) = self.post.is_ready(now).then(|| self.notices.pop()).flatten() {
+            if let Some(notices) = self.post.is_ready(now).then(|| self.notices.pop(now)).flatten()
+            {
                 calls.push(self.send(Line::Post, Call::Post(notices), now));
             }
+            wakes.push(self.notices.echoes_due().filter(|due| *due > now));
         }
         let channels =
             self.shards.iter().map(|shard| &shard.channel).chain([&self.time, &self.beat]);

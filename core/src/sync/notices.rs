@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 
 use super::budget::Budget;
 use super::protocol::Notice;
-use crate::clock::{Micros, SECOND};
+use crate::clock::{MILLISECOND, Micros, SECOND};
 
 const MAX_WAITING: usize = 4096;
 const MAX_PER_POST: usize = 64;
+const ECHO_DELAY: Micros = 3 * MILLISECOND;
 
 /// Every node reads every notice, so a large fleet may post fewer.
 fn fleet_notices_per_second(nodes: f64) -> f64 {
@@ -21,12 +22,15 @@ pub(crate) fn listening_pause(nodes: u32) -> Micros {
 
 pub(super) struct Notices {
     waiting: VecDeque<Notice>,
+    /// How many of them are echoes, and when those go if nothing else does first.
+    echoes: usize,
+    echoes_due: Option<Micros>,
     budget: Budget,
 }
 
 impl Notices {
     pub(super) fn new(now: Micros) -> Self {
-        Self { waiting: VecDeque::new(), budget: Budget::new(now) }
+        Self { waiting: VecDeque::new(), echoes: 0, echoes_due: None, budget: Budget::new(now) }
     }
 
     pub(super) fn earn(&mut self, now: Micros, nodes: u32) {
@@ -49,12 +53,30 @@ impl Notices {
         }
     }
 
+    /// Posts a notice a moment later. When a flood uses a key up, every node's next flush says so,
+    /// and waking the fleet for each would delay the flushes that are still to come.
+    pub(super) fn echo(&mut self, notice: Notice) {
+        if self.waiting.len() < MAX_PER_POST {
+            self.push(notice);
+            self.echoes += 1;
+        }
+    }
+
+    pub(super) fn echoes_due(&self) -> Option<Micros> {
+        self.echoes_due
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.waiting.is_empty()
     }
 
     /// The notices to post now, if any.
-    pub(super) fn pop(&mut self) -> Option<Vec<Notice>> {
+    pub(super) fn pop(&mut self, now: Micros) -> Option<Vec<Notice>> {
+        let only_echoes = self.echoes > 0 && self.echoes == self.waiting.len();
+        if only_echoes && now < *self.echoes_due.get_or_insert(now + ECHO_DELAY) {
+            return None;
+        }
+        (self.echoes, self.echoes_due) = (0, None);
         let mut post = Vec::new();
         while post.len() < MAX_PER_POST && self.budget.has_any() && !self.waiting.is_empty() {
             self.budget.spend(1.0);
