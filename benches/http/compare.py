@@ -31,6 +31,7 @@ class Server:
 SERVERS = [
     Server("FastAPI", "bare", "none", False),
     Server("FastAPI", "tidegate", "Tidegate, Redis", True),
+    Server("FastAPI", "tidegate-quiet", "Tidegate, Redis, no headers", False),
     Server("FastAPI", "slowapi-memory", "slowapi, memory", True),
     Server("FastAPI", "slowapi-redis", "slowapi, Redis", True),
     Server("axum", "bare", "none", False),

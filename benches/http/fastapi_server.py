@@ -22,8 +22,10 @@ async def root():
     return {"ok": True}
 
 
-if variant == "tidegate":
-    app.add_middleware(RateLimitMiddleware, limiter=Limiter(RATE, name="fastapi", store=redis))
+if variant in ("tidegate", "tidegate-quiet"):
+    limiter = Limiter(RATE, name="fastapi", store=redis)
+    headers = "x-ratelimit" if variant == "tidegate" else "none"
+    app.add_middleware(RateLimitMiddleware, limiter=limiter, headers=headers)
 elif variant in ("slowapi-memory", "slowapi-redis"):
     app.state.limiter = slowapi.Limiter(
         get_remote_address,
