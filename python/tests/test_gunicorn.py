@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-import time
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,15 +33,25 @@ def replace_workers(server):
     return server.workers()[len(old) :]
 
 
-def test_redis_admits_exactly_the_limit_and_later_workers_refuse(gunicorn, redis_server):
-    server = gunicorn("5/366 days", store=redis_server.url, timeout=PATIENCE)
-    statuses = []
-    for _ in range(40):
-        statuses.append(server.get("/synced")[0])
-        if statuses[-1] == 200:
-            # Asking a worker whether it has heard would make it read the key for itself.
-            time.sleep(0.3)
-    assert statuses == [200] * 5 + [429] * 35
+def most_announced(redis, name):
+    """The highest use that a notice has told the fleet of. docs/format.md has the layout."""
+    posts = redis.client.xrange(f"tidegate:1:{{14}}:{name}:notices")
+    bodies = [body for _, fields in posts for body in fields.values()]
+    notices = [notice for body in bodies for notice in struct.iter_unpack(">B33xQ8x", body)]
+    return max((used for kind, used in notices if kind == 0), default=0)
+
+
+def test_redis_admits_exactly_the_limit_and_later_workers_refuse(
+    gunicorn, start_redis, name, preload
+):
+    redis = start_redis()
+    server = gunicorn("5/366 days", store=redis.url, timeout=PATIENCE)
+    assert [server.get("/synced")[0] for _ in range(5)] == [200] * 5
+    # Asking a worker whether it has heard would make it read the key for itself. A node whose read
+    # of the stream is blocked has taken in every post.
+    until(lambda: most_announced(redis, name) == 5, "the notice")
+    until(lambda: redis.client.info()["blocked_clients"] == 8 + preload, "every node to hear")
+    assert [server.get("/synced")[0] for _ in range(35)] == [429] * 35
     later = replace_workers(server)
     status, _, pid = server.get()
     assert status == 429 and int(pid) in later
