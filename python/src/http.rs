@@ -50,15 +50,13 @@ impl Gate {
     #[pyo3(signature = (limiter, request, chosen = None, cost = 1, /))]
     fn try_check(
         &self,
-        limiter: Bound<'_, Limiter>,
+        limiter: &Bound<'_, Limiter>,
         request: &Bound<'_, PyDict>,
         chosen: Option<&Bound<'_, PyAny>>,
         #[pyo3(from_py_with = arguments::cost)] cost: u64,
     ) -> PyResult<Option<Verdict>> {
-        let core = limiter.get().core();
-        http::require_store(core).map_err(exception)?;
-        let decision = self.with_key(request, chosen, |key| core.try_check(key, cost))?;
-        Ok(decision.map(|decision| self.verdict(limiter.unbind(), &Decision(decision))))
+        Self::require_store(limiter.get())?;
+        self.decide(limiter, request, chosen, cost)
     }
 
     /// The verdict for a check that had to wait.
@@ -68,6 +66,20 @@ impl Gate {
 }
 
 impl Gate {
+    /// `try_check` for a limiter that is known to have a store.
+    #[inline]
+    pub(crate) fn decide(
+        &self,
+        limiter: &Bound<'_, Limiter>,
+        request: &Bound<'_, PyDict>,
+        chosen: Option<&Bound<'_, PyAny>>,
+        cost: u64,
+    ) -> PyResult<Option<Verdict>> {
+        let core = limiter.get().core();
+        let decision = self.with_key(request, chosen, |key| core.try_check(key, cost))?;
+        Ok(decision.map(|decision| self.verdict(limiter.clone().unbind(), &Decision(decision))))
+    }
+
     fn with_key<T>(
         &self,
         request: &Bound<'_, PyDict>,
@@ -121,7 +133,7 @@ pub(crate) struct Verdict {
 #[pymethods]
 impl Verdict {
     #[getter]
-    fn allowed(&self) -> bool {
+    pub(crate) fn allowed(&self) -> bool {
         self.decision.allowed
     }
 
@@ -141,22 +153,6 @@ impl Verdict {
     }
 
     /// A copy of a response's headers with this verdict's, unless they show a tighter limit.
-    #[pyo3(signature = (status, headers, /))]
-    fn asgi_headers<'py>(
-        &self,
-        status: u16,
-        headers: &Bound<'py, PyAny>,
-    ) -> PyResult<Bound<'py, PyList>> {
-        static NAMES: PyOnceLock<[Py<PyBytes>; Header::ALL.len()]> = PyOnceLock::new();
-        let py = headers.py();
-        let name = |header: Header| PyBytes::new(py, header.lowercase_name().as_bytes()).unbind();
-        let names = NAMES.get_or_init(py, || Header::ALL.map(name));
-        self.merge(status, headers, |lines, header, value| {
-            lines.append((&names[header as usize], PyBytes::new(py, value.as_bytes())))
-        })
-    }
-
-    /// The same with `str` names and values.
     #[pyo3(signature = (status, headers, /))]
     fn wsgi_headers<'py>(
         &self,
@@ -184,6 +180,25 @@ impl Verdict {
 }
 
 impl Verdict {
+    pub(crate) fn clone_ref(&self, py: Python<'_>) -> Self {
+        Self { limiter: self.limiter.clone_ref(py), ..*self }
+    }
+
+    /// `wsgi_headers` with names and values as bytes.
+    pub(crate) fn asgi_headers<'py>(
+        &self,
+        status: u16,
+        headers: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyList>> {
+        static NAMES: PyOnceLock<[Py<PyBytes>; Header::ALL.len()]> = PyOnceLock::new();
+        let py = headers.py();
+        let name = |header: Header| PyBytes::new(py, header.lowercase_name().as_bytes()).unbind();
+        let names = NAMES.get_or_init(py, || Header::ALL.map(name));
+        self.merge(status, headers, |lines, header, value| {
+            lines.append((&names[header as usize], PyBytes::new(py, value.as_bytes())))
+        })
+    }
+
     fn write(&self, emit: impl FnMut(Header, &str)) {
         self.style.write(self.limiter.get().core(), &self.decision, emit);
     }
@@ -208,7 +223,9 @@ impl Verdict {
         let (mut shown, mut clashes) = (None, false);
         for line in &lines {
             let (name, value) = pair(&line)?;
-            let found = Header::ALL.into_iter().find(|header| is_named(&name, header.name()));
+            let name = bytes_of(&name);
+            let is_it = |header: &Header| name.eq_ignore_ascii_case(header.name().as_bytes());
+            let found = Header::ALL.into_iter().find(is_it);
             clashes |= found.is_some();
             if found.is_some() && found == self.style.remaining_header() {
                 shown = Some(value);
@@ -249,7 +266,7 @@ fn is_named(name: &Bound<'_, PyAny>, expected: &str) -> bool {
 }
 
 /// Anything but text or bytes is empty, which is no name and no address.
-fn bytes_of<'a>(text: &'a Bound<'_, PyAny>) -> &'a [u8] {
+pub(crate) fn bytes_of<'a>(text: &'a Bound<'_, PyAny>) -> &'a [u8] {
     match text.cast::<PyBytes>() {
         Ok(bytes) => bytes.as_bytes(),
         Err(_) => text

@@ -4,6 +4,7 @@
 
 mod allow;
 mod arguments;
+mod asgi;
 mod bell;
 mod blocking;
 mod call;
@@ -21,6 +22,9 @@ use pyo3::prelude::*;
 fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("StoreError", module.py().get_type::<error::StoreError>())?;
+    module.add("ROUTE_VERDICTS", asgi::ROUTE_VERDICTS)?;
+    module.add_class::<asgi::Entrance>()?;
+    module.add_class::<asgi::Sender>()?;
     module.add_class::<bell::Bell>()?;
     module.add_class::<clock::ManualClock>()?;
     module.add_class::<decision::Decision>()?;
@@ -28,6 +32,7 @@ fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<http::Verdict>()?;
     module.add_class::<limiter::Limiter>()?;
     allow::add_to_limiter(module.py())?;
+    module.add_function(wrap_pyfunction!(asgi::path_of, module)?)?;
     module.add_function(wrap_pyfunction!(process::close_after_interpreter, module)?)?;
     module.add_function(wrap_pyfunction!(process::close_all, module)?)?;
     module.add_function(wrap_pyfunction!(process::rejoin_all, module)?)?;

@@ -1,17 +1,20 @@
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Coroutine, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, SupportsIndex, TypeAlias, final
 
-from typing_extensions import Self
+from typing_extensions import Self, disjoint_base
 
 from tidegate._stats import Stats
 
 __all__ = [
+    "ROUTE_VERDICTS",
     "Bell",
     "Decision",
+    "Entrance",
     "Gate",
     "Limiter",
     "ManualClock",
+    "Sender",
     "StoreError",
     "Verdict",
     "__version__",
@@ -19,6 +22,7 @@ __all__ = [
     "check_all",
     "close_after_interpreter",
     "close_all",
+    "path_of",
     "rejoin_all",
 ]
 
@@ -27,6 +31,7 @@ _Check: TypeAlias = tuple[Limiter, _Key] | tuple[Limiter, _Key, int]
 _Reason: TypeAlias = Literal["over_limit", "never_fits", "store_unreachable"]
 
 __version__: str
+ROUTE_VERDICTS: str
 
 class StoreError(Exception):
     """The store could not be reached, or refused. The message never holds a password."""
@@ -176,13 +181,25 @@ class Verdict:
     def status(self) -> int: ...
     @property
     def message(self) -> str: ...
-    def asgi_headers(
-        self, status: int, headers: Iterable[Sequence[bytes]], /
-    ) -> list[tuple[bytes, bytes]]: ...
     def wsgi_headers(
         self, status: int, headers: Iterable[tuple[str, str]], /
     ) -> list[tuple[str, str]]: ...
     def changes(self, status: int, headers: Any, /) -> list[tuple[str, str]]: ...
+
+@disjoint_base
+class Entrance:
+    def __new__(cls, *_args: Any, **_options: Any) -> Self: ...
+    def _fix(
+        self, gate: Gate, limiter: Limiter, cost: Any, exempt: frozenset[str] | None, /
+    ) -> None: ...
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None: ...
+
+@final
+class Sender:
+    def __new__(cls, scope: Any, send: Any, verdict: Verdict | None) -> Self: ...
+    def __call__(self, message: Any) -> Awaitable[None]: ...
+
+def path_of(scope: Any, /) -> str: ...
 
 @final
 class Bell:

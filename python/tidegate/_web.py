@@ -55,7 +55,11 @@ class Guard:
             raise ValueError(f"cost must be a function or an int from 0 up, not {cost!r}")
         self.gate = gate
         self.refusal = refusal
-        self.exempt = exempt if exempt is None or callable(exempt) else _on_paths(exempt, path_of)
+        self.exempt_paths: frozenset[str] | None = None
+        if exempt is not None and not callable(exempt):
+            paths = self.exempt_paths = _paths(exempt)
+            exempt = lambda request: path_of(request) in paths  # noqa: E731
+        self.exempt = exempt
         self._options: tuple[Any, Any, Any] = (limiter, key, cost)
 
     def check(self, request: Any, raw: Any) -> Verdict | None:
@@ -126,9 +130,9 @@ def _chosen(limiter: object) -> Limiter:
     return limiter
 
 
-def _on_paths(paths: str | Iterable[str], path_of: Callable[[Any], str]) -> Hook[bool]:
+def _paths(paths: str | Iterable[str]) -> frozenset[str]:
     exempt = frozenset([paths] if isinstance(paths, str) else paths)
     for path in exempt:
         if not (isinstance(path, str) and path.startswith("/")):
             raise ValueError(f"an exempt path must be a str that starts with '/', not {path!r}")
-    return lambda request: path_of(request) in exempt
+    return exempt

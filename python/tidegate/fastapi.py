@@ -4,7 +4,7 @@ from fastapi import HTTPException, Response
 from fastapi.requests import HTTPConnection
 
 from tidegate import _web, asgi
-from tidegate._tidegate import Decision
+from tidegate._tidegate import ROUTE_VERDICTS, Decision, Sender, path_of
 
 __all__ = ["RateLimit", "RateLimitHeaders"]
 
@@ -37,7 +37,7 @@ class RateLimit:
         verdict = await self._guard.acheck(request, request.scope)
         if verdict is None:
             return None
-        request.scope.setdefault(asgi.ROUTE_VERDICTS, []).append(verdict)
+        request.scope.setdefault(ROUTE_VERDICTS, []).append(verdict)
         if verdict.allowed:
             _web.add_headers(verdict, response)
             return verdict.decision
@@ -65,7 +65,7 @@ class RateLimitHeaders:
         self.app = app
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        await self.app(scope, receive, asgi.with_headers(scope, send, None))
+        await self.app(scope, receive, Sender(scope, send, None))
 
 
 class _Refused(HTTPException):
@@ -77,4 +77,4 @@ async def _send_response(_: HTTPConnection, refused: _Refused) -> Response:
 
 
 def _path_of(request: HTTPConnection) -> str:
-    return asgi.path_of(request.scope)
+    return path_of(request.scope)

@@ -1,9 +1,13 @@
 """Mistakes in setting a limit up, and the corners of each protocol."""
 
 import asyncio
+import gc
 import ipaddress
+import types
+import weakref
 
 import pytest
+from asgiref.compatibility import is_double_callable
 from fastapi import Depends, FastAPI, HTTPException
 from flask import Flask
 from servers import run_python
@@ -80,6 +84,54 @@ def test_a_response_that_is_sent_again_keeps_no_headers():
     headers = call(app, client=("192.0.2.2", 1))[1]
     assert [value for name, value in headers if name == b"x-ratelimit-remaining"] == [b"4"]
     assert len(app.app.raw_headers) == 2
+
+
+def test_a_message_that_is_sent_again_is_not_changed():
+    start = {"type": "http.response.start", "status": 200}
+    for message in (start, types.MappingProxyType(start)):
+
+        async def app(scope, receive, send, message=message):
+            await send(message)
+
+        headers = call(asgi.RateLimitMiddleware(app, limiter("5/minute"), cost=2))[1]
+        assert (b"x-ratelimit-remaining", b"3") in headers and "headers" not in start
+
+
+@pytest.mark.parametrize("kind", ["lifespan", "channel"])
+@pytest.mark.parametrize("key", [None, lambda scope: scope["path"]])
+def test_scopes_that_are_no_requests_pass_untouched(kind, key):
+    seen = []
+
+    async def app(*arguments):
+        seen.append(arguments)
+
+    asyncio.run(asgi.RateLimitMiddleware(app, limiter("0/s"), key=key)({"type": kind}, 1, 2))
+    assert seen == [({"type": kind}, 1, 2)]
+
+
+def test_the_middleware_is_an_ordinary_asgi_3_application():
+    class Prefixed(asgi.RateLimitMiddleware):
+        async def __call__(self, scope, receive, send):
+            await super().__call__({**scope, "path": "/v1" + scope["path"]}, receive, send)
+
+    plain = asgi.RateLimitMiddleware(None, limiter("0/s"), exempt="/v1/")
+    assert not is_double_callable(plain) and call(plain.__call__)[0] == 429
+    prefixed = Prefixed(None, limiter("0/s"), exempt="/v1/")
+    prefixed.app = PlainTextResponse("ok")
+    assert call(prefixed)[0] == call(prefixed.__call__)[0] == 200
+
+
+def test_a_scope_that_holds_its_own_send_is_collected():
+    kept = []
+
+    async def app(scope, receive, send):
+        scope["send"], scope["response"] = send, PlainTextResponse("ok")
+        kept.append(weakref.ref(scope["response"]))
+        await scope["response"](scope, receive, send)
+
+    call(asgi.RateLimitMiddleware(app, limiter()))
+    gc.collect()
+    assert kept[0]() is None
 
 
 def test_the_client_key_reads_repeated_headers_and_unix_sockets():
