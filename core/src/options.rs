@@ -6,6 +6,7 @@ use std::str::FromStr;
 use crate::clock::SECOND;
 use crate::error::{Error, quoted};
 use crate::rate::Rate;
+use crate::settings::trim;
 
 macro_rules! choice {
     ($(#[$doc:meta])* $option:literal $type:ident { $($(#[$variant_doc:meta])* $variant:ident $name:literal,)+ }) => {
@@ -45,7 +46,7 @@ macro_rules! choice {
 
 /// Ignores letter case and how the words are joined.
 fn choose<T: Copy>(option: &str, text: &str, choices: [(T, &str); 3]) -> Result<T, Error> {
-    let letters = |name: &str| name.trim().replace(['_', '-', ' '], "").to_lowercase();
+    let letters = |name: &str| trim(name).replace(['_', '-', ' '], "").to_lowercase();
     let wanted = letters(text);
     let found = choices.iter().find(|(_, name)| letters(name) == wanted);
     found.map(|(choice, _)| *choice).ok_or_else(|| {

@@ -95,7 +95,7 @@ impl Kind {
                 _ => format!("unknown store scheme {}", quoted(&scheme)),
             },
             None if url.is_empty() => "the store URL is empty".into(),
-            None => "the store URL does not start with a scheme".into(),
+            None => "the store URL does not start with a scheme and `://`".into(),
         };
         Err(Error::Invalid(format!(
             "{problem}; the stores are memory://, shm://, redis://, rediss://, redis+unix://, \
@@ -105,7 +105,9 @@ impl Kind {
 
     pub(crate) fn default_algorithm(self, rate: &Rate) -> Algorithm {
         match Algorithm::default_for(rate) {
-            Algorithm::TokenBucket if self == Self::Gossip => Algorithm::SlidingWindow,
+            Algorithm::TokenBucket if self == Self::Gossip && rate.burst.is_none() => {
+                Algorithm::SlidingWindow
+            }
             algorithm => algorithm,
         }
     }

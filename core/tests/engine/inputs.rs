@@ -114,7 +114,7 @@ fn a_bad_option_names_its_fault() {
     }
     refused(Limiter::builder("1/s burst 2").algorithm(Algorithm::FixedWindow), "token_bucket");
 
-    assert_eq!(" Sliding-Window\n".parse(), Ok(Algorithm::SlidingWindow));
+    assert_eq!("\u{feff} Sliding-Window\n".parse(), Ok(Algorithm::SlidingWindow));
     assert!("leaky".parse::<Algorithm>().unwrap_err().to_string().contains("`leaky`"));
     assert!("exact".parse::<Mode>().unwrap_err().to_string().contains("strict"));
     assert!("".parse::<OnOutage>().unwrap_err().to_string().contains("on_outage"));
@@ -125,6 +125,7 @@ fn a_bad_url_names_its_fault_and_not_its_password() {
     for (url, naming) in [
         ("", "empty"),
         ("127.0.0.1", "scheme"),
+        ("shm:/run/app", "`://`"),
         ("user:hunter2@127.0.0.1/x://", "scheme"),
         ("reddis://:hunter2@127.0.0.1", "`reddis`"),
         ("memory://hunter2", "nothing may follow"),
