@@ -1,6 +1,7 @@
 //! The `gossip://` URL. No message quotes any of it, since a slip can put the secret anywhere.
 
-use std::io::Read;
+use std::collections::BTreeMap;
+use std::io::{self, Read};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
 
@@ -14,6 +15,9 @@ const EXAMPLE: &str = "gossip://0.0.0.0:7946?peers=10.0.0.1,10.0.0.2&secret_env=
 const SECRET_BYTES: RangeInclusive<usize> = 16..=4096;
 const MAX_PORTS: usize = 256;
 const MAX_SEEDS: usize = 4096;
+
+/// What each peer's name stood for when it last resolved.
+pub(super) type Names = BTreeMap<String, Vec<IpAddr>>;
 
 #[derive(Clone)]
 pub(super) struct Address {
@@ -53,6 +57,13 @@ impl Address {
                         );
                     }
                 }
+                "secret" if is_placeholder(&value) => {
+                    return Err(
+                        "the secret is a variable that nothing has expanded, which anyone \
+                                could guess; give the variable's name in secret_env"
+                            .into(),
+                    );
+                }
                 "secret" => secrets.push(value.into_owned()),
                 "secret_env" => secrets.push(std::env::var(value.trim()).map_err(
                     |_| "the environment variable that secret_env names is not set, or not UTF-8",
@@ -81,6 +92,10 @@ impl Address {
         Ok(Self { ip, ports, peers, config: Config { secret: secret(&secrets)?, early_sends } })
     }
 
+    pub fn has_port(&self, port: u16) -> bool {
+        self.ports.contains(&port) || self.ports.contains(&0)
+    }
+
     pub fn has_names(&self) -> bool {
         self.peers.iter().any(|(host, _)| host.parse::<IpAddr>().is_err())
     }
@@ -90,15 +105,23 @@ impl Address {
         self.addresses(|host| host.parse().into_iter().collect())
     }
 
-    /// The addresses of all the peers, and why a name has none, if so.
-    pub fn resolve_peers(&self) -> (Vec<SocketAddr>, Option<String>) {
+    /// The addresses of all the peers, and why a name did not resolve, if so.
+    pub fn resolve_peers(
+        &self,
+        known: &mut Names,
+        look_up: impl Fn(&str) -> io::Result<Vec<IpAddr>>,
+    ) -> (Vec<SocketAddr>, Option<String>) {
         let (mut failure, mut number) = (None, 0);
         let addresses = self.addresses(|host| {
             number += 1;
-            let found = (host, 0).to_socket_addrs().inspect_err(|cause| {
-                failure = Some(format!("the name of peer {number} does not resolve: {cause}"));
-            });
-            found.into_iter().flatten().map(|address| address.ip()).collect()
+            let known = known.entry(host.into()).or_default();
+            match look_up(host) {
+                Ok(found) => *known = found,
+                Err(cause) => {
+                    failure = Some(format!("the name of peer {number} does not resolve: {cause}"));
+                }
+            }
+            known.clone()
         });
         (addresses, failure)
     }
@@ -113,6 +136,10 @@ impl Address {
         addresses.truncate(MAX_SEEDS);
         addresses
     }
+}
+
+pub(super) fn look_up(host: &str) -> io::Result<Vec<IpAddr>> {
+    Ok((host, 0).to_socket_addrs()?.map(|address| address.ip()).collect())
 }
 
 /// A socket bound to `[::]` speaks both versions of IP, and any other only its own.
@@ -160,9 +187,18 @@ fn endpoint(text: &str) -> Result<(String, Option<RangeInclusive<u16>>), &'stati
     }
 }
 
-fn read_file(path: &str) -> std::io::Result<String> {
+/// `$NAME`, `${name}`, `$(name)` or `{{name}}`.
+fn is_placeholder(text: &str) -> bool {
+    let text = text.trim();
+    let is_name = |name: &str| name.chars().all(|c| c.is_ascii_uppercase() || c == '_');
+    let is_within = |(open, close)| text.starts_with(open) && text.ends_with(close);
+    text.strip_prefix('$').is_some_and(is_name)
+        || [("${", "}"), ("$(", ")"), ("{{", "}}")].into_iter().any(is_within)
+}
+
+fn read_file(path: &str) -> io::Result<String> {
     let most = 2 * *SECRET_BYTES.end() as u64;
-    std::io::read_to_string(std::fs::File::open(path)?.take(most))
+    io::read_to_string(std::fs::File::open(path)?.take(most))
 }
 
 fn secret(given: &[String]) -> Result<Secret, String> {

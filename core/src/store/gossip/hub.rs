@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use super::address::Address;
+use super::address::{self, Address, Names};
 use super::protocol::{MAX_PACKET, Node, Notice, Seeds};
 use super::socket::{Heirloom, Socket};
 use crate::Error;
@@ -34,8 +34,8 @@ pub(super) struct Hub {
 pub(super) struct State {
     pub node: Node,
     pub last_error: Option<String>,
-    /// The error says why a forked child has no port yet.
-    pub socket: Result<Arc<Socket>, String>,
+    /// `None` once the hub has stopped.
+    socket: Option<Arc<Socket>>,
     seeds: Seeds,
     wakes_at: Micros,
     quiet_until: Micros,
@@ -57,10 +57,10 @@ impl State {
 }
 
 impl Hub {
-    /// With no socket, it counts alone and keeps trying to bind one.
+    /// With a socket outside the address's ports, it keeps trying for one of those.
     pub fn start(
         address: Address,
-        socket: Result<Socket, String>,
+        socket: Socket,
         heirloom: Arc<Heirloom>,
     ) -> Result<Arc<Self>, Error> {
         let clock = Clock::new(None);
@@ -69,7 +69,7 @@ impl Hub {
         let state = State {
             node,
             last_error: None,
-            socket: Err(String::new()),
+            socket: None,
             seeds: Seeds { peers, unresolved, neighbours: Vec::new() },
             wakes_at: 0,
             quiet_until: 0,
@@ -165,23 +165,26 @@ impl Hub {
         wait_while(&self.stopping, state, deadline, |state| !state.stopped).1
     }
 
-    fn use_socket(&self, socket: Result<Socket, String>) {
+    fn use_socket(&self, socket: Socket) {
         self.with(|state, now| {
-            match &socket {
-                _ if state.stopped => return,
-                Ok(socket) => {
-                    self.heirloom.set(socket);
-                    let ports = self.address.ports.clone();
-                    let others = ports.filter(|port| ![0, socket.local.port()].contains(port));
-                    let at = |port| SocketAddr::new(socket.local.ip(), port);
-                    state.seeds.neighbours = others.map(at).collect();
-                }
-                Err(why) => state.fail(now, format!("this process counts alone: {why}")),
+            if state.stopped {
+                return;
             }
-            state.socket = socket.map(Arc::new);
-            // With no socket there are surely others: they have the ports.
-            let unresolved = state.seeds.unresolved || state.socket.is_err();
-            state.node.handle_seeds(now, Seeds { unresolved, ..state.seeds.clone() });
+            self.heirloom.set(&socket);
+            let (ip, own) = (socket.local.ip(), socket.local.port());
+            let others = self.address.ports.clone().filter(|port| ![0, own].contains(port));
+            state.seeds.neighbours = others.map(|port| SocketAddr::new(ip, port)).collect();
+            if !self.address.has_port(own) {
+                let problem = format!(
+                    "the store's ports are all in use, so until one is free this process has UDP \
+                     port {own}, which a firewall may block; give a wider range"
+                );
+                state.fail(now, problem);
+            }
+            state.socket = Some(Arc::new(socket));
+            state.node.handle_seeds(now, state.seeds.clone());
+            // That sends every peer a packet, from which it learns the new address.
+            state.node.handle_new_rates(now);
         });
     }
 
@@ -209,42 +212,37 @@ impl Hub {
     fn receive(&self) {
         // One byte more, so that a longer packet is not cut to a length that passes.
         let mut buffer = [0; MAX_PACKET + 1];
-        loop {
-            let socket = match &*lock(&self.state) {
-                State { stopped: true, .. } => break,
-                State { socket, .. } => socket.as_ref().ok().cloned(),
-            };
-            match socket.map(|socket| socket.receive(&mut buffer)) {
-                Some(Ok((0, _))) => {}
-                Some(Ok((length, from))) => {
+        let (current, mut tried) = (|| lock(&self.state).socket.clone(), Instant::now());
+        while let Some(socket) = current() {
+            match socket.receive(&mut buffer) {
+                Ok((0, _)) => {}
+                Ok((length, from)) => {
                     self.with(|state, now| state.node.handle_packet(now, from, &buffer[..length]));
                 }
-                Some(Err(cause)) if matches!(cause.kind(), WouldBlock | TimedOut | Interrupted) => {
-                }
-                Some(Err(cause)) => {
+                Err(cause) if matches!(cause.kind(), WouldBlock | TimedOut | Interrupted) => {}
+                Err(cause) => {
                     self.with(|state, now| state.fail(now, format!("cannot receive: {cause}")));
                     self.pause(RETRY_AFTER / 10);
                 }
-                None if self.pause(RETRY_AFTER) => self.use_socket(Socket::bind(&self.address)),
-                None => {}
+            }
+            if !self.address.has_port(socket.local.port()) && tried.elapsed() >= RETRY_AFTER {
+                tried = Instant::now();
+                Socket::bind(&self.address).into_iter().for_each(|freed| self.use_socket(freed));
             }
         }
         self.with(|state, _| state.receiving = false);
     }
 
     fn look_up(&self) {
+        let mut known = Names::new();
         loop {
-            let (peers, failure) = self.address.resolve_peers();
+            let (peers, failure) = self.address.resolve_peers(&mut known, address::look_up);
             let pause = if failure.is_some() { RETRY_AFTER } else { LOOK_UP_EVERY };
             self.with(|state, now| {
-                // What a name stood for is kept while it fails to resolve.
-                if failure.is_none() || peers.len() > state.seeds.peers.len() {
-                    state.seeds.peers = peers;
-                }
-                state.seeds.unresolved = failure.is_some() || state.seeds.peers.is_empty();
+                state.seeds.unresolved = failure.is_some() || peers.is_empty();
+                state.seeds.peers = peers;
                 failure.into_iter().for_each(|failure| state.fail(now, failure));
-                let unresolved = state.seeds.unresolved || state.socket.is_err();
-                state.node.handle_seeds(now, Seeds { unresolved, ..state.seeds.clone() });
+                state.node.handle_seeds(now, state.seeds.clone());
             });
             if !self.pause(pause) {
                 return;
@@ -257,7 +255,7 @@ impl Hub {
         self.with(|state, now| state.node.leave(now));
         let mut state = lock(&self.state);
         state.stopped = true;
-        if let Ok(socket) = std::mem::replace(&mut state.socket, Err("it is closed".into())) {
+        if let Some(socket) = state.socket.take() {
             socket.interrupt();
         }
         drop(state);

@@ -65,7 +65,10 @@ pub(crate) fn check_supported(settings: &Settings) -> Result<(), Error> {
         format!("mode {} needs a central store such as Redis; use eventual", settings.mode)
     } else if let Some((rate, _)) = settings.rates.iter().find(|it| it.1 == Algorithm::TokenBucket)
     {
-        format!("token_bucket, as for `{rate}`, is not offered; use sliding_window or fixed_window")
+        format!(
+            "token_bucket, as for `{rate}`, is not offered; use sliding_window or fixed_window, \
+             and no burst"
+        )
     } else if settings.on_outage != OnOutage::Local {
         let choice = settings.on_outage;
         format!(
@@ -103,7 +106,7 @@ impl Gossip {
             closed: AtomicBool::new(false),
             this: this.clone(),
         });
-        let link = store.join(&mut hubs, true)?;
+        let link = store.join(&mut hubs, false)?;
         store.link.get_or_init(|| Ok(link));
         Ok(store)
     }
@@ -112,13 +115,15 @@ impl Gossip {
         self.settings.url.as_deref().unwrap_or_default()
     }
 
-    fn join(&self, hubs: &mut BTreeMap<String, Arc<Hub>>, needs_port: bool) -> Result<Link, Error> {
+    fn join(&self, hubs: &mut BTreeMap<String, Arc<Hub>>, is_child: bool) -> Result<Link, Error> {
         self.heirloom.close();
         if !hubs.contains_key(self.url()) {
-            let socket = match Socket::bind(&self.address) {
-                Err(why) if needs_port => return Err(Error::Store(format!("gossip://: {why}"))),
-                socket => socket,
-            };
+            let mut socket = Socket::bind(&self.address);
+            // A child has no way to fail, and on any port it shares the limit.
+            if is_child {
+                socket = socket.or_else(|_| Socket::bind_among(self.address.ip, 0..=0));
+            }
+            let socket = socket.map_err(|why| Error::Store(format!("gossip://: {why}")))?;
             let hub = Hub::start(self.address.clone(), socket, self.heirloom.clone())?;
             hubs.insert(self.url().into(), hub);
         }
@@ -136,7 +141,7 @@ impl Gossip {
             self.engine.lanes.iter().for_each(|lane| lane.disown_unsent());
             let link = match self.closed.load(Relaxed) {
                 true => Err(Error::Store("the limiter is closed".into())),
-                false => (self.join(&mut lock(HUBS.get_or_init(Mutex::default)), false))
+                false => (self.join(&mut lock(HUBS.get_or_init(Mutex::default)), true))
                     .inspect_err(|why| process::warn(&format!("this process counts alone: {why}"))),
             };
             self.signals.adopt();
@@ -148,8 +153,7 @@ impl Gossip {
     fn catch_up(&self) {
         let Ok(Link { hub, id, .. }) = self.link() else { return };
         let deadline = Instant::now() + self.settings.timeout;
-        let answered =
-            |state: &hub::State| state.socket.is_err() || state.node.is_caught_up(*id).is_some();
+        let answered = |state: &hub::State| state.node.is_caught_up(*id).is_some();
         drop(hub.wait(deadline.min(hub.started + FIRST_ANSWER), answered));
         drop(hub.wait(deadline, |state| state.node.is_caught_up(*id) != Some(false)));
     }
@@ -167,10 +171,7 @@ impl Link {
         let flush = self.hub.with(|state, now| state.node.begin_flush(now, self.id));
         let flush = flush.ok_or_else(|| failed(FAULT))?;
         let state = self.hub.wait(deadline, |state| state.node.poll_flush(&flush).is_ok());
-        state
-            .node
-            .poll_flush(&flush)
-            .map_err(|why| failed(state.socket.as_ref().err().unwrap_or(&why)))
+        state.node.poll_flush(&flush).map_err(|why| failed(&why))
     }
 
     fn report(&self, stats: &mut Stats) {

@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
@@ -16,6 +17,7 @@ use crate::process;
 
 pub(super) struct Socket {
     udp: UdpSocket,
+    is_ipv6: bool,
     /// Where this host reaches it.
     pub local: SocketAddr,
 }
@@ -23,7 +25,11 @@ pub(super) struct Socket {
 impl Socket {
     /// Takes the first free port of the range.
     pub fn bind(address: &Address) -> Result<Self, String> {
-        let (ip, (first, last)) = (address.ip, address.ports.clone().into_inner());
+        Self::bind_among(address.ip, address.ports.clone())
+    }
+
+    pub fn bind_among(ip: IpAddr, ports: RangeInclusive<u16>) -> Result<Self, String> {
+        let (first, last) = ports.into_inner();
         for port in first..=last {
             match Self::bind_to(SocketAddr::new(ip, port)) {
                 Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {}
@@ -52,19 +58,16 @@ impl Socket {
         socket.bind(&address.into())?;
         let udp = UdpSocket::from(socket);
         let mut local = udp.local_addr()?;
+        // Also for `[::]`, since many containers have no `::1`.
         if local.ip().is_unspecified() {
-            local.set_ip(if local.is_ipv4() {
-                Ipv4Addr::LOCALHOST.into()
-            } else {
-                Ipv6Addr::LOCALHOST.into()
-            });
+            local.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        Ok(Self { udp, local })
+        Ok(Self { udp, is_ipv6: address.is_ipv6(), local })
     }
 
     /// Never waits. A failure is a lost packet, which the protocol expects.
     pub fn send(&self, mut to: SocketAddr, packet: &[u8]) {
-        if let (IpAddr::V4(ip), true) = (to.ip(), self.local.is_ipv6()) {
+        if let (IpAddr::V4(ip), true) = (to.ip(), self.is_ipv6) {
             to.set_ip(ip.to_ipv6_mapped().into());
         }
         let _ = SockRef::from(&self.udp).send_to_with_flags(packet, &to.into(), libc::MSG_DONTWAIT);

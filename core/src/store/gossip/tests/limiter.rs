@@ -70,6 +70,19 @@ fn peers_are_found_by_name() {
 }
 
 #[test]
+fn a_name_that_stops_resolving_keeps_its_address_and_holds_up_no_other() {
+    let url = format!("gossip://127.0.0.1:7?peers=lost,moved&secret={SECRET}");
+    let (address, mut known) = (Address::parse(&url).unwrap(), Default::default());
+    address.resolve_peers(&mut known, |_| Ok(vec![[192, 0, 2, 1].into()]));
+    let (peers, failure) = address.resolve_peers(&mut known, |host| match host {
+        "moved" => Ok(vec![[192, 0, 2, 2].into()]),
+        _ => Err(std::io::ErrorKind::NotFound.into()),
+    });
+    assert_eq!(format!("{peers:?}"), "[192.0.2.1:7, 192.0.2.2:7]");
+    assert!(failure.unwrap().contains("peer 1"));
+}
+
+#[test]
 fn an_undo_cancels_what_is_unsent() {
     let ports = Ports::reserve();
     let [first, second] = pair(&ports);
@@ -125,6 +138,7 @@ fn what_gossip_cannot_do_is_a_clear_error() {
     refused(builder("0", "").on_outage(OnOutage::Deny), "deny");
     refused(builder("0", "").on_outage(OnOutage::Divide), "divide");
     let url = format!("gossip://127.0.0.1:0?secret={SECRET}");
+    refused(Limiter::builder("5/s burst 9").name("api").store(&url), "burst");
     let limiter = Limiter::builder("5/s; 9/day").name("api").store(url).build().unwrap();
     let algorithms: Vec<_> = limiter.rates().into_iter().map(|(_, algorithm)| algorithm).collect();
     assert_eq!(algorithms, [Algorithm::SlidingWindow, Algorithm::FixedWindow]);
@@ -161,6 +175,17 @@ fn a_bad_url_names_the_cause_and_never_the_secret() {
         let why = Address::parse(&url).err().expect(&url).to_string();
         assert!(why.contains(cause) && !why.contains(SECRET), "{url}: {why}");
     }
+}
+
+#[test]
+fn a_variable_that_nothing_expanded_is_no_secret() {
+    let parse = |secret| Address::parse(&format!("gossip://127.0.0.1:1?secret={secret}"));
+    for slip in
+        ["$TIDEGATE_SECRET", "${TIDEGATE_SECRET}", "$(TIDEGATE_SECRET)", "{{ gossip.secret }}"]
+    {
+        assert!(parse(slip).err().expect(slip).to_string().contains("secret_env"));
+    }
+    assert!(parse("$k3Vq9xTm2LwZ8pRd").is_ok() && parse("{k3Vq9+Tm2/wZ8pR=}").is_ok());
 }
 
 #[test]

@@ -34,14 +34,6 @@ fn node() {
                 limiter.after_fork();
                 limiter.allow("k") && limiter.stats().unsent == 1 && limiter.stats().nodes > 1
             }),
-            ["fork-without-a-port"] => fork(1, || {
-                let (allowed, stats) = (limiter.allow("k"), limiter.stats());
-                let why = limiter.flush(Duration::ZERO).unwrap_err().to_string();
-                let explains = |text: &str| text.contains("give a range");
-                let is_clear = explains(&why) && explains(&stats.last_error.unwrap());
-                // SAFETY: it has no precondition. A normal exit would wait for a peer.
-                unsafe { libc::_exit((!allowed || stats.connected || !is_clear).into()) }
-            }),
             // SAFETY: `fork` has no precondition, and the child goes on with this thread alone.
             ["daemonize"] if unsafe { libc::fork() } > 0 => std::process::exit(0),
             ["daemonize"] => limiter.allow("k").into(),
@@ -176,10 +168,11 @@ fn forked_children_take_ports_of_the_range_and_send_only_their_own_counts() {
 }
 
 #[test]
-fn a_child_with_no_port_counts_alone_and_says_why() {
+fn children_share_the_limit_though_the_range_has_no_port_for_them() {
     let ports = Ports::reserve();
-    let mut parent = Process::start(&ports.port(0), "", 100);
-    assert_eq!(parent.ask("fork-without-a-port"), 1);
+    let mut parent = Process::start(&ports.port(0), "", 3_600_000);
+    assert_eq!((parent.ask("hit k 3"), parent.ask("fork 4")), (3, 4));
+    assert_eq!(parent.ask("used k"), 7);
 }
 
 #[test]
@@ -189,5 +182,9 @@ fn a_child_takes_over_the_port_of_a_parent_that_exits() {
         [0, 1].map(|number| Process::start(&ports.port(number), &ports.address(0), 100));
     wait_for_all(&mut nodes, "nodes", 2);
     assert_eq!((nodes[1].ask("hit k 3"), nodes[1].ask("daemonize")), (3, 1));
+    wait_for_all(&mut nodes, "used k", 4);
+    let [seed, daemon] = nodes;
+    drop(seed);
+    let mut nodes = [daemon, Process::start(&ports.port(2), &ports.address(1), 100)];
     wait_for_all(&mut nodes, "used k", 4);
 }
