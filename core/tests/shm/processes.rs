@@ -1,25 +1,30 @@
 //! Real processes: unrelated ones that start together, and forked ones that are killed.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use memmap2::MmapMut;
 use rustix::process::{Resource, Rlimit, setrlimit};
-use tidegate::{Algorithm, Limiter};
+use tidegate::{Algorithm, Builder, Limiter};
 use tidegate_testkit::wait_until;
 
 use crate::{Store, TEN, builder, remaining};
 
 const HUNDRED: &str = "100/366 days";
+const ROOMY: usize = 100_000;
 
 /// A copy of this program that runs [`worker`].
 struct Worker(Child);
 
 impl Worker {
     fn start(store: &Store, job: &str) -> Self {
-        let mut command = Command::new(std::env::current_exe().unwrap());
+        Self::start_by(Command::new(std::env::current_exe().unwrap()), store, job)
+    }
+
+    fn start_by(mut command: Command, store: &Store, job: &str) -> Self {
         command.args(["--exact", "processes::worker", "--ignored", "--nocapture"]);
         command.env("WORKER_STORE", store.url()).env("WORKER_JOB", job);
         let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
@@ -67,6 +72,13 @@ fn worker() {
             setrlimit(Resource::Fsize, Rlimit { current: most, maximum: most }).unwrap();
             eprintln!("{}", builder.max_keys(1_000_000).build().unwrap_err());
         }
+        "follow the advice" => {
+            let sized = |keys| builder.clone().max_keys(keys);
+            sized(ROOMY).build().unwrap().charge("k", 40).unwrap();
+            eprintln!("{}", sized(ROOMY).name("other").build().unwrap_err());
+            let both = [sized(ROOMY / 3), sized(ROOMY / 3).name("other")].map(Builder::build);
+            eprintln!("{:?}", both.map(|limiter| limiter.map(|it| remaining(&it, "k"))));
+        }
         _ => panic!("unknown job {job}"),
     }
 }
@@ -85,6 +97,18 @@ fn sixteen_processes_that_start_at_once_agree_on_one_table() {
         assert_eq!(observer.stats().nodes, 1);
         assert_eq!(store.files("tidegate-node").len(), 1);
     }
+}
+
+#[test]
+fn status_does_not_go_by_the_limit_of_a_node_that_was_killed() {
+    let store = Store::new();
+    let survivor = store.limiter(TEN);
+    let mut worker = Worker::start(&store, "check");
+    worker.go();
+    assert_eq!(worker.says(), "50");
+    drop(worker);
+    assert!(!survivor.allow("k"));
+    assert_eq!(store.admin().status("api", "k").unwrap()[0].remaining, 0);
 }
 
 #[test]
@@ -118,6 +142,29 @@ fn too_little_space_is_an_error_that_loses_nothing() {
     let error = worker.says();
     assert!(error.contains("cannot reserve") && error.contains("lower max_keys"), "{error}");
     assert_eq!(remaining(&store.limiter(HUNDRED), "k"), 60);
+}
+
+#[test]
+fn lowering_max_keys_works_where_the_old_table_leaves_no_room_for_the_new() {
+    let store = Store::new();
+    drop(store.builder(HUNDRED).max_keys(ROOMY).build().unwrap());
+    let space = store.table().metadata().unwrap().len() * 11 / 10;
+    let on_small_tmpfs = |program: &Path| {
+        let script = format!(r#"mount -t tmpfs -o size={space} none "$0" && exec "$@""#);
+        let mut command = Command::new("unshare");
+        command.args(["-Urm", "sh", "-c", &script]).args([store.0.path(), program]);
+        command
+    };
+    if !on_small_tmpfs("true".as_ref()).output().is_ok_and(|tried| tried.status.success()) {
+        let _ = writeln!(std::io::stderr(), "skipped: this user cannot mount a private tmpfs");
+        return;
+    }
+    let command = on_small_tmpfs(&std::env::current_exe().unwrap());
+    let mut worker = Worker::start_by(command, &store, "follow the advice");
+    worker.go();
+    let error = worker.says();
+    assert!(error.contains("No space") && error.contains("lower max_keys"), "{error}");
+    assert_eq!(worker.says(), "[Ok(60), Ok(100)]");
 }
 
 /// A forked child, which is killed when this is dropped.

@@ -1,5 +1,6 @@
 //! Limiters under one name that differ in their settings, and the operator's view of them.
 
+use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use tidegate::{Algorithm, ManualClock};
@@ -64,6 +65,47 @@ fn a_node_that_leaves_takes_its_rate_of_refill_with_it() {
     staying.charge("k", 10).unwrap();
     clock.advance(MINUTE / 2);
     assert_eq!(remaining(&staying, "k"), 5);
+}
+
+#[test]
+fn a_node_that_leaves_takes_its_burst_with_it() {
+    let store = Store::new();
+    let staying = store.limiter("1/day burst 5");
+    drop(store.limiter("1/day burst 500"));
+    staying.charge("k", 5).unwrap();
+    assert_eq!(store.admin().status("api", "k").unwrap()[0].remaining, 0);
+}
+
+#[test]
+fn a_burst_that_equals_the_limit_is_no_disagreement() {
+    let store = Store::new();
+    let nodes = [(); 2].map(|()| store.limiter("10/day burst 10"));
+    assert_eq!(nodes[0].stats().disagreeing_nodes, 0);
+}
+
+#[test]
+fn a_window_that_a_deploy_gave_up_limits_nobody() {
+    let store = Store::new();
+    let old = store.limiter(TEN);
+    old.charge("k", 10).unwrap();
+    store.leave(old);
+    let new = store.limiter("10/365 days");
+    assert_eq!(store.admin().list().unwrap()[0].rates, new.rates());
+    let [status] = store.admin().status("api", "k").unwrap()[..] else { panic!() };
+    assert_eq!(status.remaining, 10);
+
+    store.admin().reset("api", "k").unwrap();
+    assert_eq!(remaining(&store.limiter(TEN), "k"), 10, "a rollback undid the reset");
+}
+
+#[test]
+fn a_build_that_fails_halfway_leaves_no_limit_of_zero() {
+    let store = Store::new();
+    let first = store.limiter(TEN);
+    std::fs::set_permissions(store.table(), PermissionsExt::from_mode(0o644)).unwrap();
+    assert_fails(store.builder(&format!("5/day; {TEN}")), "chmod");
+    drop(first);
+    assert_eq!(store.admin().status("api", "k").unwrap()[0].remaining, 5);
 }
 
 #[test]

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use super::folder::{self, Folder, Turn, acquired, failed};
 use super::header::{Header, Subject, TABLE_SUFFIX};
-use super::mapped::{Mapped, Unfit};
+use super::mapped::{Mapped, Unfit, fits_only_instead_of};
 use super::timebase::Timebase;
 use crate::clock::{Clock, SECOND};
 use crate::lane::Lane;
@@ -92,7 +92,7 @@ impl Joining<'_> {
         match (audited, turn) {
             (Ok(old), None) => Ok((held, old)),
             (Ok(old), Some(turn)) if old.header.max_keys != self.settings.max_keys => {
-                self.make(&path, &turn, Some(&old))
+                self.make(&path, &turn, Some((held, old)))
             }
             (Ok(mut old), Some(_turn)) => {
                 self.follow_wall_clock(&held, &mut old)?;
@@ -112,7 +112,6 @@ impl Joining<'_> {
 
     pub(super) fn start(&self, held: Held, mapped: Mapped) -> Result<Attached, Error> {
         let lane = Arc::new(self.lane(&mapped)?);
-        mapped.announce(self.rate);
         Ok(Attached { held, mapped, lane })
     }
 
@@ -120,9 +119,12 @@ impl Joining<'_> {
         Clock::new(self.settings.clock.clone())
     }
 
+    /// Sets the table's rate.
     fn lane(&self, mapped: &Mapped) -> Result<Lane, Error> {
         let (table, clock) = (mapped.share_table(), mapped.clock.clone());
-        Lane::new(self.rate, self.subject.algorithm, table, clock, None)
+        let lane = Lane::new(self.rate, self.subject.algorithm, table, clock, None)?;
+        mapped.announce(self.rate);
+        Ok(lane)
     }
 
     /// Makes a table, with the live keys of the one that it replaces.
@@ -130,19 +132,24 @@ impl Joining<'_> {
         &self,
         path: &Path,
         turn: &Turn,
-        old: Option<&Mapped>,
+        old: Option<(Held, Mapped)>,
     ) -> Result<(Held, Mapped), Error> {
         self.remove_spent_tables(turn)?;
-        let draft = Held::lock(folder::create(&turn.draft)?, path)?;
-        let seed = old.map_or_else(process::random, |old| Ok(old.header.seed))?;
         let (subject, max_keys) = (self.subject.clone(), self.settings.max_keys);
-        let new = Mapped::create(&draft.file, path, subject, max_keys, seed, self.clock())?;
-        if let Some(old) = old {
-            new.table.shared_word().store(old.drain().0);
-            let lane = self.lane(&new)?;
-            for (fingerprint, state) in old.live_keys() {
-                lane.table.insert(fingerprint, &lane, |_| state);
+        let (mut seed, mut drain, mut keys) = (process::random()?, 0, Vec::new());
+        if let Some((held, old)) = old {
+            (seed, drain, keys) = (old.header.seed, old.drain().0, old.live_keys().collect());
+            // Otherwise it stays until the rename, so that a kill meanwhile loses nothing.
+            if fits_only_instead_of(&held.file, max_keys) {
+                fs::remove_file(path).map_err(|cause| failed("remove", path, cause))?;
             }
+        }
+        let draft = Held::lock(folder::create(&turn.draft)?, path)?;
+        let new = Mapped::create(&draft.file, path, subject, max_keys, seed, self.clock())?;
+        new.table.shared_word().store(drain);
+        let lane = self.lane(&new)?;
+        for (fingerprint, state) in keys {
+            lane.table.insert(fingerprint, &lane, |_| state);
         }
         fs::rename(&turn.draft, path).map_err(|cause| failed("create", path, cause))?;
         Ok((draft, new))

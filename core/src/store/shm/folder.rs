@@ -12,6 +12,7 @@ use crate::error::{Error, quoted};
 
 /// Neither `$XDG_RUNTIME_DIR` nor `$TMPDIR`: a service, cron and a shell disagree on those.
 const DEFAULT_PARENT: &str = if cfg!(target_os = "linux") { "/dev/shm" } else { "/tmp" };
+const DEFAULT_PREFIX: &str = "tidegate-";
 
 /// Reserving a large table on a busy host takes far longer than a usual `timeout`.
 const LOCK_PATIENCE: Duration = Duration::from_secs(30);
@@ -42,7 +43,7 @@ impl Folder {
     pub(super) fn of(url: &str) -> Result<Self, Error> {
         let path = url.split_once("://").map_or("", |(_, path)| path);
         if path.is_empty() {
-            return Ok(Self(Path::new(DEFAULT_PARENT).join(format!("tidegate-{}", user()))));
+            return Ok(Self(Path::new(DEFAULT_PARENT).join(format!("{DEFAULT_PREFIX}{}", user()))));
         }
         if path.contains(['?', '#']) {
             let why = "shm:// takes no options; in a folder's name write ? as %3F and # as %23";
@@ -87,6 +88,19 @@ impl Folder {
         } else {
             Ok(true)
         }
+    }
+
+    /// Why an operator may be looking in the wrong place, if there is a sign of that.
+    pub(super) fn doubt(&self) -> Option<String> {
+        if self.0 != Self::of("").ok()?.0 {
+            return (!self.0.exists()).then(|| format!("{:?} does not exist", self.0));
+        }
+        let others = Self(DEFAULT_PARENT.into()).files(DEFAULT_PREFIX, "").ok()?;
+        let owner = |path: &PathBuf| path.to_str()?.rsplit_once(DEFAULT_PREFIX)?.1.parse().ok();
+        let other: u32 = others.iter().filter_map(owner).find(|owner| *owner != user())?;
+        Some(format!(
+            "each user has a separate shm://; for that of user {other}, use sudo -u '#{other}'"
+        ))
     }
 
     /// The paths of the files whose names start and end so.

@@ -1,11 +1,11 @@
-//! The store as an [`Admin`](crate::admin::Admin) sees it. It makes no table and sets no rate.
+//! The store as an [`Admin`](crate::admin::Admin) sees it. It makes no table and is no node.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::attach::Held;
 use super::folder::Folder;
-use super::header::{Header, Name, TABLE_SUFFIX};
+use super::header::{Header, Name, Subject, TABLE_SUFFIX};
 use super::mapped::Mapped;
 use super::roster;
 use crate::admin::{Inspect, Listing, Status};
@@ -49,11 +49,11 @@ impl Inspector {
         Ok(())
     }
 
-    /// Visits the tables of the listed rates, each with its place among them.
-    fn visit_rates(
+    /// Visits a limiter's tables, each with its place among the listed rates if it has one.
+    fn visit_limiter(
         &self,
         limiter: &Listing,
-        mut visit: impl FnMut(usize, &Mapped),
+        mut visit: impl FnMut(Option<usize>, &Mapped),
     ) -> Result<(), Error> {
         let Listing { name, dry_run, rates, .. } = limiter;
         let name = Name { text: name.clone(), dry_run: *dry_run, manual_clock: false };
@@ -62,13 +62,24 @@ impl Inspector {
             let Ok((held, mapped)) = table else { return Ok(()) };
             let subject = &mapped.header.subject;
             let counted = (subject.window, subject.algorithm);
-            if let Some(place) = rates.iter().position(|(rate, by)| (rate.window, *by) == counted) {
-                mapped.audit(false).map_err(|unfit| held.explain(unfit))?;
-                visit(place, &mapped);
+            let place = rates.iter().position(|(rate, by)| (rate.window, *by) == counted);
+            match mapped.audit(false) {
+                Ok(()) => visit(place, &mapped),
+                Err(unfit) if place.is_some() => return Err(held.explain(unfit)),
+                Err(_) => {}
             }
             Ok(())
         })
     }
+}
+
+/// A table of a window that the limiter no longer has would only mislead, so of each limiter's
+/// tables those that come last here are listed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Standing {
+    Spent,
+    HasCounts,
+    InUse,
 }
 
 /// Only its own processes know what time it is in such a table.
@@ -82,19 +93,26 @@ impl Inspect for Inspector {
         self.visit("", |table| {
             match table {
                 Ok((held, mapped)) => {
-                    let matters = !held.alone || mapped.live_keys().next().is_some();
-                    let rate = (mapped.announced(), mapped.header.subject.algorithm);
-                    limiters.entry(mapped.header.subject.name).or_default().push((rate, matters));
+                    let standing = match held.alone {
+                        false => Standing::InUse,
+                        true if mapped.live_keys().next().is_some() => Standing::HasCounts,
+                        true => Standing::Spent,
+                    };
+                    let Subject { name, algorithm, .. } = mapped.header.subject.clone();
+                    mapped.restore_rate(&roster::nodes(&self.folder, &name)?);
+                    let rate = (mapped.announced(), algorithm);
+                    limiters.entry(name).or_default().push((rate, standing));
                 }
                 Err(error) => process::warn(&error.to_string()),
             }
             Ok(())
         })?;
+        if limiters.is_empty() {
+            self.folder.doubt().inspect(|doubt| process::warn(doubt));
+        }
         let listings = limiters.into_iter().map(|(name, mut tables)| {
-            // The table of a window that the limiter no longer has would only mislead.
-            if tables.iter().any(|(_, matters)| *matters) {
-                tables.retain(|(_, matters)| *matters);
-            }
+            let best = tables.iter().map(|(_, standing)| *standing).max();
+            tables.retain(|(_, standing)| Some(*standing) == best);
             let mut rates: Vec<_> = tables.into_iter().map(|(rate, _)| rate).collect();
             rates.sort_by_key(|(rate, algorithm)| (rate.window, *algorithm as u8));
             let nodes = roster::nodes(&self.folder, &name)?;
@@ -105,7 +123,8 @@ impl Inspect for Inspector {
 
     fn status(&self, limiter: &Listing, key: &[u8]) -> Result<Vec<Status>, Error> {
         let mut statuses = BTreeMap::new();
-        self.visit_rates(limiter, |place, mapped| {
+        self.visit_limiter(limiter, |place, mapped| {
+            let Some(place) = place else { return };
             let (rate, algorithm) = limiter.rates[place];
             let entry = mapped.table.find(mapped.table.fingerprint(key));
             let state = entry.map_or(0, |entry| entry.state());
@@ -115,7 +134,7 @@ impl Inspect for Inspector {
     }
 
     fn reset(&self, limiter: &Listing, key: &[u8]) -> Result<(), Error> {
-        self.visit_rates(limiter, |_, Mapped { table, .. }| {
+        self.visit_limiter(limiter, |_, Mapped { table, .. }| {
             if let Some(mut entry) = table.find(table.fingerprint(key)) {
                 entry.update(|_| (0, ()));
             }

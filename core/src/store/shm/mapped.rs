@@ -14,6 +14,7 @@ use super::folder::failed;
 use super::header::{Header, Subject, hash_mark, layout_mark};
 use super::timebase::Timebase;
 use crate::Error;
+use crate::admin::Node;
 use crate::algorithm::{Bucket, Drain, Rule, Window};
 use crate::clock::Clock;
 use crate::options::Algorithm;
@@ -80,7 +81,7 @@ impl Mapped {
         if header.layout != layout_mark(&layout) {
             return Err("was laid out by a different build".into());
         }
-        if found.len() < (TABLE_OFFSET + layout.bytes()) as u64 {
+        if found.len() < file_bytes(&layout) as u64 {
             return Err("is cut short".into());
         }
         if !header.subject.name.manual_clock {
@@ -97,7 +98,7 @@ impl Mapped {
 
     fn map(file: &File, path: &Path, header: Header, clock: Clock) -> Result<Self, Error> {
         let layout = Layout::new(header.max_keys);
-        let bytes = TABLE_OFFSET + layout.bytes();
+        let bytes = file_bytes(&layout);
         reserve(file, bytes as u64).map_err(|cause| {
             Error::Store(format!(
                 "cannot reserve {:.1} MB for a table of {} keys in {:?}: {}; lower max_keys, or \
@@ -162,6 +163,23 @@ impl Mapped {
         Rate { limit, window, burst: (capacity != limit).then_some(capacity) }
     }
 
+    /// A table has one rate, the last that was set. If no live node has that rate any more, it
+    /// goes back to that of one who is still here.
+    pub(super) fn restore_rate(&self, nodes: &[Node]) {
+        let Subject { window, algorithm, .. } = self.header.subject;
+        let rates = nodes.iter().flat_map(|node| &node.rates);
+        let mut rates = rates.filter(|(rate, by)| (rate.window, *by) == (window, algorithm));
+        let (announced, drain) = (self.announced(), self.drain());
+        if let Some(&(heir, _)) = rates.clone().next()
+            && !rates.any(|(rate, _)| *rate == announced && rate.limit == drain.limit())
+        {
+            let restored = drain.bend(self.clock.now(), heir.limit);
+            if self.table.shared_word().compare_exchange(drain.0, restored.0).is_ok() {
+                self.announce(heir);
+            }
+        }
+    }
+
     /// The rate at this moment. Unlike making a lane, it changes nothing for other processes.
     pub(super) fn rule(&self, rate: Rate) -> Rule {
         let (drain, now) = (self.drain(), self.clock.now());
@@ -182,6 +200,23 @@ impl Mapped {
     }
 }
 
+fn file_bytes(layout: &Layout) -> usize {
+    TABLE_OFFSET + layout.bytes()
+}
+
+fn free_space(beside: &File) -> Result<u64, Errno> {
+    let space = rustix::fs::fstatvfs(beside)?;
+    // A file system with no limit reports no blocks.
+    Ok(if space.f_blocks == 0 { u64::MAX } else { space.f_bavail.saturating_mul(space.f_frsize) })
+}
+
+/// Whether a table of this size has room only once that file is gone.
+pub(super) fn fits_only_instead_of(file: &File, max_keys: usize) -> bool {
+    let (Ok(free), Ok(found)) = (free_space(file), file.metadata()) else { return false };
+    let bytes = file_bytes(&Layout::new(max_keys)) as u64;
+    free < bytes && bytes <= free + found.len()
+}
+
 /// Gives every page its space now, since a write to a page that has none is a SIGBUS.
 fn reserve(file: &File, bytes: u64) -> Result<(), Errno> {
     let held = file.metadata().map_or(0, |found| found.blocks() * 512);
@@ -192,8 +227,7 @@ fn reserve(file: &File, bytes: u64) -> Result<(), Errno> {
     if getrlimit(Resource::Fsize).current.is_some_and(|most| bytes > most) {
         return Err(Errno::FBIG);
     }
-    let space = rustix::fs::fstatvfs(file)?;
-    if space.f_blocks > 0 && space.f_bavail.saturating_mul(space.f_frsize) + held < bytes {
+    if free_space(file)?.saturating_add(held) < bytes {
         return Err(Errno::NOSPC);
     }
     rustix::io::retry_on_intr(|| rustix::fs::fallocate(file, FallocateFlags::empty(), 0, bytes))

@@ -101,25 +101,6 @@ impl SharedMemory {
         }
         entry.as_ref().map_or(Ok(()), |entry| entry.publish(&self.rates()))
     }
-
-    /// A table has one rate of refill, the last that was set. If no live node has that rate any
-    /// more, it goes back to that of one who is still here.
-    fn restore_rates(&self, nodes: &[Node]) {
-        for Attached { lane, mapped, .. } in &self.tables {
-            let rates = nodes.iter().flat_map(|node| &node.rates);
-            let rates =
-                rates.filter(|(rate, by)| (rate.window, *by) == (lane.window, lane.algorithm));
-            let drain = mapped.drain();
-            if let Some(&(heir, _)) = rates.clone().next()
-                && rates.clone().all(|(rate, _)| rate.limit != drain.limit())
-            {
-                let restored = drain.bend(lane.clock.now(), heir.limit);
-                if lane.table.shared_word().compare_exchange(drain.0, restored.0).is_ok() {
-                    mapped.announce(heir);
-                }
-            }
-        }
-    }
 }
 
 impl Store for SharedMemory {
@@ -152,7 +133,7 @@ impl Store for SharedMemory {
                 let disagrees = |node: &&Node| node.rates != rates;
                 stats.nodes = nodes.len().max(1) as u64;
                 stats.disagreeing_nodes = nodes.iter().filter(disagrees).count() as u64;
-                self.restore_rates(&nodes);
+                self.tables.iter().for_each(|table| table.mapped.restore_rate(&nodes));
             }
             Err(error) => stats.last_error = Some(error.to_string()),
         }
@@ -166,7 +147,8 @@ impl Store for SharedMemory {
     fn close(&self, _started: Instant) -> Result<(), Error> {
         if !self.closed.swap(true, Relaxed) {
             drop(self.entry.get().and_then(|entry| process::lock(entry).take()));
-            self.restore_rates(&roster::nodes(&self.folder, &self.name).unwrap_or_default());
+            let nodes = roster::nodes(&self.folder, &self.name).unwrap_or_default();
+            self.tables.iter().for_each(|table| table.mapped.restore_rate(&nodes));
         }
         Ok(())
     }
