@@ -28,9 +28,9 @@ enum Command {
     /// Compare stores, modes and intervals for a fleet, in simulated time
     Simulate(simulate::Options),
     /// Show what a key has used
-    Status(status::Options),
+    Status(target::Target),
     /// Forget what a key has used, on every node
-    Reset(reset::Options),
+    Reset(target::Target),
     /// Show a store's limiters and their live nodes
     List(list::Options),
     #[command(hide = true)]

@@ -9,22 +9,13 @@ use crate::output::{self, grouped, printable};
 use crate::status::status_json;
 use crate::target::Target;
 
-#[derive(clap::Args)]
-pub struct Options {
-    #[command(flatten)]
-    target: Target,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub fn run(Options { target, json }: &Options, out: &mut impl Write) -> Result {
+pub fn run(target: &Target, out: &mut impl Write) -> Result {
     let admin = target.store.open()?;
     let (key, before) = target.find(&admin)?;
     for key in target.keys() {
         admin.reset(&target.name, key)?;
     }
-    if *json {
+    if target.json {
         let report = json!({
             "name": target.name,
             "key": String::from_utf8_lossy(&key),

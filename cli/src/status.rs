@@ -9,20 +9,11 @@ use crate::Result;
 use crate::output::{self, grouped, printable, span};
 use crate::target::Target;
 
-#[derive(clap::Args)]
-pub struct Options {
-    #[command(flatten)]
-    target: Target,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub fn run(Options { target, json }: &Options, out: &mut impl Write) -> Result {
+pub fn run(target: &Target, out: &mut impl Write) -> Result {
     let (key, statuses) = target.find(&target.store.open()?)?;
     let limited = statuses.iter().any(|status| status.remaining == 0);
     let retry_after = statuses.iter().map(|status| status.retry_after).max().unwrap_or_default();
-    if *json {
+    if target.json {
         let report = json!({
             "name": target.name,
             "key": String::from_utf8_lossy(&key),

@@ -1,7 +1,7 @@
 //! The arguments that `status`, `reset` and `list` share.
 
 use std::ffi::OsString;
-use std::net::Ipv6Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tidegate::admin::{Admin, Status};
@@ -36,6 +36,9 @@ pub struct Target {
     pub name: String,
     #[command(flatten)]
     pub store: Store,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 impl Target {
@@ -45,9 +48,9 @@ impl Target {
         let mut keys = vec![self.key.as_encoded_bytes().to_vec()];
         let text = self.key.to_str().unwrap_or_default().trim();
         let bare = text.trim_start_matches('[').trim_end_matches("/64").trim_end_matches(']');
-        if let Ok(address) = bare.parse::<Ipv6Addr>() {
+        if let Ok(address) = bare.parse::<IpAddr>() {
             keys.push(address.to_string().into());
-            keys.push(ClientKey::of(Some(address.into())).as_str().into());
+            keys.push(ClientKey::of(Some(address)).as_str().into());
         }
         keys.dedup();
         keys

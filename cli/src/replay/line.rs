@@ -60,11 +60,16 @@ fn client(head: &[u8]) -> Option<&[u8]> {
     let start = head.iter().position(|byte| byte.is_ascii_graphic() && *byte != b'"')?;
     let fields = || head[start..].split(u8::is_ascii_whitespace).filter(|field| !field.is_empty());
     // A virtual host or syslog adds fields in front and a user's name can have spaces, so with
-    // more than three the client is the one before the empty ident.
+    // more than three the client is one before an empty ident. Syslog has empty fields too.
+    let pairs = || fields().zip(fields().skip(1)).enumerate();
+    let before_empty = || pairs().filter(|(_, (field, next))| *field != b"-" && *next == b"-");
     let mut place = match fields().count() {
         0..3 => return None,
         3 => 0,
-        _ => fields().position(|field| field == b"-")?.checked_sub(1)?,
+        _ => {
+            let address = before_empty().find(|(_, (field, _))| parse_address(field).is_some());
+            address.or_else(|| before_empty().last())?.0
+        }
     };
     // An X-Forwarded-For list starts with the client.
     while place > 0 && fields().nth(place - 1)?.ends_with(b",") {

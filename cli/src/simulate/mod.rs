@@ -43,7 +43,13 @@ pub struct Options {
     #[arg(long, value_name = "TIME", value_delimiter = ',', default_value = "100ms", value_parser = parse_duration)]
     interval: Vec<Duration>,
     /// Whether keys near their limit are sent before the interval is up, as they always really are
-    #[arg(long, value_name = "SWITCH", value_delimiter = ',', default_value = "on")]
+    #[arg(
+        long,
+        value_name = "SWITCH",
+        value_delimiter = ',',
+        default_value = "on",
+        ignore_case = true
+    )]
     early_sends: Vec<Switch>,
     /// Clients that flood, whatever the answer
     #[arg(long, value_name = "N", default_value_t = 1)]
@@ -160,18 +166,21 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result {
     }
     let caption = options.describe(&limit);
     let seconds = options.duration.as_secs_f64();
-    if options.json {
-        print_json(&rows, seconds, out)?;
-    } else {
-        writeln!(out, "{}\n", caption.join("\n"))?;
-        print_table(&rows, seconds, out)?;
-    }
-    let Some(path) = &options.svg else { return Ok(()) };
-    let written = std::fs::write(path, chart::draw(&caption, &rows));
-    Ok(written.map_err(|cause| format!("cannot write {}: {cause}", path.display()))?)
+    // The chart comes first, since a closed pipe ends the printing.
+    let drawn = options.svg.iter().try_for_each(|path| {
+        let written = std::fs::write(path, chart::draw(&caption, &rows));
+        written.map_err(|cause| format!("cannot write {}: {cause}", path.display()))
+    });
+    let printed = match options.json {
+        true => print_json(&rows, seconds, out),
+        false => print_table(&caption, &rows, seconds, out),
+    };
+    drawn?;
+    printed
 }
 
-fn print_table(rows: &[Row], seconds: f64, out: &mut impl Write) -> Result {
+fn print_table(caption: &[String], rows: &[Row], seconds: f64, out: &mut impl Write) -> Result {
+    writeln!(out, "{}\n", caption.join("\n"))?;
     let each_second = |count: u64| match count as f64 / seconds {
         0.0 => "-".into(),
         rate => grouped(rate.ceil() as u64),

@@ -29,6 +29,7 @@ fn support_sees_and_unblocks_a_customer() {
         assert_eq!(status["rates"][1]["rate"], "10/366 days");
         assert_eq!(status["rates"][1]["remaining"], 5);
         assert!(text_of(on(&["status", "192.0.2.1"])).contains("is limited for another 60d"));
+        assert!(text_of(on(&["status", "192.0.2.1 \r"])).contains("192.0.2.1 in api is limited"));
         assert!(text_of(on(&["status", "-7"])).contains("is within its limit"));
         assert!(text_of(on(&["status", "nobody"])).contains("has nothing in use"));
 
@@ -84,6 +85,14 @@ fn an_unknown_name_is_an_error_that_gives_the_known_ones() {
         }
         assert_fails(run(&["list", "--store", store, "--name", "apo"], b""), "`apo`");
     });
+}
+
+#[test]
+fn a_shared_memory_folder_that_is_not_there_is_named() {
+    let folder = TempDir::new().unwrap();
+    let store = format!("shm://{}/mistyped", folder.path().display());
+    let output = run(&["status", "k", "--store", &store, "--name", "api"], b"");
+    assert_fails(output, "mistyped\" does not exist");
 }
 
 #[test]

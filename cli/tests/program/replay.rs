@@ -103,15 +103,17 @@ fn one_client_is_one_client_however_its_lines_are_written() {
         line("192.0.2.1:4711", "16/MAY/2015:23:30:00 -1230"),
         line("www.example.com:443 192.0.2.1", NOON),
         line("May 17 12:00:00 web nginx[7]: 192.0.2.1", NOON),
+        line("<190>1 2015-05-17T12:00:00Z web nginx - - - 192.0.2.1", NOON),
         line("192.0.2.1, 10.0.0.1", NOON),
         line("\0\0\0\u{feff}192.0.2.1", NOON),
-        format!("192.0.2.1 - Ann Lee [{NOON}] \"GET /\n"),
+        format!("192.0.2.1 - Ann - Lee [{NOON}] \"GET /\n"),
         format!("192.0.2.1\tident\tann\t[{NOON}] \"GET /\" 200 5\n"),
     ];
-    let others = ["2001:db8::1", "[2001:DB8::2]:80", "Crawler.example", "crawler.example", "::1"];
+    let others =
+        ["2001:db8::1", "[2001:DB8::2]:80", "Crawler.example", "app - crawler.example", "::1"];
     let report = replay("1/s", same.concat() + &others.map(|client| line(client, NOON)).concat());
     let top = json!([
-        { "client": "192.0.2.1", "requests": 9, "denied": 8 },
+        { "client": "192.0.2.1", "requests": 10, "denied": 9 },
         { "client": "2001:db8::/64", "requests": 2, "denied": 1 },
         { "client": "crawler.example", "requests": 2, "denied": 1 },
     ]);

@@ -83,3 +83,13 @@ fn a_bad_or_endless_plan_is_refused_with_its_cause() {
         assert_fails(simulate(options), cause);
     }
 }
+
+#[test]
+fn a_closed_pipe_does_not_lose_the_chart() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let (chart, (reader, writer)) = (folder.path().join("chart.svg"), std::io::pipe().unwrap());
+    drop(reader);
+    let mut command = crate::tidegate(&["simulate", "--duration=1s", "--svg"]);
+    assert!(command.arg(&chart).stdout(writer).status().unwrap().success());
+    assert!(chart.exists());
+}
