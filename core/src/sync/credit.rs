@@ -102,8 +102,8 @@ impl Credits {
         }
     }
 
-    /// Takes back all that is unspent.
-    pub(crate) fn withdraw(&self, index: usize, owner: u64) -> u32 {
-        self.update(index, owner, |_| Credit::default()).amount
+    /// Stops all spending, and returns what is unspent.
+    pub(crate) fn suspend(&self, index: usize, owner: u64) -> u32 {
+        self.update(index, owner, |credit| Credit { deadline: 0, ..credit }).amount
     }
 }

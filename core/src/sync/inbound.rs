@@ -10,8 +10,6 @@ use crate::key::Digest;
 /// Others are told of a key once at most this fraction of its limit is left.
 const NEARLY_USED_UP: u64 = 8;
 
-const MAX_RESETS: usize = 4096;
-
 impl Node {
     pub(crate) fn handle_reply(
         &mut self,
@@ -141,6 +139,10 @@ impl Node {
             matches!(entry.change, Change::Refund(_) | Change::Undo { .. } | Change::Reset);
         let merge =
             if trusted || entry.change == Change::Reset { Merge::Replace } else { Merge::Raise };
+        if entry.change == Change::Reset {
+            let slot = ledger.directory.find(&lane, entry.digest);
+            self.resets.extend(slot.map(|slot| (number, slot.index())));
+        }
         // A report from before a refund or a reset would undo it here.
         if !ledger.backlog.is_adjusting(entry.digest) {
             if let Some(slot) = ledger.directory.find(&lane, entry.digest) {
@@ -237,11 +239,14 @@ impl Node {
     fn hear(&mut self, number: usize, digest: Digest, usage: Usage, news: News) {
         let ledger = &mut self.ledgers[number];
         let lane = ledger.lane.clone();
+        let slot = ledger.directory.find(&lane, digest);
+        if news == News::Reset {
+            self.resets.extend(slot.map(|slot| (number, slot.index())));
+        }
         if ledger.backlog.is_adjusting(digest) {
             return;
         }
         let merge = if news == News::Raised { Merge::Raise } else { Merge::Replace };
-        let slot = ledger.directory.find(&lane, digest);
         lane.hear(digest, usage, merge, slot.is_none());
         let Some(slot) = slot else { return };
         // The notice may be older than what this node knew, so the store has the last word.
@@ -250,9 +255,6 @@ impl Node {
         }
         if lane.learn(slot, usage, merge) || merge == Merge::Replace {
             ledger.hurry(slot.index(), self.round);
-        }
-        if news == News::Reset && self.resets.len() < MAX_RESETS {
-            self.resets.push_back((number, slot.index()));
         }
     }
 }

@@ -2,6 +2,9 @@
 //!
 //! A key has at most one ask about its lease out at a time. The store counts credit as in use from
 //! the grant, so whatever is lost on the way (a reply, a node, an evicted slot) only admits less.
+//!
+//! Credit that is to go back is first suspended: it cannot be spent, but it shows until the store
+//! has it, so that no check is refused for want of it. Only the store knows if a reset voided it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -35,8 +38,10 @@ struct Book {
     owner: u64,
     /// The number of the ask that is out.
     asking: Option<u64>,
-    /// Whether that ask may bring credit.
-    wants_credit: bool,
+    /// Whether that ask may bring credit, or give some back.
+    moves_credit: bool,
+    /// All credit must go back, with any that the ask now out brings.
+    is_recalled: bool,
     /// What the store takes the node to hold. Less the credit in hand, it has been spent since.
     held: u32,
     /// The Unix time of the last ask, which places the credit in its window.
@@ -50,7 +55,7 @@ struct Book {
 pub(crate) enum Begin {
     /// Another ask for the key is out, with this slot and number. Try again when it has finished.
     Busy(usize, u64),
-    /// The ask that is out will bring no credit, so ask for the cost alone.
+    /// The ask that is out moves no credit, so ask for the cost alone.
     Beside,
     /// Make this ask for the key's slot, and pass its outcome to [`Leases::finish`].
     Ask(usize, Ask),
@@ -106,9 +111,10 @@ impl Leases {
     ) -> Option<(Decision, Receipt)> {
         let (lane, owner) = (&*self.lane, self.lane.table.fingerprint(key));
         let entry = lane.table.find(owner)?;
+        // `None` for credit that is suspended or has lapsed, which an ask will give back.
         let in_hand = || {
             let credit = self.credits.get(entry.index(), owner);
-            (credit.amount > 0 && self.is_before(credit.deadline)).then_some(credit.amount)
+            (credit.amount == 0 || self.is_before(credit.deadline)).then_some(credit.amount)
         };
         let (now, mut receipt) = (lane.clock.coarse(), Receipt::default());
         let left = if intent == Intent::Check {
@@ -123,7 +129,7 @@ impl Leases {
                 spent.left
             })
         } else {
-            in_hand().filter(|amount| *amount >= cost)
+            in_hand().filter(|amount| *amount >= cost.max(1))
         };
         if let Some(left) = left {
             let outcome = Outcome::from_store(lane.rule(now), entry.state(), cost, true);
@@ -132,7 +138,7 @@ impl Leases {
         if intent == Intent::Peek {
             return None;
         }
-        let credit = in_hand().unwrap_or(0);
+        let credit = in_hand()?;
         let known = lane.decide(key, cost.saturating_sub(credit).into(), Intent::Probe, false);
         (!known.admitted()).then(|| (self.with_credit(known.decision(lane), credit), receipt))
     }
@@ -159,22 +165,25 @@ impl Leases {
         // The store keeps one lease for a node and a key, so a book that an eviction left behind
         // would settle this one's credit.
         let former = books.homes.insert(digest, index).filter(|former| *former != index);
-        if let Some(former) = former.filter(|former| books.is_home(*former, digest)) {
-            self.void(&mut books, former);
+        if let Some(former) = former.filter(|former| books.is_home(*former, digest))
+            && let Some(book) = books.by_slot.remove(&former)
+        {
+            self.credits.update(former, book.owner, |_| Credit::default());
         }
         let known = books.by_slot.remove(&index).filter(|book| book.digest == digest);
         let book = books.by_slot.entry(index).or_insert(known.unwrap_or(Book {
             digest,
             owner,
             asking: None,
-            wants_credit: false,
+            moves_credit: false,
+            is_recalled: false,
             held: 0,
             asked_at: 0,
             seen: (0, now),
             deferred: Vec::new(),
         }));
         if let Some(number) = book.asking {
-            return if book.wants_credit { Begin::Busy(index, number) } else { Begin::Beside };
+            return if book.moves_credit { Begin::Busy(index, number) } else { Begin::Beside };
         }
         let charges = request.intent == Intent::Check;
         let ask = self.ask(&mut books, index, request.cost as u32, charges, false);
@@ -187,13 +196,15 @@ impl Leases {
         let book = books.by_slot.get_mut(&index).expect("the caller has just seen the book");
         let (lane, at) = (&self.lane, self.lane.clock.unix(self.lane.clock.now()));
         let same_window = self.is_one_window(at, book.asked_at);
+        let is_recalled = std::mem::take(&mut book.is_recalled);
         let keeps = keeps && same_window;
         let in_hand = if keeps {
             self.credits.get(index, book.owner).amount
         } else {
-            self.credits.withdraw(index, book.owner)
+            self.credits.suspend(index, book.owner)
         };
-        if !same_window && in_hand > 0 {
+        // A plain refund is not checked against resets.
+        if !same_window && in_hand > 0 && !is_recalled {
             let change = Change::Refund(in_hand);
             books.owed.push(Entry { digest: book.digest, at: book.asked_at, change });
         }
@@ -215,7 +226,7 @@ impl Leases {
             expires: at + LIFETIME + GRACE,
         };
         (book.asking, book.held, book.asked_at) = (Some(lease.number), keep, at);
-        book.wants_credit = lease.want > 0;
+        book.moves_credit = lease.want > 0 || in_hand > 0;
         Ask {
             digest: book.digest,
             at,
@@ -233,14 +244,25 @@ impl Leases {
         let Some(book) = books.by_slot.get_mut(&index).filter(is_this_ask) else { return };
         book.asking = None;
         books.owed.append(&mut book.deferred);
-        let Some(answer) = answer else { return };
+        // What the ask gave back is gone, whether or not it arrived.
+        let kept = |credit: Credit| Credit { amount: credit.amount.min(book.held), ..credit };
+        let Some(answer) = answer else {
+            self.credits.update(index, book.owner, kept);
+            return;
+        };
         let (lane, now) = (&self.lane, self.lane.clock.now());
+        let entry = lane.entry_of(index, book.digest);
+        // A check must see the room that was made before it sees the credit gone.
+        if let Some(entry) = entry.filter(|_| ask.lease.is_some_and(|lease| lease.give_back > 0)) {
+            lane.learn(entry, answer.usages[0], Merge::Replace);
+        }
         let window_ends =
             if lane.is_bucket() { Micros::MAX } else { (ask.at / lane.window + 1) * lane.window };
-        let deadline =
-            (now + window_ends.min(ask.at + LIFETIME)).saturating_sub(lane.clock.unix(now));
+        let ends = if book.is_recalled { 0 } else { now + window_ends.min(ask.at + LIFETIME) };
+        let deadline = ends.saturating_sub(lane.clock.unix(now));
         let topped_up = |credit: Credit| {
-            let amount = answer.granted.saturating_add(if answer.kept { credit.amount } else { 0 });
+            let kept = if answer.kept { kept(credit).amount } else { 0 };
+            let amount = answer.granted.saturating_add(kept);
             let renew_below =
                 if answer.granted > 0 { amount.ilog2().saturating_sub(1).max(1) as u8 } else { 0 };
             Credit { amount, deadline, renew_below }
@@ -248,13 +270,8 @@ impl Leases {
         let amount = topped_up(self.credits.update(index, book.owner, topped_up)).amount;
         book.held = answer.granted.saturating_add(if answer.kept { book.held } else { 0 });
         book.seen = (amount, now);
-        if let Some(entry) = lane.entry_of(index, book.digest) {
-            let gave_back = ask.lease.is_some_and(|lease| lease.give_back > 0);
-            lane.learn(
-                entry,
-                answer.usages[0],
-                if gave_back { Merge::Replace } else { Merge::Raise },
-            );
+        if let Some(entry) = entry {
+            lane.learn(entry, answer.usages[0], Merge::Raise);
         }
     }
 
@@ -299,9 +316,21 @@ impl Leases {
                 ..credit
             };
             let before = self.credits.update(index, book.owner, refilled);
-            refilled(before).amount - before.amount
+            let taken = refilled(before).amount - before.amount;
+            if cost > taken && self.would_uncount_credit(index, book, cost - taken) {
+                self.recall_from(index, book);
+            }
+            taken
         };
         cost - self.with_book(key, refill).unwrap_or(0)
+    }
+
+    /// A window's count includes credit, so a refund of more than was used takes that away too.
+    fn would_uncount_credit(&self, index: usize, book: &Book, refund: u32) -> bool {
+        let (lane, now) = (&self.lane, self.lane.clock.now());
+        let state = lane.entry_of(index, book.digest).map_or(0, |entry| entry.state());
+        let count = lane.rule(now).sent_usage(state, lane.clock.unix(now)).count;
+        !lane.is_bucket() && u64::from(refund) + u64::from(book.held) > count
     }
 
     /// Keeps a refund until the key's ask has ended, if one is out: it may carry the charge.
@@ -311,15 +340,16 @@ impl Leases {
             .is_some()
     }
 
-    /// After a reset the store has forgotten the key's credit, so none may be spent or returned.
-    pub(crate) fn forfeit(&self, index: usize) {
-        self.void(&mut lock(&self.books), index);
+    /// After a reset, the key's credit may be void. It goes back with the next check or review.
+    pub(crate) fn recall(&self, index: usize) {
+        if let Some(book) = lock(&self.books).by_slot.get_mut(&index) {
+            self.recall_from(index, book);
+        }
     }
 
-    fn void(&self, books: &mut Books, index: usize) {
-        if let Some(book) = books.by_slot.remove(&index) {
-            self.credits.withdraw(index, book.owner);
-        }
+    fn recall_from(&self, index: usize, book: &mut Book) {
+        book.is_recalled = true;
+        self.credits.suspend(index, book.owner);
     }
 
     /// The asks to make in the background: renewals, and returns of credit that lies unused.
@@ -355,7 +385,9 @@ impl Leases {
         let mut asks = Vec::new();
         for (index, renews) in due {
             let is_free = |book: &Book| book.asking.is_none() && down >> book.digest.tag() & 1 == 0;
-            if books.by_slot.get(&index).is_some_and(is_free) && !(closing && renews) {
+            let Some(book) = books.by_slot.get(&index) else { continue };
+            if is_free(book) && !(closing && renews) {
+                let renews = renews && !book.is_recalled;
                 asks.push((index, self.ask(books, index, 0, renews, renews)));
             }
         }

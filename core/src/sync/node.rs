@@ -328,7 +328,7 @@ impl Node {
         self.spread(lane, digest, usage, News::Lowered, cost);
     }
 
-    /// The lane and slot of a reset by another node, which voids any credit held for it.
+    /// The lane and slot of a key that was reset, which voids any credit granted before that.
     pub(crate) fn poll_reset(&mut self) -> Option<(usize, usize)> {
         self.resets.pop_front()
     }

@@ -1,7 +1,7 @@
 //! Several nodes under one name, on the real clock and a window that no test outlasts.
 
+use tidegate::Limiter;
 use tidegate::admin::Admin;
-use tidegate::{Limiter, Mode};
 use tidegate_testkit::{PATIENCE, wait_until};
 
 use crate::stage::{Fleet, Stage};
@@ -105,9 +105,7 @@ pub fn a_refund_or_reset_reaches_every_node(stage: &Stage) {
         comes_true(stage, "the refund has arrived", || remaining(&b, "k") == 4);
         b.reset("k").unwrap();
         comes_true(stage, "the reset has arrived", || a.peek("k", 10).allowed);
-        // A node drops its credit when it hears of a reset, even credit that it was granted since.
-        let least = if a.mode() == Mode::Leased { 5 } else { 10 };
-        assert!((least..=10).contains(&passes(&a, "k", 20)));
+        assert_eq!(passes(&a, "k", 20), 10);
     });
 }
 

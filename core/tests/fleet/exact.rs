@@ -107,3 +107,15 @@ fn a_refund_of_credit_is_not_lost() {
         assert_eq!(build(Mode::Strict).peek("k", 1).remaining, 99_950, "{algorithm}");
     }
 }
+
+#[test]
+fn a_reset_leaves_a_node_that_holds_credit_exactly_the_limit() {
+    let (redis, clock) = (Redis::start(), ManualClock::new());
+    for algorithm in Algorithm::ALL {
+        let builder = node(&redis, "1000/hour", &clock).algorithm(algorithm);
+        let limiter = builder.mode(Mode::Leased).build().unwrap();
+        assert_eq!(admitted(&limiter, "k", 100), 100);
+        limiter.reset("k").unwrap();
+        assert_eq!(admitted(&limiter, "k", 2000), 1000, "{algorithm}");
+    }
+}

@@ -178,7 +178,10 @@ fn counts_change_only_by_increments() {
             match words[0] {
                 "INCRBY" | "HINCRBY" => increments += 1,
                 "HSET" | "HDEL" => assert_ne!(words[2], "n", "{line}"),
-                other => assert!(["GET", "MGET", "HGETALL", "PEXPIRE"].contains(&other), "{line}"),
+                other => assert!(
+                    ["GET", "MGET", "HGET", "HGETALL", "PEXPIRE"].contains(&other),
+                    "{line}"
+                ),
             }
         }
     }

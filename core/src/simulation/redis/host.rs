@@ -137,7 +137,7 @@ impl Driver for Host {
         assert!(node.wake_at() > now, "the node asked to be woken at once, which is a busy loop");
         while node.poll_message().is_some() {}
         while let Some((lane, index)) = node.poll_reset() {
-            self.leases.get(lane).inspect(|leases| leases.forfeit(index));
+            self.leases.get(lane).inspect(|leases| leases.recall(index));
         }
         self.wake_waiters();
         Some(output)

@@ -36,6 +36,8 @@ pub(crate) struct Model {
     buckets: BTreeMap<Name, Expiring<Bucket>>,
     /// By window number.
     windows: BTreeMap<(Name, u64), Expiring<u64>>,
+    /// For each of those, what each node was granted since the last reset and has not given back.
+    credits: BTreeMap<(Name, u64), Expiring<BTreeMap<u64, u64>>>,
     /// By node and shard.
     sequences: BTreeMap<(u64, usize), Expiring<u64>>,
     /// The last ask of each node's caller on each tag.
@@ -167,7 +169,10 @@ impl Model {
             Change::Read | Change::AddLate { .. } | Change::Undo { .. } => (count, previous),
             Change::Add { cost, .. } => (count + u64::from(cost), previous),
             Change::Refund(cost) => (count.saturating_sub(cost.into()), previous),
-            Change::Reset => (0, 0),
+            Change::Reset => {
+                self.credits.remove(&((digest, terms.rate.window), at / terms.rate.window));
+                (0, 0)
+            }
             Change::Restore(usage) => (count.max(usage.count), previous.max(usage.extra)),
         };
         if terms.algorithm == SlidingWindow {
@@ -190,10 +195,16 @@ impl Model {
             ask.terms.iter().map(|terms| self.read(*terms, digest, at)).collect();
         let mut answer = Answer { fits: true, kept: true, granted: 0, usages: Vec::new() };
         let mut writes = ask.lease.is_some();
+        let window = ask.terms[0].rate.window;
+        let (counter_name, mut returned) = (((digest, window), at / window), 0);
+        let mut credits = live(&self.credits, &counter_name, self.now).unwrap_or_default();
+        let credit = credits.get(&caller.node).copied().unwrap_or(0);
         match (ask.lease, &mut counters[0]) {
             (None, _) => {}
             (Some(new), Counter::Window(usage)) => {
-                usage.count = usage.count.saturating_sub(new.give_back.into());
+                answer.kept = u64::from(new.keep) + u64::from(new.give_back) <= credit;
+                returned = if answer.kept { new.give_back.into() } else { 0 };
+                usage.count = usage.count.saturating_sub(returned);
             }
             (Some(new), Counter::Bucket(bucket)) => {
                 let old = bucket.leases.get(&caller.node).copied().unwrap_or_default();
@@ -231,6 +242,11 @@ impl Model {
                 Counter::Window(usage) => {
                     usage.count += charged + u64::from(answer.granted);
                     self.set_count(*terms, digest, at, usage.count, at);
+                    if u64::from(answer.granted) != returned {
+                        credits.insert(caller.node, credit + u64::from(answer.granted) - returned);
+                        let expires = self.now + window - at % window + self.slack(*terms);
+                        self.credits.insert(counter_name, (credits.clone(), expires));
+                    }
                 }
             }
             answer.usages.push(counter.usage(*terms));

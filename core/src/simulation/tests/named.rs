@@ -12,10 +12,10 @@ use crate::simulation::timeline::EPOCH;
 use crate::sync::{Change, Checks, Driver};
 use crate::{Builder, Limiter, Mode, OnOutage};
 
-const ROUND_TRIP: Micros = 10 * MILLISECOND;
+pub(super) const ROUND_TRIP: Micros = 10 * MILLISECOND;
 
 /// A fleet that has gathered by `EPOCH`, and whose clocks are exact.
-fn fleet(limiter: Builder, nodes: usize) -> RedisFleet {
+pub(super) fn fleet(limiter: Builder, nodes: usize) -> RedisFleet {
     let settings = limiter.max_keys(16).check().unwrap().1;
     let mut fleet = RedisFleet::new(&settings, 1, ROUND_TRIP / 2, EPOCH - 2 * SECOND, 1);
     (0..nodes).for_each(|node| fleet.start(node, 0).unwrap());
@@ -23,17 +23,17 @@ fn fleet(limiter: Builder, nodes: usize) -> RedisFleet {
     fleet
 }
 
-fn limiter(rate: &str, algorithm: Algorithm, mode: Mode) -> Builder {
+pub(super) fn limiter(rate: &str, algorithm: Algorithm, mode: Mode) -> Builder {
     Limiter::builder(rate).algorithm(algorithm).mode(mode)
 }
 
 impl RedisFleet {
-    fn wait(&mut self, time: Micros) {
+    pub(super) fn wait(&mut self, time: Micros) {
         self.run_until(self.now() + time);
     }
 
     /// Sends client 0's requests to these nodes in turn, and returns those admitted.
-    fn send_each(
+    pub(super) fn send_each(
         &mut self,
         nodes: std::ops::Range<usize>,
         requests: usize,
@@ -44,6 +44,15 @@ impl RedisFleet {
             self.wait(gap);
         }
         self.take_verdicts().into_iter().filter(|verdict| verdict.decision.allowed).collect()
+    }
+
+    /// Has this node reset client 0.
+    pub(super) fn reset(&mut self, node: usize) {
+        self.with_host(node, |host| {
+            host.engine.lanes[0].reset(&key_of(0));
+            let at = host.engine.lanes[0].refund_time(None);
+            host.input(|node| node.adjust(0, Digest::of(&key_of(0)), at, Change::Reset));
+        });
     }
 
     fn charged(&self, window: Micros) -> i64 {
@@ -145,11 +154,7 @@ fn a_node_that_missed_a_reset_learns_of_it_by_itself() {
     for mode in Mode::ALL {
         let mut fleet = fleet(limiter("20/hour", FixedWindow, mode), 2);
         assert_eq!(fleet.send_each(0..2, 40, 5 * ROUND_TRIP).len(), 20);
-        fleet.with_host(0, |host| {
-            host.engine.lanes[0].reset(&key_of(0));
-            let at = host.engine.lanes[0].refund_time(None);
-            host.input(|node| node.adjust(0, Digest::of(&key_of(0)), at, Change::Reset));
-        });
+        fleet.reset(0);
         // The reset gets through, and its notice is lost.
         let during = fleet.now() + ROUND_TRIP * 9 / 10..fleet.now() + 3 * ROUND_TRIP / 2;
         fleet.network.cuts.push(Cut {

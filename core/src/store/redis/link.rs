@@ -5,7 +5,7 @@
 //! reads notices.
 //!
 //! Locks are taken in this order: the links, a link's members, the workers' queues. A member's
-//! state comes before the queues, and is never held with the first two.
+//! state comes before the queues and its lease books, and is never held with the first two.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};

@@ -155,15 +155,15 @@ impl Member {
         });
         let output = output.inspect_err(|cause| node.recover(monotonic(), cause)).ok();
         let messages: Vec<_> = std::iter::from_fn(|| node.poll_message()).collect();
-        let resets: Vec<_> = std::iter::from_fn(|| node.poll_reset()).collect();
+        // Under the lock, so that `reset` cannot return while void credit can be spent.
+        while let Some((lane, index)) = node.poll_reset() {
+            self.leases.get(lane).inspect(|leases| leases.recall(index));
+        }
         let (wake_at, knows_the_time) = (node.wake_at(), node.knows_the_time());
         self.poll_at.store(wake_at, SeqCst);
         self.log(state, messages);
 
         self.progressed.notify_all();
-        for (lane, index) in resets {
-            self.leases.get(lane).inspect(|leases| leases.forfeit(index));
-        }
         if knows_the_time && !self.is_listening() && !self.is_listening.swap(true, SeqCst) {
             self.link.listener.include(self);
         }

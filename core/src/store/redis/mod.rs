@@ -146,10 +146,6 @@ impl Store for RedisStore {
         }
         let losses = state.node.losses();
         drop(state);
-        for leases in &member.leases {
-            let table = &leases.lane.table;
-            table.find(table.fingerprint(key)).inspect(|entry| leases.forfeit(entry.index()));
-        }
         member.drive(|node, _| {
             for (number, lane) in self.engine.lanes.iter().enumerate() {
                 lane.reset(key);

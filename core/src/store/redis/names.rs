@@ -24,6 +24,8 @@ pub(super) const CONTROL: usize = 0;
 /// Nothing that separates the parts of a key, or that a pattern or a hash tag would read.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const DRY_RUN: &str = "!dry";
+/// By [`kind`].
+const LETTERS: &[u8] = b"bfs";
 
 pub(super) fn slot(tag: usize) -> u16 {
     hash_slot(itoa::Buffer::new().format(TAG_TEXTS[tag]).as_bytes())
@@ -97,7 +99,7 @@ impl Names {
     ) {
         let mut number = itoa::Buffer::new();
         self.begin(digest.tag(), key);
-        key.extend_from_slice(&[b"bfs"[kind(terms.algorithm)], b':']);
+        key.extend_from_slice(&[LETTERS[kind(terms.algorithm)], b':']);
         key.extend_from_slice(number.format(terms.rate.window / MILLISECOND).as_bytes());
         key.push(b':');
         key.extend(
@@ -117,6 +119,16 @@ impl Names {
             key.truncate(stem);
             key.extend_from_slice(number.format((at / terms.rate.window) as i64 - back).as_bytes());
             keys.bytes(key);
+        }
+    }
+
+    /// Adds the record of the credit in a window's counter. A bucket keeps its own.
+    pub(super) fn push_credit(&self, keys: &mut Args, terms: &Terms, digest: Digest, at: Micros) {
+        if terms.algorithm != Algorithm::TokenBucket {
+            let (letter, window) = (char::from(LETTERS[kind(terms.algorithm)]), terms.rate.window);
+            let (length, number) = (window / MILLISECOND, at / window);
+            let name = format!("credit:{letter}:{length}:{:032x}:{number}", digest.0);
+            keys.bytes(&self.key(digest.tag(), &[&name]));
         }
     }
 }

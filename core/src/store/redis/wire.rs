@@ -178,6 +178,9 @@ impl Wire {
         let (mut header, mut entries, mut key) = (Vec::new(), Vec::new(), Vec::new());
         for entry in &batch.entries {
             self.names.push_counters(&mut keys, &mut key, &batch.terms, entry.digest, entry.at);
+            if entry.change == Change::Reset {
+                self.names.push_credit(&mut keys, &batch.terms, entry.digest, entry.at);
+            }
             push_entry(&mut entries, entry);
         }
         let writes = batch.entries.iter().any(|entry| entry.change != Change::Read);
@@ -249,6 +252,7 @@ impl Wire {
         }
         args.bytes(&packed);
         if let Some(lease) = ask.lease {
+            self.names.push_credit(&mut keys, &ask.terms[0], ask.digest, ask.at);
             packed.clear();
             let [keep, give_back, want, steps] =
                 [lease.keep, lease.give_back, lease.want, lease.steps].map(u64::from);

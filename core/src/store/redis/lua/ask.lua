@@ -1,6 +1,7 @@
 -- Charges a cost to all of a key's rates or to none, and settles and renews a lease.
 -- KEYS: the caller's last call, then each rate's counter (for a sliding window, followed by the
--- window before). ARGV: the header and the rates; for a lease, its terms and its holder.
+-- window before), then for a lease on a window its credit. ARGV: the header and the rates; for a
+-- lease, its terms and its holder.
 local sequence, is_retry, now, cost, charges, position = unpack('<ddddd', ARGV[1])
 local number, keep, give_back, want, steps, ends = 0, 0, 0, 0, 1, 0
 local holder = ARGV[3]
@@ -15,8 +16,8 @@ if last then
   if repeated then fits, kept, granted, charges, give_back, holder = last_fits, last_kept, last_granted, 0, 0, nil end
 end
 
-local rates, next_key, free, lease = {}, 2, MAX_COUNT, nil
-while next_key <= #KEYS do
+local rates, next_key, free, lease, returned = {}, 2, MAX_COUNT, nil, 0
+while position <= #ARGV[1] do
   local kind, limit, burst, window, slack, next_position = unpack('<ddddd', ARGV[1], position)
   local rate = { key = KEYS[next_key], limit = limit, window = window, slack = slack, bucket = false, count = 0, previous = 0 }
   position = next_position
@@ -41,7 +42,11 @@ while next_key <= #KEYS do
     rate.bucket, used = bucket, bucket.used + bucket.held
   else
     rate.count, rate.previous = count_of(rate.key), 0
-    give_back = min(give_back, rate.count)
+    -- Credit from before a reset is no longer in the count, so it is neither kept nor given back.
+    if holder and keep + give_back > 0 and keep + give_back > (tonumber(call('HGET', KEYS[#KEYS], holder)) or 0) then
+      kept, give_back = 0, 0
+    end
+    returned, give_back = give_back, min(give_back, rate.count)
     used = rate.count - give_back
     if kind == SLIDING then
       next_key = next_key + 1
@@ -75,8 +80,11 @@ for i = 1, #rates do
     answer = answer .. pack('<ddd', bucket.at, bucket.used + bucket.held, bucket.fraction)
   else
     local amount = writes and charged + granted - give_back or 0
-    if amount ~= 0 then
-      rate.count = add_to_window(rate.key, amount, ceil((window - now % window + rate.slack) / 1000))
+    local life = ceil((window - now % window + rate.slack) / 1000)
+    if amount ~= 0 then rate.count = add_to_window(rate.key, amount, life) end
+    if holder and granted ~= returned then
+      call('HINCRBY', KEYS[#KEYS], holder, granted - returned)
+      call('PEXPIRE', KEYS[#KEYS], life)
     end
     answer = answer .. pack('<ddd', now, rate.count, rate.previous)
   end

@@ -1,6 +1,7 @@
 -- Applies a batch of changes to one rate's counters, once, and reports each counter.
 -- KEYS: the node's sequence number, the epoch, then each counter (for a sliding window, followed
--- by the window before). ARGV: the header, the entries, and an epoch to use if there is none.
+-- by the window before; for a window's reset, then by its credit). ARGV: the header, the entries,
+-- and an epoch to use if there is none.
 local READ, ADD, ADD_LATE, REFUND, RESET, RESTORE, UNDO = 0, 1, 2, 3, 4, 5, 6
 local sequence, writes, memory, now, kind, limit, burst, window, slack = unpack('<ddddddddd', ARGV[1])
 
@@ -88,11 +89,17 @@ end
 local apply = kind == BUCKET and change_bucket or change_window
 local stride = kind == SLIDING and 2 or 1
 local entries, position, reports = ARGV[2], 1, { epoch }
-for i = 3, #KEYS, stride do
+local i = 3
+while i <= #KEYS do
   local change, at, age, cost, count, extra
   change, at, age, cost, count, extra, position = unpack('<Bddddd', entries, position)
   -- A script that fails is not rolled back, so one bad key must not stop the rest.
   local applied, report = pcall(apply, KEYS[i], stride == 2 and KEYS[i + 1], repeated and READ or change, at, age, cost, count, extra)
   reports[#reports + 1] = applied and report or { type(report) == 'table' and report.err or tostring(report) }
+  i = i + stride
+  if change == RESET and kind ~= BUCKET then
+    if applied and not repeated then call('PEXPIRE', KEYS[i], '0') end
+    i = i + 1
+  end
 end
 return reports

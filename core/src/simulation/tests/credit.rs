@@ -1,0 +1,89 @@
+//! Leased credit against resets, refunds and its own return.
+
+use super::named::{ROUND_TRIP, fleet, limiter};
+use crate::clock::{MILLISECOND, SECOND};
+use crate::simulation::fleet::{Fleet, key_of};
+use crate::simulation::redis::{Cut, CutKind, RedisFleet};
+use crate::sync::Checks;
+use crate::{Algorithm, Mode};
+
+const LIMIT: usize = 1000;
+
+/// Nothing refills in any of these runs.
+fn leased(algorithm: Algorithm, nodes: usize) -> RedisFleet {
+    fleet(limiter("1000/366 days", algorithm, Mode::Leased), nodes)
+}
+
+impl RedisFleet {
+    /// Admits 20 requests, and leaves the node holding credit.
+    fn take_credit(&mut self, node: usize) {
+        assert_eq!(self.send_each(node..node + 1, 20, 2 * ROUND_TRIP).len(), 20);
+        assert!(!self.host(node).unwrap().leases[0].is_settled());
+    }
+
+    /// How many requests are admitted, counting those under way.
+    fn use_up(&mut self, node: usize) -> usize {
+        self.send_each(node..node + 1, 2 * LIMIT, 2 * ROUND_TRIP).len()
+    }
+}
+
+#[test]
+fn credit_granted_while_news_of_a_reset_is_on_its_way_is_not_lost() {
+    for (algorithm, delay) in Algorithm::ALL.into_iter().flat_map(|by| [1, 8].map(|ms| (by, ms))) {
+        let mut fleet = leased(algorithm, 2);
+        assert_eq!(fleet.send_each(1..2, 1, 2 * ROUND_TRIP).len(), 1);
+        fleet.reset(0);
+        fleet.wait(delay * MILLISECOND);
+        assert_eq!(fleet.use_up(1), LIMIT, "{algorithm}, {delay} ms later");
+    }
+}
+
+#[test]
+fn credit_from_before_a_reset_is_not_spent_after_it() {
+    for (algorithm, by) in Algorithm::ALL.into_iter().flat_map(|it| [(it, 0), (it, 1)]) {
+        let mut fleet = leased(algorithm, 2);
+        fleet.take_credit(1);
+        fleet.reset(by);
+        fleet.wait(3 * ROUND_TRIP);
+        assert_eq!(fleet.use_up(1), LIMIT, "{algorithm}, reset by node {by}");
+    }
+}
+
+#[test]
+fn a_node_that_missed_a_reset_gives_back_nothing_that_was_used_since() {
+    for algorithm in Algorithm::ALL {
+        let mut fleet = leased(algorithm, 2);
+        fleet.take_credit(1);
+        fleet.reset(0);
+        // The reset gets through, and its notice is lost.
+        let during = fleet.now() + ROUND_TRIP * 9 / 10..fleet.now() + 3 * ROUND_TRIP / 2;
+        let (nodes, primaries) = (0..1, 0..1);
+        fleet.network.cuts.push(Cut { nodes, primaries, during, kind: CutKind::Silent });
+        fleet.wait(2 * ROUND_TRIP);
+        assert_eq!(fleet.use_up(0), LIMIT, "{algorithm}");
+    }
+}
+
+#[test]
+fn a_refund_of_more_than_was_used_leaves_no_credit_over_the_limit() {
+    for (algorithm, cost) in Algorithm::ALL.into_iter().flat_map(|it| [(it, 23), (it, 5000)]) {
+        let mut fleet = leased(algorithm, 1);
+        fleet.take_credit(0);
+        fleet.with_host(0, |host| Checks(host).give_back(&key_of(0), cost, None, 1));
+        assert_eq!(fleet.use_up(0), LIMIT, "{algorithm}, a refund of {cost}");
+    }
+}
+
+#[test]
+fn a_lone_node_refuses_nothing_for_credit_that_it_is_giving_back() {
+    for algorithm in Algorithm::ALL {
+        for idle in (400 * MILLISECOND..SECOND).step_by(ROUND_TRIP as usize / 2) {
+            let mut fleet = leased(algorithm, 1);
+            fleet.take_credit(0);
+            fleet.wait(idle);
+            fleet.check(0, 0, LIMIT as u32 - 20);
+            fleet.wait(3 * ROUND_TRIP);
+            assert!(fleet.take_verdicts()[0].decision.allowed, "{algorithm}, after {idle} µs");
+        }
+    }
+}
