@@ -11,8 +11,9 @@ pub(super) struct Channel {
     sent_at: Option<Micros>,
     /// When a call that the one now out may have been queued behind was last answered.
     moved_up_at: Micros,
-    /// When the first of the current run of failed calls was sent.
+    /// When the first of the current run of failed calls was sent, and when its retry failed too.
     failing_since: Option<Micros>,
+    failed_again_at: Option<Micros>,
     failures: u32,
     /// No call is made before this.
     pub ready_at: Micros,
@@ -33,8 +34,10 @@ impl Channel {
         self.failures
     }
 
-    pub(super) fn unanswered_since(&self) -> Option<Micros> {
-        self.failing_since.or(self.sent_at.map(|at| at.max(self.moved_up_at)))
+    /// When its trouble began, or will. A call and its first retry get `allowance` to be answered.
+    pub(super) fn troubled_since(&self, allowance: Micros) -> Option<Micros> {
+        let since = self.failing_since.or(self.sent_at.map(|at| at.max(self.moved_up_at)))?;
+        Some(self.failed_again_at.unwrap_or(Micros::MAX).min(since + allowance))
     }
 
     /// Calls to one primary share a few threads, so a wait behind calls that get answers is no
@@ -62,13 +65,17 @@ impl Channel {
     }
 
     pub(super) fn succeed(&mut self) {
-        (self.failing_since, self.failures, self.has_answered) = (None, 0, true);
+        (self.failing_since, self.failed_again_at) = (None, None);
+        (self.failures, self.has_answered) = (0, true);
     }
 
     /// The first retry is at once, since a pooled connection may only have gone stale. Later ones
     /// back off, with jitter so that a fleet does not return in step.
     pub(super) fn fail(&mut self, sent_at: Micros, now: Micros, dice: &mut fastrand::Rng) {
         self.failing_since.get_or_insert(sent_at);
+        if self.failures == 1 {
+            self.failed_again_at = Some(now);
+        }
         let longest = (FIRST_BACKOFF << self.failures.min(10)).min(LONGEST_BACKOFF);
         self.ready_at = now + if self.failures == 0 { 0 } else { dice.u64(longest / 2..=longest) };
         self.failures = self.failures.saturating_add(1);

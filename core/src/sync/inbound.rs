@@ -147,7 +147,7 @@ impl Node {
         if !ledger.backlog.is_adjusting(entry.digest) {
             if let Some(slot) = ledger.directory.find(&lane, entry.digest) {
                 // What a node admits by asking is in no batch, so there it gets an equal share.
-                if !self.config.adjusts_at_once {
+                if !self.config.checks_wait {
                     ledger.note_served(slot.index(), entry, cost, report);
                 }
                 if lane.learn(slot, report.usage, merge) {

@@ -32,8 +32,8 @@ pub(crate) struct Config {
     pub timeout: Micros,
     /// Whether windows follow the store's clock. They do not under a user's manual clock.
     pub aligns: bool,
-    /// Whether refunds and charges are sent at once, because checks wait for them.
-    pub adjusts_at_once: bool,
+    /// Whether checks ask the store. They wait for refunds and charges, so those are sent at once.
+    pub checks_wait: bool,
     /// Off only to show what early flushes and notices are worth.
     pub flushes_early: bool,
     pub seed: u64,
@@ -286,7 +286,7 @@ impl Node {
     /// Queues a refund or a reset. `at` is a Unix time in the window that it belongs to.
     pub(crate) fn adjust(&mut self, lane: usize, digest: Digest, at: Micros, change: Change) {
         // A reset is due at once, as its caller is waiting.
-        let at_once = self.config.adjusts_at_once || change == Change::Reset;
+        let at_once = self.config.checks_wait || change == Change::Reset;
         self.ledgers[lane]
             .backlog
             .adjust(Entry { digest, at, change }, self.round - u64::from(at_once));

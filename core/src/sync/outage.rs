@@ -72,12 +72,14 @@ impl Node {
         let (patience, was_down) = (self.patience(), self.signals.down());
         let (mut down, mut next_verdict) = (0, None::<Micros>);
         let count = self.shards.len();
+        // An outage ends the asking, and a check that asks may have its answer until the timeout.
+        let allowance = if self.config.checks_wait { self.config.timeout } else { 0 };
         for (number, shard) in self.shards.iter_mut().enumerate() {
             let tags = if count == TAGS { 1 << number } else { ALL_TAGS };
             let channel: &Channel =
                 if self.store_offset.is_some() { &shard.channel } else { &self.time };
             let verdict_at = channel
-                .unanswered_since()
+                .troubled_since(allowance)
                 .map(|since| (since + patience).max(self.health.grace_until));
             let is_down = match verdict_at {
                 // An outage, even one that a forked child inherited, ends only with an answer.

@@ -18,7 +18,7 @@ fn each_policy_admits_its_part_and_the_backlog_lands_once() {
     let each = Mode::ALL.into_iter().flat_map(|mode| OnOutage::ALL.map(|policy| (mode, policy)));
     let build = |(mode, policy)| {
         let builder = steady(&redis.url(), "101/366 days").name(format!("{mode}-{policy}"));
-        pair(builder.mode(mode).on_outage(policy))
+        pair(builder.mode(mode).on_outage(policy).timeout(Duration::from_secs(2)))
     };
     let fleets: Vec<_> = each.map(build).collect();
     fleets.iter().for_each(wait_for_each_other);

@@ -115,7 +115,7 @@ impl RedisFleet {
             interval: micros(self.settings.sync_interval),
             timeout: micros(self.settings.timeout),
             aligns: true,
-            adjusts_at_once: self.settings.mode != Mode::Eventual,
+            checks_wait: self.settings.mode != Mode::Eventual,
             flushes_early: self.flushes_early,
             seed: self.dice.u64(..),
         };

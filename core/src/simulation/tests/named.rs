@@ -209,3 +209,18 @@ fn a_batch_that_outlives_the_stores_memory_of_it_is_dropped_and_counted() {
     fleet.with_host(0, |host| host.node.borrow_mut().report(host.uptime(), &mut stats));
     assert_eq!((fleet.charged(86_400 * SECOND), stats.dropped, stats.connected), (7, 7, true));
 }
+
+#[test]
+fn a_stall_within_the_timeout_refuses_no_check() {
+    for mode in [Mode::Strict, Mode::Leased] {
+        let limiter = limiter("1000/hour", FixedWindow, mode);
+        let mut fleet = fleet(limiter.timeout(std::time::Duration::from_secs(3)), 1);
+        // A sync fails at once, and its retry meets the stall.
+        for (length, kind) in [(1, CutKind::Refusing), (2900 * MILLISECOND, CutKind::Frozen)] {
+            let during = EPOCH..EPOCH + length;
+            fleet.network.cuts.push(Cut { nodes: 0..1, primaries: 0..1, during, kind });
+        }
+        fleet.with_host(0, |host| Checks(host).give_back(&key_of(1), 1, None, 1));
+        assert_eq!(fleet.send_each(0..1, 80, 5 * ROUND_TRIP).len(), 80, "{mode}");
+    }
+}

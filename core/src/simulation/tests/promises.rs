@@ -247,8 +247,9 @@ impl Client<'_> {
         for check in self.checks {
             let Verdict { node, began, decision, .. } = check.verdict;
             // A node with nothing to send learns of an outage from its probe, once a second.
+            let waited = if scenario.mode == Mode::Eventual { 0 } else { scenario.timeout };
             let noticed =
-                SECOND + (2 * scenario.interval).max(100 * MILLISECOND) + 50 * MILLISECOND;
+                SECOND + waited + (2 * scenario.interval).max(100 * MILLISECOND) + 50 * MILLISECOND;
             let is_plain = |cut: &Cut| {
                 (cut.during.start + noticed..cut.during.end).contains(&began)
                     && cut.nodes.contains(&node)

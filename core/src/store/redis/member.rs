@@ -64,7 +64,7 @@ impl Member {
             interval: micros(settings.sync_interval),
             timeout: micros(settings.timeout),
             aligns: settings.clock.is_none(),
-            adjusts_at_once: settings.mode != Mode::Eventual,
+            checks_wait: settings.mode != Mode::Eventual,
             flushes_early: true,
             seed: random()?,
         };

@@ -46,7 +46,7 @@ fn a_long_outage_is_logged_once_a_minute() {
         interval: SECOND / 10,
         timeout: SECOND / 4,
         aligns: true,
-        adjusts_at_once: false,
+        checks_wait: false,
         flushes_early: true,
         seed: 1,
     };
