@@ -176,18 +176,20 @@ impl<D: Driver> Checks<'_, D> {
         self.in_order(request, async |lane| self.lease(lane, &each, digest, deadline).await).await
     }
 
-    /// An ask needs the store's time, and must follow this node's own refunds and charges.
+    /// An ask needs the store's time, and must follow this node's earlier refunds and charges.
     async fn prepare(
         &self,
         request: &Request<'_>,
         digest: Digest,
         deadline: D::Deadline,
     ) -> Result<(), Unanswered> {
+        let mut earlier = None;
         let ready = |node: &mut Node| {
             if self.is_down(|| digest) {
                 return Some(Err(NOT_ASKED));
             }
-            if !node.knows_the_time() || node.is_adjusting(digest) {
+            let earlier = earlier.get_or_insert_with(|| node.adjustments(digest));
+            if !node.knows_the_time() || !node.has_confirmed(earlier) {
                 return None;
             }
             if request.intent != Intent::Peek {

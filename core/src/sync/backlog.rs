@@ -5,7 +5,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::protocol::Entry;
+use super::protocol::{Change, Entry};
+use crate::algorithm::Usage;
 use crate::clock::{MILLISECOND, Micros};
 use crate::key::Digest;
 
@@ -47,15 +48,29 @@ struct Queues {
     regular: VecDeque<(u32, u32)>,
     hurried: [VecDeque<u32>; 2],
     adjustments: VecDeque<(Entry, Round)>,
+    /// How many adjustments were ever queued, and how many are done with. They go in order.
+    made: u64,
+    settled: u64,
+}
+
+/// One key's adjustments that the store has not confirmed.
+#[derive(Debug, Default)]
+struct Adjusting {
+    count: u32,
+    /// All after the oldest this many are refunds in one period.
+    others: u32,
+    period: u64,
+    refunded: u64,
 }
 
 #[derive(Debug)]
 pub(super) struct Backlog {
     slots: Vec<Waiting>,
     shards: Vec<Queues>,
-    /// For each key, its adjustments that the store has not confirmed.
-    adjusting: BTreeMap<Digest, u32>,
+    adjusting: BTreeMap<Digest, Adjusting>,
     adjustments: usize,
+    /// The time that one counter covers: a window, or for a bucket all time.
+    period: Micros,
 }
 
 fn milliseconds(time: Micros) -> u32 {
@@ -63,9 +78,9 @@ fn milliseconds(time: Micros) -> u32 {
 }
 
 impl Backlog {
-    pub(super) fn new(shards: usize) -> Self {
+    pub(super) fn new(shards: usize, period: Micros) -> Self {
         let shards = (0..shards).map(|_| Queues::default()).collect();
-        Self { slots: Vec::new(), shards, adjusting: BTreeMap::new(), adjustments: 0 }
+        Self { slots: Vec::new(), shards, adjusting: BTreeMap::new(), adjustments: 0, period }
     }
 
     pub(super) fn shard_of(&self, digest: Digest) -> usize {
@@ -170,8 +185,16 @@ impl Backlog {
 
     pub(super) fn adjust(&mut self, entry: Entry, round: Round) {
         self.adjustments += 1;
-        *self.adjusting.entry(entry.digest).or_default() += 1;
+        let (key, period) =
+            (self.adjusting.entry(entry.digest).or_default(), entry.at / self.period);
+        match entry.change {
+            Change::Refund(cost) if key.period == period => key.refunded += u64::from(cost),
+            Change::Refund(cost) => (key.others, key.refunded) = (key.count, cost.into()),
+            _ => (key.others, key.refunded) = (key.count + 1, 0),
+        }
+        (key.count, key.period) = (key.count + 1, period);
         let shard = self.shard_of(entry.digest);
+        self.shards[shard].made += 1;
         self.shards[shard].adjustments.push_back((entry, round));
     }
 
@@ -184,11 +207,41 @@ impl Backlog {
     }
 
     /// The store has answered a popped adjustment, or it was dropped.
-    pub(super) fn adjusted(&mut self, digest: Digest) {
+    pub(super) fn adjusted(&mut self, entry: &Entry) {
         self.adjustments -= 1;
-        if let Some(count) = self.adjusting.remove(&digest).filter(|count| *count > 1) {
-            self.adjusting.insert(digest, count - 1);
+        let shard = self.shard_of(entry.digest);
+        self.shards[shard].settled += 1;
+        if let Some(mut key) = self.adjusting.remove(&entry.digest).filter(|key| key.count > 1) {
+            key.count -= 1;
+            match entry.change {
+                Change::Refund(cost) if key.others == 0 => key.refunded -= u64::from(cost),
+                _ => key.others -= 1,
+            }
+            self.adjusting.insert(entry.digest, key);
         }
+    }
+
+    /// What a report will be once the key's adjustments have landed, if that can be told. A busy
+    /// key always has some refund on its way, so its reports cannot all be set aside.
+    pub(super) fn after_adjustments(&self, digest: Digest, usage: Usage) -> Option<Usage> {
+        let Some(key) = self.adjusting.get(&digest) else { return Some(usage) };
+        let count = usage.count.saturating_sub(key.refunded);
+        let is_empty_bucket = count == 0 && self.period == Micros::MAX;
+        let extra = if is_empty_bucket { 0 } else { usage.extra };
+        (key.others == 0 && key.period == usage.at / self.period).then_some(Usage {
+            count,
+            extra,
+            ..usage
+        })
+    }
+
+    /// A mark that follows every adjustment of this key so far.
+    pub(super) fn mark(&self, digest: Digest) -> u64 {
+        self.shards[self.shard_of(digest)].made
+    }
+
+    pub(super) fn has_adjusted(&self, digest: Digest, mark: u64) -> bool {
+        !self.is_adjusting(digest) || self.shards[self.shard_of(digest)].settled >= mark
     }
 
     pub(super) fn is_adjusting(&self, digest: Digest) -> bool {

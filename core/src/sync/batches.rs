@@ -127,7 +127,7 @@ impl Node {
                 batch.entries.iter().map(|entry| u64::from(entry.change.cost())).sum::<u64>();
             batch.entries[..batch.adjustments]
                 .iter()
-                .for_each(|entry| ledger.backlog.adjusted(entry.digest));
+                .for_each(|entry| ledger.backlog.adjusted(entry));
             self.health.losses += u64::from(!batch.entries.is_empty());
             self.shards[shard].probe = true;
         }

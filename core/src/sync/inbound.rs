@@ -119,7 +119,7 @@ impl Node {
         self.health.last_synced = Some(now);
         for (position, (entry, report)) in batch.entries.iter().zip(reports).enumerate() {
             if position < batch.adjustments {
-                self.ledgers[batch.lane].backlog.adjusted(entry.digest);
+                self.ledgers[batch.lane].backlog.adjusted(entry);
             }
             match report {
                 Ok(report) => self.bring_in(batch.lane, entry, &report, trusted),
@@ -144,18 +144,18 @@ impl Node {
             self.resets.extend(slot.map(|slot| (number, slot.index())));
         }
         // A report from before a refund or a reset would undo it here.
-        if !ledger.backlog.is_adjusting(entry.digest) {
+        if let Some(usage) = ledger.backlog.after_adjustments(entry.digest, report.usage) {
             if let Some(slot) = ledger.directory.find(&lane, entry.digest) {
                 // What a node admits by asking is in no batch, so there it gets an equal share.
                 if !self.config.checks_wait {
                     ledger.note_served(slot.index(), entry, cost, report);
                 }
-                if lane.learn(slot, report.usage, merge) {
+                if lane.learn(slot, usage, merge) {
                     ledger.hurry(slot.index(), self.round);
                 }
             }
             if lowers || entry.change == Change::Read {
-                lane.hear(entry.digest, report.usage, merge, false);
+                lane.hear(entry.digest, usage, merge, false);
             }
         }
         let (news, cost) = match entry.change {
@@ -243,10 +243,11 @@ impl Node {
         if news == News::Reset {
             self.resets.extend(slot.map(|slot| (number, slot.index())));
         }
-        if ledger.backlog.is_adjusting(digest) {
-            return;
-        }
         let merge = if news == News::Raised { Merge::Raise } else { Merge::Replace };
+        // A notice may already include this node's refunds, which leaves only a lower bound.
+        let is_usable = merge == Merge::Raise || !ledger.backlog.is_adjusting(digest);
+        let usage = ledger.backlog.after_adjustments(digest, usage).filter(|_| is_usable);
+        let Some(usage) = usage else { return };
         lane.hear(digest, usage, merge, slot.is_none());
         let Some(slot) = slot else { return };
         // The notice may be older than what this node knew, so the store has the last word.

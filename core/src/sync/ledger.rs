@@ -77,8 +77,8 @@ pub(super) struct Ledger {
 impl Ledger {
     pub(super) fn new(lane: Arc<Lane>, shards: usize, now: Micros) -> Self {
         Self {
+            backlog: Backlog::new(shards, if lane.is_bucket() { Micros::MAX } else { lane.window }),
             lane,
-            backlog: Backlog::new(shards),
             directory: Directory::default(),
             refused: BTreeMap::new(),
             collected_at: now,

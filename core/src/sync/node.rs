@@ -20,6 +20,7 @@ use crate::clock::{MILLISECOND, Micros, SECOND};
 use crate::engine::Engine;
 use crate::key::{Digest, TAGS};
 use crate::lane::Signals;
+use crate::rate::MAX_RATES;
 use crate::stats::Stats;
 
 const SWEEP_STEPS: u64 = 64;
@@ -37,6 +38,11 @@ pub(crate) struct Config {
     /// Off only to show what early flushes and notices are worth.
     pub flushes_early: bool,
     pub seed: u64,
+}
+
+pub(crate) struct Adjustments {
+    digest: Digest,
+    marks: [u64; MAX_RATES],
 }
 
 pub(crate) struct Node {
@@ -306,9 +312,14 @@ impl Node {
         }
     }
 
-    /// Whether the store has yet to confirm an adjustment of this key.
-    pub(crate) fn is_adjusting(&self, digest: Digest) -> bool {
-        self.ledgers.iter().any(|ledger| ledger.backlog.is_adjusting(digest))
+    /// The key's adjustments so far. Waiting for later ones too might never end.
+    pub(crate) fn adjustments(&self, digest: Digest) -> Adjustments {
+        let mark = |lane: usize| self.ledgers.get(lane).map_or(0, |it| it.backlog.mark(digest));
+        Adjustments { digest, marks: std::array::from_fn(mark) }
+    }
+
+    pub(crate) fn has_confirmed(&self, Adjustments { digest, marks }: &Adjustments) -> bool {
+        self.ledgers.iter().zip(marks).all(|(it, mark)| it.backlog.has_adjusted(*digest, *mark))
     }
 
     /// Lets notices and restores reach a key that only the store's answers have touched.

@@ -224,3 +224,42 @@ fn a_stall_within_the_timeout_refuses_no_check() {
         assert_eq!(fleet.send_each(0..1, 80, 5 * ROUND_TRIP).len(), 80, "{mode}");
     }
 }
+
+#[test]
+fn a_stream_of_refunds_holds_up_no_check() {
+    for mode in [Mode::Strict, Mode::Leased] {
+        let mut fleet = fleet(limiter("100000/hour", FixedWindow, mode), 1);
+        fleet.check(0, 0, 50_000);
+        fleet.wait(2 * ROUND_TRIP);
+        fleet.check(0, 0, 1);
+        for step in 0..500 {
+            fleet.with_host(0, |host| Checks(host).give_back(&key_of(0), 50, None, 1));
+            if step % 50 == 0 {
+                fleet.check(0, 0, 5000);
+            }
+            fleet.wait(ROUND_TRIP / 5);
+        }
+        let verdicts = fleet.take_verdicts();
+        let is_prompt = |it: &&Verdict| it.decision.allowed && it.ended - it.began < 5 * ROUND_TRIP;
+        assert_eq!(verdicts.iter().filter(is_prompt).count(), 12, "{mode}");
+    }
+}
+
+#[test]
+fn a_stream_of_refunds_does_not_keep_a_node_from_hearing_the_others() {
+    for algorithm in Algorithm::ALL {
+        let mut fleet = fleet(limiter("100000/366 days", algorithm, Mode::Eventual), 4);
+        let mut used = 0;
+        // Each takes an estimate of 100, and gives back 10 a moment later.
+        for _ in 0..1500 {
+            (0..4).for_each(|node| fleet.check(node, 0, 100));
+            fleet.wait(ROUND_TRIP / 5);
+            for verdict in fleet.take_verdicts().iter().filter(|it| it.decision.allowed) {
+                let refund = |host: &_| Checks(host).give_back(&key_of(0), 10, None, 1);
+                fleet.with_host(verdict.node, refund);
+                used += 90;
+            }
+        }
+        assert!((99_000..=110_000).contains(&used), "{algorithm}: {used}");
+    }
+}

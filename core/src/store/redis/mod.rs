@@ -35,7 +35,7 @@ use crate::settings::Settings;
 use crate::stats::Stats;
 use crate::sync::{Change, Checks, at_once};
 use link::Link;
-use member::{Member, failure};
+use member::{Member, State, failure};
 
 struct RedisStore {
     engine: Engine,
@@ -146,13 +146,15 @@ impl Store for RedisStore {
         }
         let losses = state.node.losses();
         drop(state);
-        member.drive(|node, _| {
+        let sent = member.drive(|node, _| {
             for (number, lane) in self.engine.lanes.iter().enumerate() {
                 lane.reset(key);
                 node.adjust(number, digest, lane.refund_time(None), Change::Reset);
             }
+            node.adjustments(digest)
         });
-        match member.wait_until(deadline, |state| !state.node.is_adjusting(digest)) {
+        let is_done = |state: &State| sent.as_ref().is_some_and(|it| state.node.has_confirmed(it));
+        match member.wait_until(deadline, is_done) {
             (state, true) if state.node.losses() == losses => Ok(()),
             (state, true) => Err(failure(&state.node, "the key may not have been reset")),
             (state, false) => Err(failure(
