@@ -125,12 +125,7 @@ impl Node {
         let patience = self.patience() / MILLISECOND;
         let silence = || format!("the store has not answered for {patience} ms");
         let policy = self.signals.on_outage;
-        let is_failing = self
-            .shards
-            .iter()
-            .map(|shard| &shard.channel)
-            .chain([&self.time])
-            .any(|channel| channel.failures() > 0);
+        let is_failing = self.most_failures() > 0;
         let health = &mut self.health;
         let message = match (health.outage, is_down) {
             (None, false) => return,
@@ -160,6 +155,18 @@ impl Node {
             }
         };
         health.announce(message);
+    }
+
+    fn most_failures(&self) -> u32 {
+        self.shards
+            .iter()
+            .map(|shard| shard.channel.failures())
+            .fold(self.time.failures(), u32::max)
+    }
+
+    /// Whether a call and its retry have failed, so that the store is not just slow.
+    pub(crate) fn keeps_failing(&self) -> bool {
+        self.most_failures() > 1
     }
 
     pub(super) fn is_connected(&self) -> bool {

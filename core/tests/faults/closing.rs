@@ -27,6 +27,7 @@ fn exit_takes_under_two_seconds_with_redis_frozen() {
         let build = |number: usize| {
             let builder =
                 steady(&format!("{url}/{}", number % 2 * usize::from(*ending == "exit")), PLENTY);
+            let builder = builder.timeout(Duration::from_secs(1));
             joined(builder.name(format!("n{number}")).mode(Mode::ALL[number % 3]))
         };
         let limiters: Vec<_> = (0..12).map(build).collect();
@@ -53,7 +54,7 @@ fn exit_takes_under_two_seconds_with_redis_frozen() {
 fn a_frozen_store_does_not_cost_another_its_counts_or_its_credit_at_exit() {
     let two_stores = program(|urls| {
         let clock = tidegate::ManualClock::new();
-        let frozen = joined(patient(urls[0], PLENTY));
+        let frozen = joined(patient(urls[0], PLENTY).timeout(Duration::from_secs(1)));
         let eventual = joined(patient(urls[1], PLENTY));
         let leased =
             joined(patient(urls[1], PLENTY).name("leased").mode(Mode::Leased).clock(&clock));
@@ -85,6 +86,20 @@ fn no_close_returns_before_the_counts_are_stored() {
 }
 
 #[test]
+fn closing_waits_out_a_stall_that_is_within_the_timeout() {
+    let redis = Redis::start();
+    let (proxy, clock) = (Proxy::start(&redis), tidegate::ManualClock::new());
+    for mode in [Mode::Eventual, Mode::Leased] {
+        let builder = patient(&proxy.url(), PLENTY).name(mode.as_str()).clock(&clock);
+        let limiter = joined(builder.mode(mode));
+        assert_eq!(admitted(&limiter, "k", 50), 50);
+        proxy.arm(Fault::DelayRequest(Duration::from_millis(1500)), format!(":{mode}:f:"));
+        limiter.close().unwrap();
+        assert_eq!(stored_by(&redis, mode.as_str()), 50, "{mode}");
+    }
+}
+
+#[test]
 fn closing_tries_a_store_that_has_just_come_back() {
     let redis = Redis::start();
     let limiter = joined(steady(&redis.url(), PLENTY).name("last-try"));
@@ -99,10 +114,14 @@ fn closing_tries_a_store_that_has_just_come_back() {
 #[test]
 fn closing_ends_every_wait() {
     let redis = Redis::start();
-    let limiter = joined(patient(&redis.url(), PLENTY).mode(Mode::Strict).timeout(10 * PATIENCE));
+    let proxy = Proxy::start(&redis);
+    let limiter = joined(patient(&proxy.url(), PLENTY).mode(Mode::Strict).timeout(10 * PATIENCE));
+    proxy.arm(Fault::BlackHole, ":api:f:");
+    let reset = limiter.reset_async("gone");
+    wait_until("the reset is on its way", || proxy.fired() == 1);
     redis.freeze();
     limiter.charge("k", 1).unwrap();
-    let (flushing, reset) = (limiter.flush_async(Duration::MAX), limiter.reset_async("gone"));
+    let flushing = limiter.flush_async(Duration::MAX);
     let checks = ["k", "other"].map(|key| limiter.check_async(key, 1));
     assert!(limiter.close().is_err());
     assert!(finish(flushing).is_err() && finish(reset).is_err());

@@ -12,7 +12,8 @@ use crate::process::lock;
 use crate::stats::Stats;
 use crate::sync::{Leases, Node};
 
-/// Closing gives up after this long with no answer, and after the longer time in any case.
+/// Closing gives up after this long with no answer, unless the store may yet answer within the
+/// timeout, and after the longer time in any case.
 const SILENCE: Duration = Duration::from_millis(750);
 const LIMIT: Duration = Duration::from_secs(10);
 /// How long a logger gets for the last lines.
@@ -46,24 +47,36 @@ impl Member {
     fn leave(self: &Arc<Self>, started: Instant) -> Result<(), Error> {
         let is_out = || self.signals.down() != 0;
         // Limiters that are dropped one after another wait for a dead store once.
-        let given_up = lock(&self.link.given_up_at).is_some_and(|at| at.elapsed() < SILENCE);
-        let silence = match given_up {
-            true => Duration::ZERO,
-            false if is_out() => self.timeout.min(SILENCE),
-            false => SILENCE,
+        let given_up = lock(&self.link.given_up).clone().filter(|it| it.end.elapsed() < SILENCE);
+        let (silent_since, silence) = match given_up {
+            Some(waited) => (waited.start, Duration::ZERO),
+            None if is_out() => (started, self.timeout.min(SILENCE)),
+            None => (started, SILENCE),
         };
-        let patience = |node: &Node| {
+        let after_sync = |node: &Node, silence: Duration| {
             let quiet_for = Duration::from_micros(monotonic().saturating_sub(node.last_synced()?));
-            let until = Instant::now() + silence.checked_sub(quiet_for).filter(|_| !is_out())?;
-            Some(until.min(started + LIMIT))
+            Some((Instant::now() + silence.checked_sub(quiet_for)?).min(started + LIMIT))
+        };
+        let stall = self.timeout.min(LIMIT);
+        let patience = |node: &Node| {
+            let slow = Some(silent_since + stall).max(after_sync(node, stall));
+            let busy = after_sync(node, silence).filter(|_| !is_out());
+            slow.filter(|_| !node.keeps_failing()).max(busy)
         };
         self.begin_closing();
-        drop(self.wait_until(started + silence, |_| self.leases.iter().all(Leases::is_settled)));
+        let is_settled = || self.leases.iter().all(Leases::is_settled);
+        drop(self.wait_until(started + silence, |_| is_settled()));
+        drop(self.wait_until(silent_since + stall, |it| is_settled() || it.node.keeps_failing()));
         let flushed = self.flush_while(started + silence, patience);
         // The rest of a Cluster may still take the next limiter's counts.
         let is_all_out = !self.link.address.is_cluster() || self.signals.down() == ALL_TAGS;
-        if flushed.is_err() && is_all_out && !given_up && Instant::now() >= started + silence {
-            *lock(&self.link.given_up_at) = Some(Instant::now());
+        let is_first_or_longer = !silence.is_zero() || started < silent_since + stall;
+        if flushed.is_err()
+            && is_all_out
+            && is_first_or_longer
+            && Instant::now() >= started + silence
+        {
+            *lock(&self.link.given_up) = Some(silent_since..Instant::now());
         }
         if flushed.is_ok() {
             self.drive(|node, _| node.leave());
@@ -94,7 +107,8 @@ impl Member {
         } else {
             drop(state);
         }
-        let deadline = Instant::now().min(started + SILENCE) + LAST_WORDS;
+        let deadline =
+            Instant::now().min(started + self.timeout.clamp(SILENCE, LIMIT)) + LAST_WORDS;
         drop(self.wait_until(deadline, |state| state.unlogged.is_empty()));
     }
 }

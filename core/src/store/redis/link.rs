@@ -8,6 +8,7 @@
 //! state comes before the queues and its lease books, and is never held with the first two.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -38,8 +39,8 @@ pub(super) struct Link {
     coordinator: OnceLock<Thread>,
     /// When the coordinator will next wake by itself.
     wakes_at: AtomicU64,
-    /// When a member last gave up on closing, unless the store has answered since.
-    pub given_up_at: Mutex<Option<Instant>>,
+    /// The time for which closing members last waited in vain, unless the store has answered since.
+    pub given_up: Mutex<Option<Range<Instant>>>,
     closed: AtomicBool,
 }
 
@@ -77,7 +78,7 @@ impl Link {
             workers: Workers::default(),
             coordinator: OnceLock::new(),
             wakes_at: AtomicU64::new(Micros::MAX),
-            given_up_at: Mutex::default(),
+            given_up: Mutex::default(),
             closed: AtomicBool::new(false),
         });
         let coordinating = link.clone();
@@ -163,7 +164,7 @@ fn carry_out(member: &Arc<Member>, ticket: Ticket, call: &Call) {
         })
     });
     if reply.is_ok() {
-        *lock(&member.link.given_up_at) = None;
+        *lock(&member.link.given_up) = None;
     }
     member.drive(|node, now| node.handle_reply(now, ticket, reply));
 }

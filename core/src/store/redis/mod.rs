@@ -154,8 +154,8 @@ impl Store for RedisStore {
             node.adjustments(digest)
         });
         let is_done = |state: &State| sent.as_ref().is_some_and(|it| state.node.has_confirmed(it));
-        match member.wait_until(deadline, is_done) {
-            (state, true) if state.node.losses() == losses => Ok(()),
+        match member.wait_until(deadline, |state| is_done(state) || state.is_closed) {
+            (state, true) if is_done(&state) && state.node.losses() == losses => Ok(()),
             (state, true) => Err(failure(&state.node, "the key may not have been reset")),
             (state, false) => Err(failure(
                 &state.node,
