@@ -15,7 +15,8 @@ Key: TypeAlias = Hook[str | bytes | int | None] | None
 Cost: TypeAlias = int | Hook[int]
 Exempt: TypeAlias = str | Iterable[str] | Hook[bool] | None
 Refusal: TypeAlias = Callable[[Any, Decision], Any] | None
-Proxies: TypeAlias = str | Iterable[str | IPv4Address | IPv6Address | IPv4Network | IPv6Network]
+Proxy: TypeAlias = str | IPv4Address | IPv6Address | IPv4Network | IPv6Network
+Proxies: TypeAlias = Proxy | Iterable[Proxy] | None
 # Spelled as a union, because stubtest takes one `Literal` of several values for a function.
 Headers: TypeAlias = Literal["x-ratelimit"] | Literal["ietf-draft-10"] | Literal["none"]
 
@@ -25,7 +26,9 @@ refusal_observers: list[Callable[[Verdict], None]] = []
 
 
 def gate(is_asgi: bool, trusted_proxies: Proxies, headers: Headers = "none") -> Gate:
-    entries = [trusted_proxies] if isinstance(trusted_proxies, str) else trusted_proxies
+    given = () if trusted_proxies is None else trusted_proxies
+    # A network is iterable too, over every one of its addresses.
+    entries = [given] if isinstance(given, Proxy) or not isinstance(given, Iterable) else given
     return Gate(is_asgi, [str(entry) for entry in entries], headers)
 
 
@@ -124,6 +127,11 @@ def add_headers(verdict: Verdict, response: Any) -> Any:
     return response
 
 
+def refuse_view_class(view: object) -> None:
+    if hasattr(view, "as_view"):
+        raise TypeError("rate_limit cannot decorate a class; decorate the result of its as_view()")
+
+
 def _chosen(limiter: object) -> Limiter:
     if not isinstance(limiter, Limiter):
         raise TypeError(f"the limiter function returned {limiter!r}, not a tidegate.Limiter")
@@ -131,6 +139,8 @@ def _chosen(limiter: object) -> Limiter:
 
 
 def _paths(paths: str | Iterable[str]) -> frozenset[str]:
+    if not isinstance(paths, Iterable):
+        raise TypeError(f"exempt must be a function or paths, not {type(paths).__name__}")
     exempt = frozenset([paths] if isinstance(paths, str) else paths)
     for path in exempt:
         if not (isinstance(path, str) and path.startswith("/")):

@@ -40,6 +40,8 @@ def rate_limit(
         return HttpResponse(f"{verdict.message}\n", content_type=_web.PLAIN_TEXT)
 
     def decorate(view: _View) -> _View:
+        _web.refuse_view_class(view)
+
         def limited(request: Any, *args: Any, **kwargs: Any) -> Any:
             verdict = guard.check(request, request.META)
             if verdict is None or verdict.allowed:

@@ -1,10 +1,13 @@
 """Limits on FastAPI's routes and routers."""
 
+from collections.abc import AsyncIterator
+
 from fastapi import HTTPException, Response
 from fastapi.requests import HTTPConnection
+from starlette.exceptions import HTTPException as StarletteHTTPException
 
 from tidegate import _web, asgi
-from tidegate._tidegate import ROUTE_VERDICTS, Decision, Sender, path_of
+from tidegate._tidegate import ROUTE_VERDICTS, Decision, Sender, Verdict, path_of
 
 __all__ = ["RateLimit", "RateLimitHeaders"]
 
@@ -33,32 +36,39 @@ class RateLimit:
         gate = _web.gate(True, trusted_proxies, headers)
         self._guard = _web.Guard(gate, limiter, key, cost, exempt, refusal, _path_of)
 
-    async def __call__(self, request: HTTPConnection, response: Response) -> Decision | None:
+    async def __call__(
+        self, request: HTTPConnection, response: Response
+    ) -> AsyncIterator[Decision | None]:
         verdict = await self._guard.acheck(request, request.scope)
         if verdict is None:
-            return None
+            yield None
+            return
         request.scope.setdefault(ROUTE_VERDICTS, []).append(verdict)
-        if verdict.allowed:
-            _web.add_headers(verdict, response)
-            return verdict.decision
-        headers = dict(verdict.changes(verdict.status, {}))
+        if not verdict.allowed:
+            raise await self._refusal(request, verdict)
+        _web.add_headers(verdict, response)
+        try:
+            yield verdict.decision
+        except StarletteHTTPException as error:
+            raise _with_headers(error, verdict) from error.__cause__
+
+    async def _refusal(self, request: HTTPConnection, verdict: Verdict) -> Exception:
         if self._guard.refusal is None:
-            raise HTTPException(verdict.status, verdict.message, headers)
-        refused = _Refused(verdict.status, verdict.message, headers)
+            headers = dict(verdict.changes(verdict.status, {}))
+            return HTTPException(verdict.status, verdict.message, headers)
         custom = await _web.settled(self._guard.refusal(request, verdict.decision))
-        refused.response = _web.add_headers(verdict, custom)
         # A dependency can end a request only by raising, and is too late to call
         # `add_exception_handler`. This is the table that Starlette built from those calls.
         request.scope["starlette.exception_handlers"][0].setdefault(_Refused, _send_response)
-        raise refused
+        return _Refused(_web.add_headers(verdict, custom))
 
 
 class RateLimitHeaders:
     """Middleware that puts the headers of `RateLimit` on every response of a limited route.
 
-    FastAPI drops a dependency's headers when a route raises or returns a `Response` of its own.
-    `tidegate.asgi.RateLimitMiddleware` restores them too, so an application needs only one of the
-    two.
+    FastAPI drops a dependency's headers when a route returns a `Response` of its own, or raises
+    anything but an `HTTPException`. `tidegate.asgi.RateLimitMiddleware` restores them too, so an
+    application needs only one of the two.
     """
 
     def __init__(self, app: asgi.App) -> None:
@@ -68,12 +78,25 @@ class RateLimitHeaders:
         await self.app(scope, receive, Sender(scope, send, None))
 
 
-class _Refused(HTTPException):
-    response: Response
+class _Refused(Exception):
+    """Not an `HTTPException`, which a handler for its status would take first."""
+
+    def __init__(self, response: Response) -> None:
+        self.response = response
 
 
 async def _send_response(_: HTTPConnection, refused: _Refused) -> Response:
     return refused.response
+
+
+def _with_headers(error: StarletteHTTPException, verdict: Verdict) -> StarletteHTTPException:
+    """A copy, because an application may raise one exception for every client."""
+    # `copy.copy` would call a subclass's `__init__` with the wrong arguments.
+    shown = type(error).__new__(type(error), *error.args)
+    vars(shown).update(vars(error))
+    headers = dict(error.headers or {})
+    shown.headers = headers | dict(verdict.changes(error.status_code, headers))
+    return shown.with_traceback(error.__traceback__)
 
 
 def _path_of(request: HTTPConnection) -> str:

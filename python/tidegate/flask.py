@@ -37,6 +37,13 @@ def rate_limit(
     guard = _web.Guard(gate, limiter, key, cost, exempt, refusal, lambda request: request.path)
 
     def decorate(view: _View) -> _View:
+        _web.refuse_view_class(view)
+        if isinstance(view, flask.Flask | flask.Blueprint):
+            raise TypeError(
+                "rate_limit decorates functions; to limit every view of an application or a "
+                "blueprint, decorate a function that is registered with its before_request"
+            )
+
         @functools.wraps(view)
         def limited(*args: Any, **kwargs: Any) -> Any:
             verdict = guard.check(flask.request, flask.request.environ)

@@ -8,8 +8,10 @@ import weakref
 
 import pytest
 from asgiref.compatibility import is_double_callable
+from django.views import View
 from fastapi import Depends, FastAPI, HTTPException
-from flask import Flask
+from flask import Blueprint, Flask
+from flask.views import MethodView
 from servers import run_python
 from starlette.responses import PlainTextResponse
 from tidegate import Limiter, ManualClock, asgi, django, fastapi, flask, wsgi
@@ -49,7 +51,9 @@ def test_bad_options_are_refused_with_the_cause(make):
         ({"key": "x-api-key"}, "key must be a function"),
         ({"cost": -1}, "cost must be"),
         ({"exempt": ["health"]}, "'health'"),
+        ({"exempt": True}, "exempt must be"),
         ({"trusted_proxies": "*"}, r"`\*`"),
+        ({"trusted_proxies": 1}, "trusted proxy `1`"),
         ({"headers": "ietf"}, "ietf-draft-10"),
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
@@ -144,6 +148,64 @@ def test_the_client_key_reads_repeated_headers_and_unix_sockets():
         "192.0.2.7",
         "unknown",
     ]
+
+
+@pytest.mark.parametrize(
+    ("proxies", "key"),
+    [
+        (None, "fd00::/64"),
+        (ipaddress.ip_address("fd00::1"), "192.0.2.7"),
+        (ipaddress.ip_network("fd00::/104"), "192.0.2.7"),
+    ],
+)
+@pytest.mark.timeout(20)
+def test_trusted_proxies_need_not_be_a_list(proxies, key):
+    environ = {"REMOTE_ADDR": "fd00::1", "HTTP_X_FORWARDED_FOR": "192.0.2.7"}
+    assert wsgi.client_key(environ, proxies) == key
+
+
+def test_a_decorator_refuses_what_it_would_not_limit():
+    for whole in (Flask("site"), Blueprint("part", __name__)):
+        with pytest.raises(TypeError, match="before_request"):
+            flask.rate_limit(limiter())(whole)
+    for integration, view in [(flask, MethodView), (django, View)]:
+        with pytest.raises(TypeError, match="as_view"):
+            integration.rate_limit(limiter())(view)
+
+
+def test_flask_limits_a_blueprint_before_its_requests():
+    app, part = Flask(__name__), Blueprint("part", __name__)
+    part.before_request(flask.rate_limit(limiter())(lambda: None))
+    part.get("/")(lambda: "ok")
+    app.register_blueprint(part)
+    assert [app.test_client().get("/").status_code for _ in range(2)] == [200, 429]
+
+
+def test_a_custom_refusal_comes_before_fastapis_handler_for_429():
+    custom = fastapi.RateLimit(limiter("0/s"), refusal=lambda *_: PlainTextResponse("", 402))
+    app = FastAPI(dependencies=[Depends(custom)])
+    app.add_exception_handler(429, lambda *_: PlainTextResponse("", 418))
+    app.get("/")(lambda: {})
+    assert call(app)[0] == 402
+
+
+def test_fastapi_shows_the_tightest_limit_on_an_exception_that_is_raised_again():
+    class Denied(HTTPException):
+        def __init__(self):
+            super().__init__(401, headers={"WWW-Authenticate": "Basic"})
+
+    denied = Denied()
+    limits = [fastapi.RateLimit(limiter(f"{count}/minute")) for count in (9, 5, 7)]
+    app = FastAPI(dependencies=[Depends(limit) for limit in limits])
+
+    @app.get("/")
+    def deny():
+        raise denied
+
+    for client, left in [("192.0.2.1", b"4"), ("192.0.2.1", b"3"), ("192.0.2.2", b"4")]:
+        status, headers = call(app, client=(client, 1))
+        assert status == 401 and (b"www-authenticate", b"Basic") in headers
+        assert [value for name, value in headers if name == b"x-ratelimit-remaining"] == [left]
 
 
 def test_fastapi_shows_the_limit_with_and_without_middleware():
