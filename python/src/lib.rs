@@ -2,6 +2,7 @@
 //!
 //! No thread of the core ever calls into Python, so none can hang an interpreter that is exiting.
 
+mod admin;
 mod allow;
 mod arguments;
 mod asgi;
@@ -23,6 +24,7 @@ fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("StoreError", module.py().get_type::<error::StoreError>())?;
     module.add("ROUTE_VERDICTS", asgi::ROUTE_VERDICTS)?;
+    module.add_class::<admin::Admin>()?;
     module.add_class::<asgi::Entrance>()?;
     module.add_class::<asgi::Sender>()?;
     module.add_class::<bell::Bell>()?;

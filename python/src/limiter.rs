@@ -124,6 +124,16 @@ impl Limiter {
         self.decide(key.py(), &Key::of(key)?, cost).map(Decision)
     }
 
+    /// `check` if that needs no wait on the store. `None` means that nothing was charged.
+    #[pyo3(signature = (key, cost = 1))]
+    fn try_check(
+        &self,
+        key: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = arguments::cost)] cost: u64,
+    ) -> PyResult<Option<Decision>> {
+        Ok(self.core.try_check(Key::of(key)?, cost).map(Decision))
+    }
+
     /// What `check` would answer, with nothing charged.
     #[pyo3(signature = (key, cost = 1))]
     fn peek(
@@ -288,10 +298,10 @@ impl Limiter {
         self.core.rate()
     }
 
-    /// The algorithm of each rate, shortest window first.
+    /// The current rates, shortest window first, each with its algorithm.
     #[getter]
-    fn algorithms<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.core.rates().iter().map(|(_, algorithm)| algorithm.as_str()))
+    fn rates<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        crate::admin::rates(py, &self.core.rates())
     }
 
     #[getter]

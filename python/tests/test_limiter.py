@@ -67,7 +67,7 @@ def test_set_rate_keeps_what_was_used(clock):
 
 def test_a_rate_and_a_quota_admit_the_quota(clock):
     limiter, admitted = Limiter("60/minute; 1000/day", clock=clock), 0
-    assert limiter.algorithms == ("token_bucket", "fixed_window")
+    assert [rate.algorithm for rate in limiter.rates] == ["token_bucket", "fixed_window"]
     for _ in range(24 * 60):
         admitted += sum(limiter.allow("k") for _ in range(50))
         clock.advance(60)
@@ -110,7 +110,7 @@ def test_options_reach_the_core(clock):
     options = {"name": "api", "mode": "strict", "on_outage": "divide", "timeout": 2.5}
     with Limiter("5/s", algorithm="sliding_window", max_keys=64, clock=clock, **options) as limiter:
         assert {option: getattr(limiter, option) for option in options} == options
-        assert limiter.algorithms == ("sliding_window",) and not limiter.may_wait
+        assert limiter.rates[0].algorithm == "sliding_window" and not limiter.may_wait
         assert all(limiter.allow(key) for key in range(10_000))
         assert limiter.stats().evictions > 0
     assert repr(limiter) == "Limiter('5/second', name='api', store='memory://', mode='strict')"

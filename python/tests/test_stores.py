@@ -171,3 +171,10 @@ def test_gossip_peers_converge(name):
         assert secret not in repr(second)
         with pytest.raises(ValueError, match="gossip"):
             first.reset("k")
+
+
+def test_try_check_answers_only_when_it_need_not_wait(node):
+    with node("10/366 days", mode="strict") as strict:
+        assert strict.try_check("k", 4) is None and strict.peek("k").remaining == 10
+    with node("10/366 days") as eventual:
+        assert eventual.try_check("k", 4).remaining == 6

@@ -6,7 +6,7 @@
 """
 
 from tidegate import _process
-from tidegate._stats import Stats
+from tidegate._stats import Rate, Stats
 from tidegate._tidegate import (
     Decision,
     Limiter,
@@ -21,6 +21,7 @@ __all__ = [
     "Decision",
     "Limiter",
     "ManualClock",
+    "Rate",
     "Stats",
     "StoreError",
     "__version__",

@@ -3,6 +3,19 @@
 from dataclasses import dataclass
 
 
+@dataclass(frozen=True, slots=True)
+class Rate:
+    """One limit over one window."""
+
+    limit: int
+    """The cost admitted per window."""
+    window: float
+    """The length of the window in seconds."""
+    burst: int
+    """The most that is admitted at once: the limit, unless a burst was given."""
+    algorithm: str
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
     """A snapshot of one limiter in this process. Totals run from when it was built."""

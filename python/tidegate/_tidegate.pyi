@@ -4,10 +4,12 @@ from typing import Any, Literal, SupportsIndex, TypeAlias, final
 
 from typing_extensions import Self, disjoint_base
 
-from tidegate._stats import Stats
+from tidegate._stats import Rate, Stats
+from tidegate.admin import Listing, Status
 
 __all__ = [
     "ROUTE_VERDICTS",
+    "Admin",
     "Bell",
     "Decision",
     "Entrance",
@@ -99,6 +101,8 @@ class Limiter:
         """Admits and charges one request, or refuses it and charges nothing."""
     def check(self, key: _Key, cost: int = 1) -> Decision:
         """`allow` for any cost, with the figures behind the answer."""
+    def try_check(self, key: _Key, cost: int = 1) -> Decision | None:
+        """`check` if that needs no wait on the store. `None` means that nothing was charged."""
     def peek(self, key: _Key, cost: int = 1) -> Decision:
         """What `check` would answer, with nothing charged."""
     def wait(self, key: _Key, cost: int = 1, timeout: float | None = None) -> Decision:
@@ -137,7 +141,7 @@ class Limiter:
     @property
     def rate(self) -> str: ...
     @property
-    def algorithms(self) -> tuple[str, ...]: ...
+    def rates(self) -> tuple[Rate, ...]: ...
     @property
     def name(self) -> str | None: ...
     @property
@@ -157,6 +161,18 @@ def check_all(checks: Iterable[_Check], /) -> Decision:
     """Charges every `(limiter, key[, cost])` or none. The decision is the tightest."""
 
 def acheck_all(checks: Iterable[_Check], /) -> Coroutine[Any, Any, Decision]: ...
+
+@final
+class Admin:
+    """A view of a Redis or shm:// store. It does not count as a node."""
+
+    def __new__(cls, store: str, *, timeout: float = 5.0) -> Self: ...
+    def limiters(self) -> list[Listing]:
+        """The store's limiters, by name."""
+    def status(self, name: str, key: _Key) -> list[Status]:
+        """What a key has used of each of a limiter's rates, shortest window first."""
+    def reset(self, name: str, key: _Key) -> None:
+        """Forgets what a key has used, on every node."""
 
 @final
 class Gate:

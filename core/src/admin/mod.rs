@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::algorithm::{Rule, State};
-use crate::store::Kind;
+use crate::process::PerProcess;
+use crate::store::{Kind, redis, shm};
 use crate::{Algorithm, Error, Key, Rate};
 
 /// A limiter that a store knows of.
@@ -71,28 +72,46 @@ pub(crate) trait Inspect: Send + Sync {
     fn reset(&self, limiter: &Listing, key: &[u8]) -> Result<(), Error>;
 }
 
-/// A view of a Redis or `shm://` store. It is not a node, and does not count as one.
-pub struct Admin(Box<dyn Inspect>);
+/// A view of a Redis or `shm://` store. It is not a node, and does not count as one. One made
+/// before a fork works in the child.
+pub struct Admin {
+    url: String,
+    timeout: Duration,
+    /// A child that shared its parent's connection could be given the parent's replies.
+    inspector: PerProcess<Box<dyn Inspect>>,
+}
 
 impl Admin {
-    /// `timeout` bounds each wait on the store.
+    /// `timeout` bounds each wait on the store, up to an hour.
     pub fn open(url: &str, timeout: Duration) -> Result<Self, Error> {
-        let url = crate::settings::trim(url);
-        match Kind::of(&url)? {
-            Kind::Redis => Ok(Self(Box::new(crate::store::redis::Inspector::open(&url, timeout)?))),
-            Kind::SharedMemory => {
-                Ok(Self(Box::new(crate::store::shm::Inspector::open(&url, timeout)?)))
-            }
-            Kind::Memory | Kind::Gossip => Err(Error::Invalid(
+        if timeout < Duration::from_millis(1) {
+            let problem = format!("timeout must be at least 1 millisecond, not {timeout:?}");
+            return Err(Error::Invalid(problem));
+        }
+        let (url, timeout) = (crate::settings::trim(url), timeout.min(Duration::from_secs(3600)));
+        let admin = Self { url, timeout, inspector: PerProcess::new() };
+        admin.inspector()?;
+        Ok(admin)
+    }
+
+    fn inspector(&self) -> Result<&dyn Inspect, Error> {
+        if let Some(inspector) = self.inspector.get() {
+            return Ok(&**inspector);
+        }
+        let inspector: Box<dyn Inspect> = match Kind::of(&self.url)? {
+            Kind::Redis => Box::new(redis::Inspector::open(&self.url, self.timeout)?),
+            Kind::SharedMemory => Box::new(shm::Inspector::open(&self.url, self.timeout)?),
+            Kind::Memory | Kind::Gossip => return Err(Error::Invalid(
                 "this store keeps its counts inside its nodes; only Redis and shm:// can be inspected"
                     .into(),
             )),
-        }
+        };
+        Ok(&**self.inspector.get_or_init(|| inspector))
     }
 
     /// The store's limiters, by name.
     pub fn list(&self) -> Result<Vec<Listing>, Error> {
-        let mut limiters = self.0.list()?;
+        let mut limiters = self.inspector()?.list()?;
         limiters.sort_by(|a, b| (&a.name, a.dry_run).cmp(&(&b.name, b.dry_run)));
         Ok(limiters)
     }
@@ -100,13 +119,13 @@ impl Admin {
     /// What a key has used of each of a limiter's rates.
     pub fn status(&self, name: &str, key: impl Key) -> Result<Vec<Status>, Error> {
         let limiter = self.find(name)?;
-        key.with_bytes(|key| self.0.status(&limiter, key))
+        key.with_bytes(|key| self.inspector()?.status(&limiter, key))
     }
 
     /// Forgets what a key has used, on every node.
     pub fn reset(&self, name: &str, key: impl Key) -> Result<(), Error> {
         let limiter = self.find(name)?;
-        key.with_bytes(|key| self.0.reset(&limiter, key))
+        key.with_bytes(|key| self.inspector()?.reset(&limiter, key))
     }
 
     /// The live limiter of that name or, if there is none, its dry run.

@@ -1,0 +1,48 @@
+"""The integrations' keys, statuses and headers, for a server that is neither ASGI nor WSGI."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tidegate import _web
+from tidegate._tidegate import Decision, Limiter
+
+__all__ = ["Response", "client_key", "response"]
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """What to send for a decision."""
+
+    status: int
+    """200 for an admission, 503 for a refusal because the store is down, and otherwise 429."""
+    message: str
+    """One sentence for the body of a refusal. It is empty for an admission."""
+    headers: dict[str, str]
+    """An admission has headers too."""
+
+
+def client_key(
+    peer: str | None,
+    forwarded_for: str | Iterable[str] | None = None,
+    trusted_proxies: _web.Proxies = (),
+) -> str:
+    """The default key of a request, such as `192.0.2.1` or `2001:db8::/64`.
+
+    `peer` is the address as text, or `None` on a Unix socket. `forwarded_for` is every line of
+    `X-Forwarded-For`, in the order received.
+    """
+    if not isinstance(peer, str | None):
+        raise TypeError(f"peer must be a str or None, not {type(peer).__name__}")
+    joined = forwarded_for if isinstance(forwarded_for, str | None) else ",".join(forwarded_for)
+    # A byte that the server could not decode must not hide the entries after it.
+    line = (joined or "").encode(errors="replace")
+    environ = {"REMOTE_ADDR": peer, "HTTP_X_FORWARDED_FOR": line}
+    return _web.gate(False, trusted_proxies).key(environ).decode()
+
+
+def response(
+    limiter: Limiter, decision: Decision, headers: _web.Headers = "x-ratelimit"
+) -> Response:
+    """The status, message and headers for a decision of this limiter."""
+    verdict = _web.gate(False, (), headers).verdict(limiter, decision)
+    return Response(verdict.status, verdict.message, dict(verdict.changes(verdict.status, {})))
