@@ -56,6 +56,12 @@ typedef enum tidegate_status {
 } tidegate_status;
 
 /**
+ * A view of a Redis or shm:// store, for support and operations. It does not count as a node.
+ * One made before fork() works in the child.
+ */
+typedef struct tidegate_admin tidegate_admin;
+
+/**
  * A clock that moves only when told to, so that tests need not sleep.
  */
 typedef struct tidegate_clock tidegate_clock;
@@ -74,6 +80,100 @@ typedef struct tidegate_pending tidegate_pending;
  * The proxies whose X-Forwarded-For is believed.
  */
 typedef struct tidegate_proxies tidegate_proxies;
+
+/**
+ * How use is counted: one of TIDEGATE_ALGORITHM_*.
+ */
+typedef uint32_t tidegate_algorithm;
+
+/**
+ * One limit over one window.
+ */
+typedef struct tidegate_rate {
+    /**
+     * The cost admitted per window.
+     */
+    uint64_t limit;
+    /**
+     * The length of the window.
+     */
+    uint64_t window_us;
+    /**
+     * The most that is admitted at once.
+     */
+    uint64_t burst;
+    tidegate_algorithm algorithm;
+} tidegate_rate;
+
+/**
+ * One live node of a limiter.
+ */
+typedef struct tidegate_node {
+    const char *host;
+    uint32_t pid;
+    size_t rate_count;
+    /**
+     * The rates that this node applies.
+     */
+    const struct tidegate_rate *rates;
+} tidegate_node;
+
+/**
+ * A limiter that a store knows of.
+ */
+typedef struct tidegate_listing {
+    const char *name;
+    /**
+     * Whether these are the separate counts of a dry run.
+     */
+    bool dry_run;
+    size_t rate_count;
+    /**
+     * Each rate in use, with the limit that a node announced last.
+     */
+    const struct tidegate_rate *rates;
+    size_t node_count;
+    const struct tidegate_node *nodes;
+} tidegate_listing;
+
+/**
+ * A store's limiters, by name.
+ */
+typedef struct tidegate_listings {
+    size_t count;
+    const struct tidegate_listing *items;
+} tidegate_listings;
+
+/**
+ * What one key has used of one rate.
+ */
+typedef struct tidegate_usage {
+    struct tidegate_rate rate;
+    /**
+     * The cost in use, which can be over the limit.
+     */
+    uint64_t used;
+    /**
+     * The cost that could be admitted now.
+     */
+    uint64_t remaining;
+    /**
+     * How long until a cost of 1 is admitted.
+     */
+    uint64_t retry_after_us;
+    /**
+     * How long until nothing is in use.
+     */
+    uint64_t reset_after_us;
+} tidegate_usage;
+
+/**
+ * What one key has used of each of a limiter's rates, shortest window first.
+ */
+typedef struct tidegate_usages {
+    size_t count;
+    const struct tidegate_usage *items;
+} tidegate_usages;
 
 /**
  * Why a request was refused: one of TIDEGATE_REASON_*.
@@ -183,11 +283,6 @@ typedef struct tidegate_response {
 } tidegate_response;
 
 /**
- * How use is counted: one of TIDEGATE_ALGORITHM_*.
- */
-typedef uint32_t tidegate_algorithm;
-
-/**
  * What a check waits for: one of TIDEGATE_MODE_*.
  */
 typedef uint32_t tidegate_mode;
@@ -295,25 +390,6 @@ typedef struct tidegate_limiter_stats {
      */
     char last_error[512];
 } tidegate_limiter_stats;
-
-/**
- * One limit over one window.
- */
-typedef struct tidegate_rate {
-    /**
-     * The cost admitted per window.
-     */
-    uint64_t limit;
-    /**
-     * The length of the window.
-     */
-    uint64_t window_us;
-    /**
-     * The most that is admitted at once.
-     */
-    uint64_t burst;
-    tidegate_algorithm algorithm;
-} tidegate_rate;
 
 /**
  * A limiter's settings, with the defaults filled in. Later versions only add fields at the end.
@@ -447,6 +523,62 @@ typedef struct tidegate_limiter_settings {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+/**
+ * Makes a view of a store. `timeout_us` bounds each wait on it. Returns NULL for a bad URL, or a
+ * store that keeps its counts inside its nodes. Redis is first contacted by a later call.
+ *
+ * Ownership: copies the URL. Free the result with tidegate_admin_free. Thread safety: any thread.
+ */
+struct tidegate_admin *tidegate_admin_new(const char *store, uint64_t timeout_us);
+
+/**
+ * Frees the view. NULL is ignored.
+ *
+ * Ownership: takes the view. Thread safety: no other call may be using this handle.
+ */
+void tidegate_admin_free(struct tidegate_admin *admin);
+
+/**
+ * The store's limiters and their live nodes, or NULL on failure.
+ *
+ * Ownership: free the result with tidegate_listings_free. Thread safety: any threads at once.
+ */
+struct tidegate_listings *tidegate_admin_list(const struct tidegate_admin *admin);
+
+/**
+ * Frees a result of tidegate_admin_list, and all that it points to. NULL is ignored.
+ *
+ * Ownership: takes the result. Thread safety: no other thread may be reading it.
+ */
+void tidegate_listings_free(struct tidegate_listings *listings);
+
+/**
+ * What a key has used of the limiter with this name, or NULL on failure. An unknown name fails.
+ *
+ * Ownership: free the result with tidegate_usages_free. Thread safety: any threads at once.
+ */
+struct tidegate_usages *tidegate_admin_status(const struct tidegate_admin *admin,
+                                              const char *name,
+                                              const void *key,
+                                              size_t key_len);
+
+/**
+ * Frees a result of tidegate_admin_status. NULL is ignored.
+ *
+ * Ownership: takes the result. Thread safety: no other thread may be reading it.
+ */
+void tidegate_usages_free(struct tidegate_usages *usages);
+
+/**
+ * Forgets what a key has used of the limiter with this name, on every node.
+ *
+ * Ownership: borrows its arguments. Thread safety: any threads at once.
+ */
+enum tidegate_status tidegate_admin_reset(const struct tidegate_admin *admin,
+                                          const char *name,
+                                          const void *key,
+                                          size_t key_len);
 
 /**
  * Admits and charges one request, or refuses it and charges nothing. On misuse it returns false

@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "tidegate.h"
@@ -53,17 +54,46 @@ template <auto release> struct Free {
 // An empty view may point nowhere.
 inline const char *bytes(std::string_view text) noexcept { return text.empty() ? "" : text.data(); }
 
-// C would read only as far as the NUL.
-inline std::string setting(const char *name, std::string_view text) {
-    if (text.find('\0') != text.npos)
-        throw Error(TIDEGATE_INVALID, name + std::string(" has a NUL"));
-    return std::string(text);
-}
+// A setting from any kind of string. NULL, as getenv gives, is an error and not a crash.
+class Text {
+public:
+    Text(const char *text) noexcept {
+        if (text) text_ = text;
+    }
 
-// A deadline that has passed leaves no time.
-inline uint64_t micros(Duration time) noexcept {
-    return time.count() < 0 ? 0 : static_cast<uint64_t>(time.count());
-}
+    template <class String,
+              class = std::enable_if_t<std::is_convertible_v<const String &, std::string_view> &&
+                                       !std::is_convertible_v<const String &, const char *>>>
+    Text(const String &text) : text_(text) {}
+
+    std::string named(const char *name) const {
+        if (!text_) throw Error(TIDEGATE_INVALID, name + std::string(" is NULL"));
+        // C would read only as far as the NUL.
+        if (text_->find('\0') != text_->npos)
+            throw Error(TIDEGATE_INVALID, name + std::string(" has a NUL"));
+        return std::string(*text_);
+    }
+
+private:
+    std::optional<std::string_view> text_;
+};
+
+// Any std::chrono duration, rounded up. A deadline that has passed leaves no time, and a type's
+// max() does not overflow.
+struct Time {
+    Time() = default;
+
+    template <class Count, class Period> Time(std::chrono::duration<Count, Period> time) noexcept {
+        std::chrono::duration<long double, std::micro> exact = time;
+        if (exact >= Duration::max() / 2) {
+            micros = UINT64_MAX;
+        } else if (exact.count() > 0) {
+            micros = static_cast<uint64_t>(std::chrono::ceil<Duration>(exact).count());
+        }
+    }
+
+    uint64_t micros = 0;
+};
 
 // In C, 0 would mean the default.
 inline uint64_t positive(const char *name, uint64_t value) {
@@ -86,11 +116,11 @@ struct [[nodiscard]] Decision : tidegate_decision {
 
 class ManualClock {
 public:
-    explicit ManualClock(Duration unix_time = {})
-        : handle_(detail::made(tidegate_clock_new(detail::micros(unix_time)))) {}
+    explicit ManualClock(detail::Time unix_time = {})
+        : handle_(detail::made(tidegate_clock_new(unix_time.micros))) {}
 
-    void advance(Duration by) const {
-        detail::require(tidegate_clock_advance(get(), detail::micros(by)));
+    void advance(detail::Time by) const {
+        detail::require(tidegate_clock_advance(get(), by.micros));
     }
 
     Duration now() const {
@@ -108,12 +138,12 @@ private:
 // Each setter returns the options, so that calls chain.
 class Options {
 public:
-    Options &name(std::string_view name) {
-        name_ = detail::setting("name", name);
+    Options &name(detail::Text name) {
+        name_ = name.named("name");
         return *this;
     }
-    Options &store(std::string_view url) {
-        store_ = detail::setting("store", url);
+    Options &store(detail::Text url) {
+        store_ = url.named("store");
         return *this;
     }
     Options &algorithm(tidegate_algorithm algorithm) {
@@ -139,13 +169,13 @@ public:
         return *this;
     }
 
-    Options &sync_interval(Duration time) {
-        raw_.sync_interval_us = detail::positive("sync_interval", detail::micros(time));
+    Options &sync_interval(detail::Time time) {
+        raw_.sync_interval_us = detail::positive("sync_interval", time.micros);
         return *this;
     }
 
-    Options &timeout(Duration time) {
-        raw_.timeout_us = detail::positive("timeout", detail::micros(time));
+    Options &timeout(detail::Time time) {
+        raw_.timeout_us = detail::positive("timeout", time.micros);
         return *this;
     }
 
@@ -199,12 +229,12 @@ private:
 // Any threads may call one limiter at once. Destroying it flushes, for a bounded time.
 class Limiter {
 public:
-    explicit Limiter(std::string_view rate, const Options &options = {}) {
+    explicit Limiter(detail::Text rate, const Options &options = {}) {
         tidegate_options raw = options.raw_;
         raw.name = options.name_ ? options.name_->c_str() : nullptr;
         raw.store = options.store_ ? options.store_->c_str() : nullptr;
         handle_.reset(
-            detail::made(tidegate_limiter_new(detail::setting("rate", rate).c_str(), &raw)));
+            detail::made(tidegate_limiter_new(rate.named("rate").c_str(), &raw)));
     }
 
     [[nodiscard]] bool allow(std::string_view key) const noexcept {
@@ -218,8 +248,8 @@ public:
         return decide(tidegate_peek, key, cost);
     }
 
-    Decision wait(std::string_view key, uint64_t cost, Duration timeout) const {
-        return decide(tidegate_wait, key, cost, detail::micros(timeout));
+    Decision wait(std::string_view key, uint64_t cost, detail::Time timeout) const {
+        return decide(tidegate_wait, key, cost, timeout.micros);
     }
 
     // Nothing, and no charge, if the answer needs a wait on the store.
@@ -238,8 +268,8 @@ public:
         return start(tidegate_peek_async, key, cost);
     }
 
-    Pending wait_async(std::string_view key, uint64_t cost, Duration timeout) const {
-        return start(tidegate_wait_async, key, cost, detail::micros(timeout));
+    Pending wait_async(std::string_view key, uint64_t cost, detail::Time timeout) const {
+        return start(tidegate_wait_async, key, cost, timeout.micros);
     }
 
     Pending reset_async(std::string_view key) const {
@@ -247,9 +277,9 @@ public:
             [&](auto, auto pending) { return keyed(tidegate_reset_async, key, pending); });
     }
 
-    Pending flush_async(Duration timeout) const {
+    Pending flush_async(detail::Time timeout) const {
         return Pending::of([&](auto, auto pending) {
-            return tidegate_flush_async(get(), detail::micros(timeout), pending);
+            return tidegate_flush_async(get(), timeout.micros, pending);
         });
     }
 
@@ -260,14 +290,14 @@ public:
         detail::require(keyed(tidegate_refund, key, cost));
     }
     void reset(std::string_view key) const { detail::require(keyed(tidegate_reset, key)); }
-    void flush(Duration timeout) const {
-        detail::require(tidegate_flush(get(), detail::micros(timeout)));
+    void flush(detail::Time timeout) const {
+        detail::require(tidegate_flush(get(), timeout.micros));
     }
     void after_fork() const { detail::require(tidegate_after_fork(get())); }
     void close() const { detail::require(tidegate_close(get())); }
 
-    void set_rate(std::string_view rate) const {
-        detail::require(tidegate_set_rate(get(), detail::setting("rate", rate).c_str()));
+    void set_rate(detail::Text rate) const {
+        detail::require(tidegate_set_rate(get(), rate.named("rate").c_str()));
     }
 
     Stats stats() const {
@@ -332,8 +362,8 @@ inline Pending check_all_async(const std::vector<tidegate_request> &requests) {
 
 class TrustedProxies {
 public:
-    explicit TrustedProxies(std::string_view list = {})
-        : handle_(detail::made(tidegate_proxies_new(detail::setting("list", list).c_str()))) {}
+    explicit TrustedProxies(detail::Text list = "")
+        : handle_(detail::made(tidegate_proxies_new(list.named("list").c_str()))) {}
 
     // `peer` is an address as text, and `forwarded_for` every X-Forwarded-For line in order.
     std::string client_key(std::string_view peer,
@@ -350,6 +380,34 @@ public:
 
 private:
     std::unique_ptr<tidegate_proxies, detail::Free<tidegate_proxies_free>> handle_;
+};
+
+// A view of a Redis or shm:// store, for support and operations.
+class Admin {
+public:
+    using Listings = std::unique_ptr<tidegate_listings, detail::Free<tidegate_listings_free>>;
+    using Usages = std::unique_ptr<tidegate_usages, detail::Free<tidegate_usages_free>>;
+
+    explicit Admin(detail::Text store, detail::Time timeout = std::chrono::seconds(5))
+        : handle_(detail::made(tidegate_admin_new(store.named("store").c_str(),
+                                                  timeout.micros))) {}
+
+    Listings list() const { return Listings(detail::made(tidegate_admin_list(get()))); }
+
+    Usages status(detail::Text name, std::string_view key) const {
+        return Usages(detail::made(tidegate_admin_status(
+            get(), name.named("name").c_str(), detail::bytes(key), key.size())));
+    }
+
+    void reset(detail::Text name, std::string_view key) const {
+        detail::require(tidegate_admin_reset(get(), name.named("name").c_str(),
+                                             detail::bytes(key), key.size()));
+    }
+
+    const tidegate_admin *get() const noexcept { return handle_.get(); }
+
+private:
+    std::unique_ptr<tidegate_admin, detail::Free<tidegate_admin_free>> handle_;
 };
 
 } // namespace tidegate

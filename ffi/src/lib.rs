@@ -6,6 +6,7 @@
 #[cfg(panic = "abort")]
 compile_error!("libtidegate turns panics into errors, so it needs panic = \"unwind\"");
 
+mod admin;
 mod arguments;
 mod checks;
 mod clock;

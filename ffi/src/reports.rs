@@ -3,6 +3,8 @@
 use std::ffi::{CString, c_char};
 use std::mem::offset_of;
 
+use tidegate::{Algorithm, Rate};
+
 use crate::arguments::{inline_text, micros, required, write_sized};
 use crate::error::{status, tidegate_status};
 use crate::limiter::{core, tidegate_limiter};
@@ -81,6 +83,17 @@ pub struct tidegate_rate {
     pub algorithm: tidegate_algorithm,
 }
 
+impl From<(Rate, Algorithm)> for tidegate_rate {
+    fn from((rate, algorithm): (Rate, Algorithm)) -> Self {
+        Self {
+            limit: rate.limit(),
+            window_us: micros(rate.window()),
+            burst: rate.burst(),
+            algorithm: ALGORITHMS.number(algorithm),
+        }
+    }
+}
+
 /// A limiter's settings, with the defaults filled in. Later versions only add fields at the end.
 #[repr(C)]
 pub struct tidegate_limiter_settings {
@@ -118,13 +131,8 @@ pub unsafe extern "C" fn tidegate_settings(
         let pointer =
             |text: &Option<CString>| text.as_ref().map_or(std::ptr::null(), |t| t.as_ptr());
         let (current, mut rates) = (core.rates(), [tidegate_rate::default(); 8]);
-        for (place, (rate, algorithm)) in rates.iter_mut().zip(&current) {
-            *place = tidegate_rate {
-                limit: rate.limit(),
-                window_us: micros(rate.window()),
-                burst: rate.burst(),
-                algorithm: ALGORITHMS.number(*algorithm),
-            };
+        for (place, rate) in rates.iter_mut().zip(&current) {
+            *place = (*rate).into();
         }
         let snapshot = tidegate_limiter_settings {
             name: pointer(name),

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use tidegate_testkit::{Port, Redis};
 
-use crate::running::{Running, command, run};
+use crate::running::{Running, command, run, valgrind};
 use crate::stored;
 use crate::toolchain::{program, scratch};
 
@@ -35,6 +35,13 @@ fn processes_share_a_table_in_shared_memory() {
     let store = format!("shm://{}", scratch("shm").display());
     let left = || run(&mut scenario("check_and_exit", &store));
     assert_eq!([left(), left()], ["999\n", "998\n"]);
+}
+
+#[test]
+fn an_admin_lists_reads_and_resets() {
+    let redis = Redis::start();
+    run(command(program("admin.cpp")).arg(redis.url()));
+    run(valgrind(program("admin.cpp")).arg(format!("shm://{}", scratch("admin-shm").display())));
 }
 
 #[test]

@@ -51,12 +51,27 @@ static void errors() {
     EXPECT(throws("9 pr day", [] { Limiter("9 pr day"); }));
     EXPECT(throws("rate has a NUL", [] { Limiter("1/s\0; 5/day"sv); }));
     EXPECT(throws("name has a NUL", [] { Options().name("a\0b"sv); }));
+    const char *unset = getenv("TIDEGATE_NO_SUCH_VARIABLE");
+    EXPECT(throws("store is NULL", [&] { Options().store(unset); }));
+    EXPECT(throws("rate is NULL", [&] { Limiter{unset}; }));
+    EXPECT(Limiter(std::string("1/s"), Options().name(std::string("api"))).allow("k"));
     EXPECT(throws("timeout must be above 0", [] { Options().timeout(-1s); }));
     EXPECT(throws("unknown mode 7", [] { Limiter("1/s", Options().mode(7)); }));
     EXPECT(throws("window", [] { Limiter("1/s").set_rate("1/day"); }));
 }
 
+static void durations() {
+    tidegate::ManualClock clock;
+    Limiter limiter("1/hour", Options().clock(clock).timeout(0.5s));
+    EXPECT(limiter.settings().timeout_us == 500 * TIDEGATE_MILLISECOND);
+    EXPECT(limiter.allow("k") && limiter.wait("k", 1, std::chrono::seconds::max()));
+    EXPECT(!limiter.wait("k", 1, std::chrono::hours::min()));
+    clock.advance(1ns);
+    EXPECT(clock.now() == 1h + 1us);
+}
+
 int main() {
     verbs();
+    durations();
     errors();
 }
