@@ -12,7 +12,7 @@ use super::{Merge, REFUSED, Receipt, Share, State, UNSENT_SHIFT, Unsent, Usage, 
 use crate::clock::{COARSE_LAG, Micros};
 
 pub(super) const LEVEL_SHIFT: u32 = UNSENT_SHIFT + 32;
-const LEVEL: u128 = !0 << LEVEL_SHIFT;
+pub(super) const LEVEL: u128 = !0 << LEVEL_SHIFT;
 
 /// The bits of a [`Drain`] between its base and its limit.
 const VERSION: u128 = !LEVEL & !0 << 32;

@@ -1,7 +1,7 @@
 //! A shortcut for the bucket's commonest check.
 
-use super::bucket::{Drain, LEVEL_SHIFT, parts};
-use super::{State, unsent_field};
+use super::bucket::{Drain, LEVEL, LEVEL_SHIFT, parts};
+use super::{State, UNSENT_SHIFT, unsent_field};
 use crate::clock::{COARSE_LAG, Micros};
 
 /// What three dropped low halves can add up to.
@@ -9,32 +9,46 @@ const ROUNDING: u64 = 2;
 
 /// Settles most checks of cost 1 from the high halves of levels alone, in 64-bit arithmetic.
 /// It is sure only with room to spare for the low halves, and [`Bucket`] decides the rest.
+///
+/// It holds the high half of the most that can be in use with room for one more.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Estimate(pub(crate) u64);
+
+/// [`parts`] in one multiplication, for a time before the horizon.
+#[inline(always)]
+fn drained_in(time: Micros, drain: Drain) -> u128 {
+    u128::from(time << (LEVEL_SHIFT - 32)) * u128::from(u64::from(drain.limit()) << 32)
+}
 
 impl Estimate {
     /// Readings from here on (35 years) are too large for it.
     pub(crate) const HORIZON: Micros = 1 << 50;
 
-    /// Holds the most that can be in use with room for one more.
+    pub(crate) const NEVER_ADMITS: Self = Self(0);
+
     pub(crate) fn new(burst: u32, window: Micros) -> Self {
-        Self((parts(burst.saturating_sub(1).into(), window) >> 64) as u64 + ROUNDING)
+        Self((parts(burst.saturating_sub(1).into(), window) >> 64) as u64)
     }
 
-    /// Up to [`ROUNDING`] above the high half of the highest level that admits at this time.
-    #[inline(always)]
-    fn threshold(self, drain: Drain, now: Micros) -> u64 {
-        let drained =
-            u128::from(now << (LEVEL_SHIFT - 32)) * u128::from(u64::from(drain.limit()) << 32);
-        ((drain.0 >> 64) as u64).wrapping_add((drained >> 64) as u64).wrapping_add(self.0)
+    /// What a cost of 1 adds to a state.
+    pub(crate) fn unit(window: Micros, tracks_unsent: bool) -> State {
+        parts(1, window) | u128::from(tracks_unsent) << UNSENT_SHIFT
     }
 
-    /// If the cost surely fits, the least that would then remain, in high halves.
+    /// If a unit surely fits, the state with it added, and the least that then remains, in high
+    /// halves. The unsent cost must be below its maximum.
     #[inline(always)]
-    pub(crate) fn room_after(self, state: State, drain: Drain, now: Micros) -> Option<u64> {
-        let (level, threshold) =
-            ((state >> 64) as u64, self.threshold(drain, now).wrapping_sub(ROUNDING));
-        (level < threshold).then(|| (threshold - level - 1).min(self.0 - ROUNDING))
+    pub(crate) fn admit(
+        self,
+        state: State,
+        unit: State,
+        drain: Drain,
+        now: Micros,
+    ) -> Option<(State, u64)> {
+        let empty = (drain.0 & LEVEL | state & !LEVEL).wrapping_add(drained_in(now, drain));
+        let state = state.max(empty);
+        let in_use = ((state >> 64) as u64).wrapping_sub((empty >> 64) as u64);
+        (in_use < self.0).then(|| (state.wrapping_add(unit), self.0 - in_use - 1))
     }
 
     /// Whether a state with this much room surely has less unsent than a step.
@@ -48,7 +62,9 @@ impl Estimate {
     /// Even if `now` is from the coarse clock.
     #[inline(always)]
     pub(crate) fn surely_refuses(self, state: State, drain: Drain, now: Micros) -> bool {
-        (state >> 64) as u64 > self.threshold(drain, now + COARSE_LAG)
+        let drained = (drained_in(now + COARSE_LAG, drain) >> 64) as u64;
+        let full = ((drain.0 >> 64) as u64).wrapping_add(drained).wrapping_add(self.0);
+        (state >> 64) as u64 > full.wrapping_add(ROUNDING)
     }
 }
 
@@ -69,13 +85,16 @@ mod tests {
             let at = |now| Bucket::new(drain, burst, window, now, true);
             // Levels on both sides of the two edges: where one more fits now, and after the lag.
             let edge = at(now + COARSE_LAG * (any_size(2) % 2)).charge(0, burst - 1);
-            let (edge, steps) = (at(now).take(edge, 0).0, any_size(5) as u32);
+            let unsent = u128::from(any_size(31)) << UNSENT_SHIFT;
+            let (edge, steps) = (at(now).take(edge, 0).0 | unsent, any_size(5) as u32);
             let offset = parts(any_size(40), 1);
             for state in [edge - offset, edge, edge + offset] {
                 let estimate = Estimate::new(burst, window);
-                if let Some(room) = estimate.room_after(state, drain, now) {
+                let unit = Estimate::unit(window, true);
+                assert_eq!(Estimate::NEVER_ADMITS.admit(state, unit, drain, now), None);
+                if let Some((charged, room)) = estimate.admit(state, unit, drain, now) {
                     assert!(at(now).fits(state, 1));
-                    let charged = at(now).charge(state, 1);
+                    assert_eq!(charged, at(now).charge(state, 1));
                     let is_short = Estimate::is_short_of_step(charged, room, steps, window);
                     assert!(!(is_short && at(now).unsent_reaches_step(charged, steps)));
                     sure[0] += 1;

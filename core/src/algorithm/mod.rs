@@ -25,7 +25,7 @@ pub(crate) const REFUSED: State = 1 << RESERVED_BITS;
 const UNSENT_SHIFT: u32 = RESERVED_BITS + 1;
 
 #[inline(always)]
-fn unsent_field(state: State) -> u32 {
+pub(crate) fn unsent_field(state: State) -> u32 {
     (state >> UNSENT_SHIFT) as u32
 }
 

@@ -41,8 +41,12 @@ pub(crate) struct Lane {
     limits: AtomicU64,
     /// Whether the coarse clock's lag is too small a part of the burst to matter.
     trusts_coarse_clock: AtomicBool,
-    /// The bucket's [`Estimate`].
-    estimate: AtomicU64,
+    /// The bucket's [`Estimate`]. A refusal allows for the coarse clock's lag, but an admission is
+    /// stamped with it, so there is none for admitting unless that clock is trusted.
+    estimate_for_refusing: AtomicU64,
+    estimate_for_admitting: AtomicU64,
+    /// [`Estimate::unit`].
+    unit: State,
     pub(crate) outbox: Option<Outbox>,
 }
 
@@ -63,7 +67,9 @@ impl Lane {
             window: rate.window,
             limits: AtomicU64::new(0),
             trusts_coarse_clock: AtomicBool::new(false),
-            estimate: AtomicU64::new(Estimate::new(0, 0).0),
+            estimate_for_refusing: AtomicU64::new(0),
+            estimate_for_admitting: AtomicU64::new(0),
+            unit: Estimate::unit(rate.window, outbox.is_some()),
             outbox,
         };
         lane.set_rate(rate);
@@ -91,9 +97,9 @@ impl Lane {
     /// The drain, unless it has changed since that version.
     #[inline(always)]
     fn drain_since(&self, version: u64) -> Option<Drain> {
-        let high = self.table.shared_word().load_high();
-        (self.drain_version() == version)
-            .then_some(Drain(u128::from(high) << 64 | u128::from(version)))
+        let word = self.table.shared_word();
+        let (high, low) = (word.load_high(), word.load_low());
+        (low == version).then_some(Drain(u128::from(high) << 64 | u128::from(low)))
     }
 
     pub(crate) fn set_rate(&self, rate: Rate) {
@@ -105,7 +111,10 @@ impl Lane {
             let drains_slowly = u128::from(capacity) * u128::from(self.window)
                 >= u128::from(limit) * u128::from(SECOND);
             let trusted = limit > 0 && (drains_slowly || !self.is_bucket());
-            self.estimate.store(Estimate::new(capacity as u32, self.window).0, Relaxed);
+            let estimate = Estimate::new(capacity as u32, self.window);
+            self.estimate_for_refusing.store(estimate.0, Relaxed);
+            let estimate = if trusted { estimate } else { Estimate::NEVER_ADMITS };
+            self.estimate_for_admitting.store(estimate.0, Relaxed);
             self.trusts_coarse_clock.store(trusted, Relaxed);
             // Of two calls at once, the one that finishes last must leave the rate that was set last.
             match self.limits.compare_exchange(limits, limits, AcqRel, Acquire) {

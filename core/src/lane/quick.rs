@@ -6,55 +6,53 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Kind, Lane};
-use crate::algorithm::{Bucket, Estimate, REFUSED, Rule, State};
-use crate::clock::{Micros, coarse_monotonic};
+use crate::algorithm::{Estimate, REFUSED, Rule, State, unsent_field};
+use crate::clock::Micros;
 use crate::primitives::back_off;
-use crate::table::{Entry, SHORT_KEY, Swap};
+use crate::table::{Entry, Swap};
 
 impl Lane {
-    /// Whether [`Self::quickest`] may be used. It never changes.
-    pub(crate) fn suits_quickest(&self) -> bool {
+    /// Whether [`Self::quick_bucket`] may be given the system's clock. It never changes.
+    pub(crate) fn is_plain_bucket(&self) -> bool {
         self.is_bucket() && self.clock.manual().is_none() && self.clock.now() < Estimate::HORIZON
-    }
-
-    /// [`Self::quick`] for a bucket, a short key and the system's clock, with no other call.
-    #[inline(always)]
-    pub(crate) fn quickest<const SHARED: bool>(&self, key: &[u8]) -> Option<bool> {
-        if key.len() > SHORT_KEY {
-            return None;
-        }
-        let version = self.drain_version();
-        // The clock is cheapest first, with little to keep across the call. The longer check of a
-        // shared lane gains more by reading it while the chain's head is fetched.
-        let early = (!SHARED).then(coarse_monotonic);
-        let fingerprint = self.table.fingerprint(key);
-        let head = self.table.begin_glimpse(fingerprint)?;
-        let now = early.unwrap_or_else(coarse_monotonic);
-        self.estimate::<SHARED>(self.table.glimpse_from(head, fingerprint)?, version, now)
     }
 
     #[inline(always)]
     pub(crate) fn quick<const BUCKET: bool, const SHARED: bool>(&self, key: &[u8]) -> Option<bool> {
-        if !self.trusts_coarse_clock.load(Relaxed) {
-            return None;
-        }
-        let version = self.drain_version();
-        let (now, fingerprint) = (self.clock.coarse(), self.table.fingerprint(key));
-        let entry = self.table.glimpse(fingerprint).or_else(|| self.table.glance(fingerprint))?;
         if !BUCKET {
-            return self.count::<SHARED>(entry, now);
+            return self.quick_window::<SHARED>(key);
         }
-        self.estimate::<SHARED>(Some(entry).filter(|_| now < Estimate::HORIZON)?, version, now)
+        let clock = || Some(self.clock.coarse()).filter(|now| *now < Estimate::HORIZON);
+        self.quick_bucket::<SHARED>(key, clock)
     }
 
     #[inline(always)]
-    fn count<const SHARED: bool>(&self, mut entry: Entry, now: Micros) -> Option<bool> {
+    pub(crate) fn quick_bucket<const SHARED: bool>(
+        &self,
+        key: &[u8],
+        clock: impl Fn() -> Option<Micros>,
+    ) -> Option<bool> {
+        let version = self.drain_version();
+        // The clock is cheapest first, with little to keep across the call. The longer check of a
+        // shared lane gains more by reading it while the chain's head is fetched.
+        let early = if SHARED { 0 } else { clock()? };
+        let fingerprint = self.table.fingerprint(key);
+        let head = self.table.begin_glimpse(fingerprint);
+        let now = if SHARED { clock()? } else { early };
+        self.estimate::<SHARED>(self.table.glimpse_from(head, fingerprint)?, version, now)
+    }
+
+    #[inline(always)]
+    fn quick_window<const SHARED: bool>(&self, key: &[u8]) -> Option<bool> {
+        self.trusts_coarse_clock.load(Relaxed).then_some(())?;
+        let now = self.clock.coarse();
+        let mut entry = self.table.glimpse(self.table.fingerprint(key))?;
         let Rule::Window(window) = self.rule_as(Kind { bucket: false, shared: SHARED }, now) else {
             return None;
         };
         let steps = if SHARED { self.outbox().signals.steps() } else { 0 };
         if let Some((charged, is_urgent)) = window.admit_in_place(entry.state(), steps) {
-            swap_once(&mut entry, charged)?;
+            won(entry.swap(charged))?;
             if SHARED {
                 self.tell_store(entry.index(), is_urgent);
             }
@@ -83,20 +81,21 @@ impl Lane {
         now: Micros,
     ) -> Option<bool> {
         let (state, drain) = (entry.state(), self.drain_since(version)?);
-        let estimate = Estimate(self.estimate.load(Relaxed));
         if state & REFUSED != 0 {
+            let estimate = Estimate(self.estimate_for_refusing.load(Relaxed));
             estimate.surely_refuses(state, drain, now).then_some(())?;
             if SHARED {
                 self.note_refusal(entry.index());
             }
             return Some(false);
         }
-        // A refusal has allowed for the clock's lag, but an admission is stamped with it.
-        self.trusts_coarse_clock.load(Relaxed).then_some(())?;
-        let room = estimate.room_after(state, drain, now)?;
-        // The estimate has judged the cost, so the burst plays no part.
-        let charged = Bucket::new(drain, 0, self.window, now, SHARED).charge(state, 1);
-        swap_once(&mut entry, charged)?;
+        if SHARED && unsent_field(state) == u32::MAX {
+            return None;
+        }
+        let estimate = Estimate(self.estimate_for_admitting.load(Relaxed));
+        // The table's own bits ride along, which saves taking them out and putting them back.
+        let (charged, room) = estimate.admit(entry.word(), self.unit, drain, now)?;
+        won(entry.swap_word(charged))?;
         if SHARED {
             self.tell_store_of_bucket(entry.index(), charged, room);
         }
@@ -122,8 +121,8 @@ impl Lane {
 }
 
 #[inline(always)]
-fn swap_once(entry: &mut Entry, state: State) -> Option<()> {
-    let Swap::Done = entry.swap(state) else {
+fn won(swap: Swap) -> Option<()> {
+    let Swap::Done = swap else {
         back_off(3);
         return None;
     };

@@ -210,6 +210,46 @@ fn the_later_window_stands_when_the_store_sets_the_clock_back() {
 }
 
 #[test]
+fn a_check_held_up_across_a_new_rate_does_not_judge_by_its_old_time() {
+    let lane = lane("10/minute", TokenBucket);
+    assert_eq!(passes(&lane, 11), 10);
+    advance(&lane, 30 * SECOND);
+    let held_up = || {
+        let reading = lane.clock.now();
+        advance(&lane, SECOND);
+        lane.set_rate("60000/minute burst 10".parse().unwrap());
+        Some(reading)
+    };
+    assert_ne!(lane.quick_bucket::<true>(KEY, held_up), Some(false), "half of it had drained");
+}
+
+#[test]
+fn unsent_cost_stops_at_its_maximum() {
+    let lane = lane("10/minute", TokenBucket);
+    assert!(lane.decide(KEY, u32::MAX.into(), Intent::Charge, false).admitted());
+    lane.set_rate("4000000000/minute".parse().unwrap());
+    advance(&lane, 600 * SECOND);
+    assert!(lane.quick::<true, true>(KEY).unwrap_or_else(|| check(&lane, 1).allowed));
+    assert_eq!(take(&lane).cost, u32::MAX);
+}
+
+#[test]
+fn keys_from_before_the_table_grew_come_back_to_the_quick_check() {
+    let (table, clock) =
+        (Table::private(200_000, 1).unwrap(), Clock::new(Some(ManualClock::new())));
+    let lane = Lane::new("9/minute".parse().unwrap(), TokenBucket, table, clock, None).unwrap();
+    let keys: Vec<_> = (0..150_000_u32).map(u32::to_le_bytes).collect();
+    for key in keys.iter().chain(&keys) {
+        assert!(lane.decide(key, 1, Intent::Check, false).admitted());
+    }
+    let quick = keys[..10_000].iter().filter(|key| lane.quick::<true, false>(*key).is_some());
+    assert!(quick.count() > 9_000);
+    for key in &keys[10_000..] {
+        assert_eq!(lane.decide(key, 1, Intent::Peek, false).decision(&lane).remaining, 7);
+    }
+}
+
+#[test]
 fn sweeping_keeps_an_old_count_from_coming_round_again() {
     let lane = lane("1/second", FixedWindow);
     assert_eq!(passes(&lane, 2), 1);

@@ -13,6 +13,7 @@ use crossbeam_utils::CachePadded;
 pub use together::{check_all, check_all_async};
 
 use crate::background::Pool;
+use crate::clock::coarse_monotonic;
 use crate::decision::Decision;
 use crate::engine::Request;
 use crate::error::Error;
@@ -37,7 +38,7 @@ use crate::table::SHORT_KEY;
 #[derive(Clone)]
 pub struct Limiter {
     route: Route,
-    /// Whether `allow` first tries [`Lane::quickest`], without a store to tell or with one.
+    /// Whether `allow` first tries [`Lane::quick_bucket`], without a store to tell or with one.
     inlines_alone: bool,
     inlines_synced: bool,
     lane: Arc<Lane>,
@@ -91,7 +92,7 @@ impl Limiter {
         };
         let inner = Inner { store, settings, pool: Pool::new(), would_refuse: Default::default() };
         let [inlines_alone, inlines_synced] = [Route::Bucket, Route::SyncedBucket]
-            .map(|inlined| route == inlined && lane.suits_quickest());
+            .map(|inlined| route == inlined && lane.is_plain_bucket());
         Self { route, inlines_alone, inlines_synced, lane, inner: Arc::new(inner) }
     }
 
@@ -107,10 +108,13 @@ impl Limiter {
 
     #[inline(always)]
     fn allow_bytes(&self, key: &[u8]) -> bool {
-        let answer = if self.inlines_alone {
-            self.lane.quickest::<false>(key)
+        let clock = || Some(coarse_monotonic());
+        let answer = if key.len() > SHORT_KEY {
+            None
+        } else if self.inlines_alone {
+            self.lane.quick_bucket::<false>(key, clock)
         } else if self.inlines_synced && self.is_direct() {
-            self.lane.quickest::<true>(key)
+            self.lane.quick_bucket::<true>(key, clock)
         } else {
             None
         };

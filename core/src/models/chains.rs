@@ -77,3 +77,66 @@ fn two_inserts_that_both_want_a_lapsed_slot_agree_on_one() {
         assert_eq!(insert(&table, 32), other.join().unwrap());
     });
 }
+
+/// A key in the first tier, and one in the open tier where its shortcut will go.
+fn grown(neighbour: u64) -> Arc<Table> {
+    let table = Table::private(4, 1).unwrap();
+    [16, 1, 2, neighbour].iter().for_each(|key| _ = insert(&table, *key));
+    assert!(table.glance(16).is_none());
+    Arc::new(table)
+}
+
+#[test]
+fn a_shortcut_displaces_no_key_that_joins_or_leaves_its_chain() {
+    // The lapsed key makes room for one that joins the chain: at its end, or ahead of a neighbour.
+    for (neighbour, lapsed) in [(3, 3), (32, 32), (32, 1)] {
+        explore(2, move || {
+            let table = grown(neighbour);
+            lapse(&table, lapsed);
+            let (theirs, slot) = (table.clone(), table.find(16).unwrap().index());
+            let other = start(move || insert(&theirs, 48));
+            assert_eq!(insert(&table, 16), slot);
+            let joined = other.join().unwrap();
+            assert_eq!(table.find(48).map(|entry| entry.index()), Some(joined));
+            assert_eq!(table.find(neighbour).is_some(), neighbour != lapsed);
+            assert_eq!(insert(&table, 16), slot);
+            assert_eq!(table.glance(16).map(|entry| entry.index()), Some(slot));
+        });
+    }
+}
+
+#[test]
+fn a_shortcut_to_an_evicted_key_leads_nowhere() {
+    explore(2, || {
+        let table = grown(3);
+        lapse(&table, 16);
+        let theirs = table.clone();
+        let other = start(move || insert(&theirs, 48));
+        table.insert(16, &LiveUnlessZero, |_| LIVE);
+        other.join().unwrap();
+        let slots = [16, 48].map(|key| table.find(key).map(|entry| entry.index()));
+        assert!(slots[0] != slots[1]);
+        assert_eq!(insert(&table, 16), insert(&table, 16));
+    });
+}
+
+/// One thread, for the long histories that the models above cannot afford.
+#[test]
+fn keys_that_come_and_go_among_shortcuts_keep_their_slots() {
+    for seed in 0..300 {
+        explore(0, move || {
+            let (table, mut dice) = (Table::private(6, 1).unwrap(), fastrand::Rng::with_seed(seed));
+            let mut live: Vec<(u64, usize)> = Vec::new();
+            for _ in 0..25 {
+                if live.len() == 6 {
+                    lapse(&table, live.swap_remove(dice.usize(..6)).0);
+                }
+                // Few low bits, so that keys share chains in every tier.
+                let key = dice.u64(1..) & !0b1110;
+                live.push((key, insert(&table, key)));
+                let (old, slot) = live[dice.usize(..live.len())];
+                assert_eq!(table.insert(old, &LiveUnlessZero, |_| panic!("lost")).index(), slot);
+            }
+        });
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use super::layout::Tier;
+use super::layout::{Slot, Tier};
 use super::link::Link;
 use super::room::{Owned, Tenant};
 use super::{Entry, Table, generation};
@@ -11,7 +11,11 @@ use crate::primitives::AtomicU64;
 pub(super) enum Walk<'t> {
     Found(Entry<'t>),
     /// The key was not in the chain while its head had this value.
-    Absent(Link),
+    Absent {
+        head: Link,
+        /// The link that ended the chain, and where it is.
+        end: (&'t AtomicU64, Link),
+    },
 }
 
 fn swap(cell: &AtomicU64, from: Link, to: Link) -> bool {
@@ -24,11 +28,12 @@ impl Table {
     }
 
     pub(super) fn locate(&self, fingerprint: u64) -> Option<(Tier, Entry<'_>)> {
+        self.heads.note_open(self.open_tier());
         for &tier in &self.layout.tiers {
             match self.walk(tier.head(fingerprint), Some(fingerprint)) {
                 Walk::Found(entry) => return Some((tier, entry)),
-                Walk::Absent(head) if head.is_sealed() => {}
-                Walk::Absent(_) => break,
+                Walk::Absent { head, .. } if head.is_sealed() => {}
+                Walk::Absent { .. } => break,
             }
         }
         None
@@ -78,18 +83,35 @@ impl Table {
 
     /// The head at which the key belongs, or its entry if it is already there.
     fn place_for(&self, fingerprint: u64) -> Result<(Tier, Link), Entry<'_>> {
+        self.heads.note_open(self.open_tier());
         let mut tiers = &self.layout.tiers[..];
         loop {
             let (tier, is_last) = (tiers[0], tiers.len() == 1);
             match self.walk(tier.head(fingerprint), Some(fingerprint)) {
-                Walk::Found(entry) => return Err(entry),
-                Walk::Absent(head) if is_last => return Ok((tier, head)),
-                Walk::Absent(head) if head.is_sealed() => tiers = &tiers[1..],
-                Walk::Absent(head) if tier >= self.open_tier() => return Ok((tier, head)),
-                Walk::Absent(head) => {
+                Walk::Found(entry) => {
+                    if tier < self.open_tier() {
+                        self.leave_shortcut(fingerprint, entry);
+                    }
+                    return Err(entry);
+                }
+                Walk::Absent { head, .. } if is_last => return Ok((tier, head)),
+                Walk::Absent { head, .. } if head.is_sealed() => tiers = &tiers[1..],
+                Walk::Absent { head, .. } if tier >= self.open_tier() => return Ok((tier, head)),
+                Walk::Absent { head, .. } => {
                     swap(&self.heads[tier.head(fingerprint)], head, head.sealed());
                 }
             }
+        }
+    }
+
+    /// Ends the key's chain in the open tier with a link to it, unless another key's is there.
+    fn leave_shortcut(&self, fingerprint: u64, entry: Entry) {
+        let walked = self.walk(self.open_tier().head(fingerprint), None);
+        let Walk::Absent { end: (cell, end), .. } = walked else { return };
+        let is_current = |slot: &Slot| generation(slot.word.load()) == end.generation();
+        if !self.slots.get(end.index()).is_some_and(is_current) {
+            let shortcut = Link::to(entry.index, generation(entry.word)).shortcut();
+            swap(cell, end, end.pointed_as(shortcut));
         }
     }
 
@@ -101,7 +123,8 @@ impl Table {
             let (mut came_by, mut link) = (head, first);
             // Only damaged shared memory has a chain longer than the table.
             for _ in 0..=self.slots.len() {
-                let Some(slot) = self.slots.get(link.index()) else { break };
+                let next_in_chain = self.slots.get(link.index()).filter(|_| !link.is_shortcut());
+                let Some(slot) = next_in_chain else { break };
                 let fingerprint = slot.fingerprint.load(Acquire);
                 let next = Link(slot.next.load(Acquire));
                 let word = slot.word.load();
@@ -125,7 +148,7 @@ impl Table {
                 }
                 link = past;
             }
-            return Walk::Absent(first);
+            return Walk::Absent { head: first, end: (came_by, link) };
         }
     }
 }

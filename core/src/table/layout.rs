@@ -15,7 +15,7 @@ pub(super) const SAMPLE: usize = 256;
 const RESERVE: usize = if cfg!(tidegate_loom) { 3 } else { 1024 };
 
 const FIRST_TIER: usize = if cfg!(tidegate_loom) { 1 } else { 1 << 15 };
-const TIER_GROWTH: usize = if cfg!(tidegate_loom) { 2 } else { 64 };
+const TIER_GROWTH: usize = if cfg!(tidegate_loom) { 2 } else { 8 };
 
 const HUGE_PAGE: usize = 2 << 20;
 

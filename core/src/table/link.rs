@@ -3,12 +3,13 @@
 use super::GENERATION_BITS;
 
 const GENERATION_SHIFT: u32 = 32;
-const SEALED: u64 = 1 << (GENERATION_SHIFT + GENERATION_BITS);
+const SHORTCUT: u64 = 1 << (GENERATION_SHIFT + GENERATION_BITS);
+const SEALED: u64 = SHORTCUT << 1;
 const TARGET: u64 = SEALED - 1;
 const VERSION_STEP: u64 = SEALED << 1;
 
-/// From the top: version (19 bits), sealed, the target's generation, the target's index plus one.
-/// Zero ends a chain. Every write raises the version, so a swap fails after any change.
+/// From the top: version (18 bits), sealed, shortcut, the target's generation, the target's index
+/// plus one. Zero or a shortcut ends a chain. Every write raises the version, so a swap fails after any change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Link(pub(super) u64);
 
@@ -25,7 +26,16 @@ impl Link {
 
     #[inline(always)]
     pub(super) fn generation(self) -> u32 {
-        ((self.0 & TARGET) >> GENERATION_SHIFT) as u32
+        ((self.0 & (SHORTCUT - 1)) >> GENERATION_SHIFT) as u32
+    }
+
+    /// The same target, as a key of another chain.
+    pub(super) fn shortcut(self) -> Self {
+        Self(self.0 | SHORTCUT)
+    }
+
+    pub(super) fn is_shortcut(self) -> bool {
+        self.0 & SHORTCUT != 0
     }
 
     /// Nothing may be linked in behind a sealed head or slot.

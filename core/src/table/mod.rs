@@ -23,12 +23,15 @@
 //!   before it trusts what it read from a slot.
 //! - *Growth.* Heads come in tiers, and keys never move. An insert seals the key's head in each
 //!   earlier tier, after which the key cannot appear there.
+//! - *Shortcuts.* The link that ends a chain may point at a key of an earlier tier, so that a
+//!   glance at the open tier finds it. Careful walks stop there, so it decides nothing.
 //!
 //! A thread or process that dies at any instruction loses at most the one slot that it owns.
 
 #[cfg(not(tidegate_loom))]
 mod audit;
 mod chain;
+mod heads;
 mod layout;
 mod link;
 mod marks;
@@ -45,7 +48,8 @@ pub(crate) use memory::{Memory, Zeroed};
 pub(crate) use room::{Tenant, Worth};
 
 use crate::Error;
-use crate::primitives::{AtomicU64, AtomicU128};
+use crate::primitives::AtomicU128;
+use heads::Heads;
 use layout::{Header, Slot, Tier};
 use link::Link;
 
@@ -66,11 +70,9 @@ fn generation(word: u128) -> u32 {
 pub(crate) struct Table {
     secrets: RapidSecrets,
     header: Zeroed<Header>,
-    heads: Zeroed<AtomicU64>,
+    heads: Heads,
     slots: Zeroed<Slot>,
     first_tier: Tier,
-    /// This process's copy of the open tier, which saves a check two loads.
-    glimpsed_tier: std::sync::atomic::AtomicU64,
     layout: Layout,
 }
 
@@ -106,9 +108,20 @@ impl<'t> Entry<'t> {
         self.word & !GENERATION
     }
 
+    /// The state with the slot's generation.
+    #[inline(always)]
+    pub(crate) fn word(&self) -> u128 {
+        self.word
+    }
+
     #[inline(always)]
     pub(crate) fn swap(&mut self, state: u128) -> Swap {
-        let new = state | self.word & GENERATION;
+        self.swap_word(state | self.word & GENERATION)
+    }
+
+    #[inline(always)]
+    pub(crate) fn swap_word(&mut self, new: u128) -> Swap {
+        debug_assert_eq!(generation(new), generation(self.word));
         match self.slot.word.compare_exchange(self.word, new) {
             Ok(_) => {
                 self.word = new;
@@ -164,13 +177,13 @@ impl Table {
         for (bytes, huge) in layout.regions() {
             memory.prefer_huge_pages(offset + bytes.start..offset + bytes.end, huge);
         }
+        let heads = memory.array(offset + layout.heads_offset(), layout.heads);
         Self {
             secrets: RapidSecrets::seed(seed),
             header: memory.array(offset, 1),
-            heads: memory.array(offset + layout.heads_offset(), layout.heads),
+            heads: Heads::new(heads, layout.tiers[layout.tiers.len() - 1]),
             slots: memory.array(offset + layout.slots_offset(), layout.slots),
             first_tier: layout.tiers[0],
-            glimpsed_tier: layout.tiers[0].0.into(),
             layout,
         }
     }
@@ -178,11 +191,17 @@ impl Table {
     /// The same in every build, given the seed.
     #[inline(always)]
     pub(crate) fn fingerprint(&self, key: &[u8]) -> u64 {
-        if key.len() <= SHORT_KEY {
-            rapidhash_v3_inline::<true, false, false>(key, &self.secrets)
-        } else {
-            self.fingerprint_long(key)
+        // Marked, so that the lengths of IPv4 addresses run straight through with no jump.
+        #[cold]
+        fn is_rarer() {}
+        if key.len() > SHORT_KEY {
+            return self.fingerprint_long(key);
         }
+        if key.len() < 8 {
+            is_rarer();
+            return rapidhash_v3_inline::<true, false, false>(key, &self.secrets);
+        }
+        rapidhash_v3_inline::<true, false, false>(key, &self.secrets)
     }
 
     #[inline(never)]
@@ -210,27 +229,22 @@ impl Table {
     /// Finds most keys with no write and no retry. It can miss a key, but never mistakes one.
     #[inline(always)]
     pub(crate) fn glance(&self, fingerprint: u64) -> Option<Entry<'_>> {
-        let open = self.open_tier();
-        if self.glimpsed_tier.load(Relaxed) != open.0 {
-            self.glimpsed_tier.store(open.0, Relaxed);
-        }
-        let in_tier = |tier| self.follow(self.head(tier, fingerprint)?, fingerprint);
-        let in_first = || (open != self.first_tier).then(|| in_tier(self.first_tier))?;
-        let (slot, link) = in_tier(open).or_else(in_first)?;
+        let (slot, link) = self.follow(self.begin_glimpse(fingerprint), fingerprint)?;
         Entry::through(link, slot, slot.word.load())
     }
 
-    /// A cheaper [`Self::glance`] that misses more. Each half of the state is the key's, but they
-    /// may be from different moments; if so, a swap fails.
+    /// A cheaper [`Self::glance`]. Each half of the state is the key's, but they may be from
+    /// different moments; if so, a swap fails.
     #[inline(always)]
     pub(crate) fn glimpse(&self, fingerprint: u64) -> Option<Entry<'_>> {
-        self.glimpse_from(self.begin_glimpse(fingerprint)?, fingerprint)
+        self.glimpse_from(self.begin_glimpse(fingerprint), fingerprint)
     }
 
     /// The first of a glimpse's two cache misses, so that other work can go between them.
     #[inline(always)]
-    pub(crate) fn begin_glimpse(&self, fingerprint: u64) -> Option<Link> {
-        self.head(Tier(self.glimpsed_tier.load(Relaxed)), fingerprint)
+    pub(crate) fn begin_glimpse(&self, fingerprint: u64) -> Link {
+        // Acquire, on links and the fingerprint: pairs with the releases in `insert`.
+        Link(self.heads.guess(fingerprint).load(Acquire))
     }
 
     #[inline(always)]
@@ -239,12 +253,6 @@ impl Table {
         // The generation is in the low half, and vouches only for what was read before it.
         let high = slot.word.load_high();
         Entry::through(link, slot, u128::from(high) << 64 | u128::from(slot.word.load_low()))
-    }
-
-    #[inline(always)]
-    fn head(&self, tier: Tier, fingerprint: u64) -> Option<Link> {
-        // Acquire, on links and the fingerprint: pairs with the releases in `insert`.
-        Some(Link(self.heads.get(tier.head(fingerprint))?.load(Acquire)))
     }
 
     #[inline(always)]
