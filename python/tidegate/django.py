@@ -1,6 +1,7 @@
 """Limits on Django's views."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -41,6 +42,8 @@ def rate_limit(
 
     def decorate(view: _View) -> _View:
         _web.refuse_view_class(view)
+        if inspect.isfunction(view) and view.__code__.co_varnames[:1] == ("self",):
+            raise TypeError("to decorate a method, pass rate_limit(...) to method_decorator")
 
         def limited(request: Any, *args: Any, **kwargs: Any) -> Any:
             verdict = guard.check(request, request.META)
@@ -54,10 +57,16 @@ def rate_limit(
                 return _finish(verdict, await view(request, *args, **kwargs))
             return _finish(verdict, await _web.settled(refuse(request, verdict)))
 
-        wrapper = limited_async if iscoroutinefunction(view) else limited
+        wrapper = limited_async if _is_async(view) else limited
         return cast(_View, functools.wraps(view)(wrapper))
 
     return decorate
+
+
+def _is_async(view: Any) -> bool:
+    """The `dispatch` of an async class is a plain method, which `method_decorator` gives bound."""
+    instance = getattr(getattr(view, "func", None), "__self__", None)
+    return iscoroutinefunction(view) or getattr(instance, "view_is_async", False)
 
 
 def _finish(verdict: Verdict | None, response: Any) -> Any:

@@ -171,6 +171,8 @@ def test_a_decorator_refuses_what_it_would_not_limit():
     for integration, view in [(flask, MethodView), (django, View)]:
         with pytest.raises(TypeError, match="as_view"):
             integration.rate_limit(limiter())(view)
+    with pytest.raises(TypeError, match="method_decorator"):
+        django.rate_limit(limiter())(View.dispatch)
 
 
 def test_flask_limits_a_blueprint_before_its_requests():
@@ -251,3 +253,28 @@ def test_flask_limits_a_view_whichever_decorator_comes_first():
 def test_the_package_and_its_middleware_import_no_framework():
     loaded = run_python("import sys, tidegate.asgi, tidegate.wsgi; print(*sys.modules)").split()
     assert not {"fastapi", "starlette", "flask", "django", "prometheus_client"} & set(loaded)
+
+
+def test_django_limits_an_async_class_through_its_dispatch():
+    script = """
+        import asyncio
+        from django.conf import settings
+        from django.http import HttpResponse
+        from django.test import RequestFactory
+        from django.utils.decorators import method_decorator
+        from django.views import View
+        from tidegate import Limiter, ManualClock
+        from tidegate.django import rate_limit
+
+        settings.configure()
+        limiter = Limiter("1/hour", store="memory://", clock=ManualClock())
+
+        @method_decorator(rate_limit(limiter), name="dispatch")
+        class Export(View):
+            async def get(self, request):
+                return HttpResponse()
+
+        for _ in range(2):
+            print(asyncio.run(Export.as_view()(RequestFactory().get("/"))).status_code)
+    """
+    assert run_python(script).split() == ["200", "429"]
