@@ -181,10 +181,12 @@ impl Hub {
                 );
                 state.fail(now, problem);
             }
-            state.socket = Some(Arc::new(socket));
+            let has_moved = state.socket.replace(Arc::new(socket)).is_some();
             state.node.handle_seeds(now, state.seeds.clone());
-            // That sends every peer a packet, from which it learns the new address.
-            state.node.handle_new_rates(now);
+            if has_moved {
+                // That sends every peer a packet, from which it learns the new address.
+                state.node.handle_new_rates(now);
+            }
         });
     }
 
