@@ -23,11 +23,9 @@ use crate::settings::Settings;
 use crate::stats::Stats;
 use address::Address;
 use hub::Hub;
-use protocol::LimiterId;
+use protocol::{FIRST_ANSWER, LimiterId};
 use socket::{Heirloom, Socket};
 
-/// How long after its start a node stops expecting an answer, when none has come.
-const FIRST_ANSWER: Duration = Duration::from_secs(1);
 const PORT_RELEASE: Duration = Duration::from_secs(2);
 const FAULT: &str = "the node had an internal fault";
 
@@ -153,9 +151,9 @@ impl Gossip {
     fn catch_up(&self) {
         let Ok(Link { hub, id, .. }) = self.link() else { return };
         let deadline = Instant::now() + self.settings.timeout;
-        let answered = |state: &hub::State| state.node.is_caught_up(*id).is_some();
-        drop(hub.wait(deadline.min(hub.started + FIRST_ANSWER), answered));
-        drop(hub.wait(deadline, |state| state.node.is_caught_up(*id) != Some(false)));
+        let answer_due = deadline.min(hub.started + Duration::from_micros(FIRST_ANSWER));
+        drop(hub.wait(answer_due, |state| state.node.is_caught_up(*id) == Some(true)));
+        hub.wait(deadline, |state| state.node.is_caught_up(*id) != Some(false)).node.settle();
     }
 
     fn adopt(&self) {

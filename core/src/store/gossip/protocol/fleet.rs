@@ -16,6 +16,9 @@ const MAX_LOST: usize = 64;
 /// A node that starts with the rest of its fleet is alone for a moment.
 const GRACE: Micros = 2 * SECOND;
 
+/// How long after its start a node stops expecting an answer, when none has come.
+pub(crate) const FIRST_ANSWER: Micros = SECOND;
+
 pub(super) const CUT_OFF: &str =
     "no peer answers, so this node counts alone; check the peers, the secret and that UDP passes";
 
@@ -52,10 +55,12 @@ pub(super) struct Fleet {
 
 impl Fleet {
     pub fn new(post: Post, mut dice: fastrand::Rng) -> Self {
+        let mut rosters = Rosters::default();
+        rosters.settles_at = post.now + FIRST_ANSWER;
         Self {
             changed: false,
             swim: Swim::new(post.id, dice.u64(..)),
-            rosters: Rosters::default(),
+            rosters,
             members: BTreeSet::new(),
             gone: BTreeSet::new(),
             seeds: Seeds::default(),
@@ -270,6 +275,16 @@ impl Fleet {
     /// Whether there are other nodes, and each has said which limiters it has.
     pub fn is_introduced(&self) -> bool {
         !self.members.is_empty() && self.members.iter().all(|node| self.rosters.of(*node).is_some())
+    }
+
+    pub fn settle(&mut self) {
+        self.rosters.settles_at = 0;
+    }
+
+    /// False while it has met only nodes as new as itself, such as the other workers of its host.
+    pub fn has_met_the_fleet(&self) -> bool {
+        self.rosters.settles_at <= self.post.now
+            || self.reachable().any(|peer| self.rosters.is_settled(peer))
     }
 
     pub fn has_company(&self) -> bool {

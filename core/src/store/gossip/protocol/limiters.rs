@@ -106,14 +106,20 @@ impl Node {
         self.limiters.get(&id).map(|limiter| limiter.channels.clone()).unwrap_or_default()
     }
 
-    /// Whether the limiter has fetched the counts of every peer. `None` if no other node has
-    /// answered so far, though one might.
+    /// Whether the limiter has fetched the counts of every peer. `None` if no node that was
+    /// there before this one has answered so far, though one might.
     pub(crate) fn is_caught_up(&self, id: LimiterId) -> Option<bool> {
         if !self.fleet.has_company() {
             return (!self.fleet.has_seeds()).then_some(true);
         }
         let fetching = self.channels(id).iter().any(|at| self.tallies[at].is_catching_up());
-        Some(self.fleet.is_introduced() && !fetching)
+        let has_all = self.fleet.is_introduced() && !fetching;
+        (!has_all || self.fleet.has_met_the_fleet()).then_some(has_all)
+    }
+
+    /// The wait to catch up is over, so nodes that come later may catch up from this one.
+    pub(crate) fn settle(&mut self) {
+        self.fleet.settle();
     }
 
     /// Sends all that the limiter has admitted.

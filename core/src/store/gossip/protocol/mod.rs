@@ -28,7 +28,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub(crate) use fleet::Seeds;
+pub(crate) use fleet::{FIRST_ANSWER, Seeds};
 pub(crate) use post::Notice;
 pub(crate) use wire::{MAX_PACKET, Secret};
 

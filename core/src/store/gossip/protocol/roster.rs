@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::post::Post;
 use super::wire::{Listing, Message, NodeId, ROSTER_PAGE};
+use crate::clock::Micros;
 
 #[derive(Default)]
 struct Peer {
@@ -13,10 +14,13 @@ struct Peer {
     arriving: (u64, BTreeMap<usize, Vec<Listing>>),
     /// The version that it holds of this node's.
     holds: u64,
+    is_settled: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Rosters {
+    /// When this node's start is over.
+    pub settles_at: Micros,
     version: u64,
     own: Vec<Listing>,
     peers: BTreeMap<NodeId, Peer>,
@@ -32,6 +36,11 @@ impl Rosters {
         self.peers.get(&peer).filter(|peer| peer.version > 0).map(|peer| &peer.listings[..])
     }
 
+    /// As of the peer's latest roster.
+    pub fn is_settled(&self, peer: NodeId) -> bool {
+        self.peers.get(&peer).is_some_and(|peer| peer.is_settled)
+    }
+
     pub fn forget(&mut self, peer: NodeId) {
         self.peers.remove(&peer);
     }
@@ -42,9 +51,10 @@ impl Rosters {
             return;
         }
         let (version, pages) = (self.version, self.own.len().div_ceil(ROSTER_PAGE).max(1));
+        let is_settled = self.settles_at <= post.now;
         for page in 0..pages {
             let listings = self.own.chunks(ROSTER_PAGE).nth(page).unwrap_or_default().to_vec();
-            post.send(peer, &Message::Roster { version, page, pages, listings });
+            post.send(peer, &Message::Roster { version, page, pages, listings, is_settled });
         }
     }
 
@@ -54,7 +64,8 @@ impl Rosters {
         let before = peer.version;
         match message {
             Message::HaveRoster(version) => peer.holds = version,
-            Message::Roster { version, page, pages, listings } => {
+            Message::Roster { version, page, pages, listings, is_settled } => {
+                peer.is_settled |= is_settled;
                 if version > peer.arriving.0 {
                     peer.arriving = (version, BTreeMap::new());
                 }

@@ -51,6 +51,8 @@ pub(super) enum Message {
         page: usize,
         pages: usize,
         listings: Vec<Listing>,
+        /// Whether the sender is past its own start, and so knows what there is to know.
+        is_settled: bool,
     },
     /// The version that the sender holds of the receiver's roster.
     HaveRoster(u64),

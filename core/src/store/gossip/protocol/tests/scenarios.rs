@@ -82,6 +82,26 @@ fn counts_go_round_a_broken_link_and_outlive_their_node() {
 }
 
 #[test]
+fn workers_that_start_together_are_not_caught_up_by_meeting_each_other() {
+    let mut net = Net::new(1).with(1, limiter("100/day"));
+    assert!(net.allow(0, "k", 5));
+    net.run(2 * SECOND);
+    net.is_cut = |a, b| a * b == 0;
+    for (worker, neighbour) in [(1, 2), (2, 1)] {
+        net.start(worker, limiter("100/day"));
+        let (peers, neighbours) = (vec![address(0)], vec![address(neighbour)]);
+        let seeds = Seeds { peers, neighbours, unresolved: false };
+        net.input(worker, |node, now| node.handle_seeds(now, seeds));
+    }
+    net.run(SECOND / 20);
+    let is_caught_up = |net: &mut Net| net.hosts[&1].node.is_caught_up(net.hosts[&1].id);
+    assert_eq!((net.stats(1).nodes, is_caught_up(&mut net)), (2, None));
+    net.is_cut = |_, _| false;
+    net.until("it caught up", SECOND / 2, |net| is_caught_up(net) == Some(true));
+    assert_eq!(net.remaining(1, "k"), 95);
+}
+
+#[test]
 fn a_restarted_seed_is_found_again_and_loses_only_what_was_unsent() {
     let mut net = Net::new(2).with(3, limiter("1000/day"));
     assert!(net.allow(0, "k", 7));
