@@ -25,6 +25,8 @@ mod tests;
 
 pub use address::{ClientKey, parse_address};
 pub use proxies::TrustedProxies;
+#[cfg(feature = "tower")]
+pub(crate) use response::Value;
 pub use response::{Header, HeaderStyle, is_tighter_than_shown, message, status};
 
 use crate::{Error, Limiter};

@@ -88,6 +88,12 @@ impl fmt::Display for Header {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(crate) enum Value<'a> {
+    Number(u64),
+    Text(&'a str),
+}
+
 /// Which headers describe the limit. A refusal has `Retry-After` in every style.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum HeaderStyle {
@@ -111,20 +117,36 @@ impl HeaderStyle {
     /// `Retry-After`, since the counts are not known.
     #[inline]
     pub fn write(self, limiter: &Limiter, decision: &Decision, mut emit: impl FnMut(Header, &str)) {
-        let mut digits = itoa::Buffer::new();
+        self.write_values(limiter, decision, |header, value| match value {
+            Value::Number(number) => emit(header, itoa::Buffer::new().format(number)),
+            Value::Text(text) => emit(header, text),
+        });
+    }
+
+    #[inline]
+    pub(crate) fn write_values(
+        self,
+        limiter: &Limiter,
+        decision: &Decision,
+        mut emit: impl FnMut(Header, Value),
+    ) {
         if is_described(limiter, decision) {
             match self {
                 Self::XRateLimit => {
-                    emit(Header::Limit, digits.format(decision.limit));
-                    emit(Header::Remaining, digits.format(decision.remaining));
-                    emit(Header::Reset, digits.format(seconds(decision.reset_after)));
+                    emit(Header::Limit, Value::Number(decision.limit));
+                    emit(Header::Remaining, Value::Number(decision.remaining));
+                    emit(Header::Reset, Value::Number(seconds(decision.reset_after)));
                 }
-                Self::IetfDraft10 => write_draft_10(limiter, decision, &mut emit),
+                Self::IetfDraft10 => {
+                    write_draft_10(limiter, decision, &mut |header, text| {
+                        emit(header, Value::Text(text))
+                    });
+                }
                 Self::None => {}
             }
         }
         if !decision.allowed {
-            emit(Header::RetryAfter, digits.format(seconds(decision.retry_after).max(1)));
+            emit(Header::RetryAfter, Value::Number(seconds(decision.retry_after).max(1)));
         }
     }
 

@@ -10,7 +10,8 @@ use axum::Router;
 use axum::serve::{IncomingStream, Listener};
 use tower_service::Service;
 
-use super::{Policy, RateLimit, RateLimitLayer};
+use super::{Peer, Policy, RateLimit, RateLimitLayer};
+use crate::http::ClientKey;
 
 /// A limited router, to pass to `axum::serve`. [`RateLimitLayer::around`] makes it.
 #[derive(Clone, Debug)]
@@ -42,9 +43,13 @@ impl<L: Listener<Addr = SocketAddr>> Service<IncomingStream<'_, L>> for Connecti
     fn call(&mut self, connection: IncomingStream<'_, L>) -> Self::Future {
         // The service is cloned for each request. With a copy to each connection, cores do not
         // meet on one reference count.
-        let layer = RateLimitLayer(Arc::new(Policy::clone(&self.layer.0)));
+        let (policy, address) = (&*self.layer.0, connection.remote_addr().ip());
+        let limit = u64::from(policy.limiter.rates()[0].0.limit);
+        let peer =
+            Peer { address, key: ClientKey::of(Some(address)), limit: (limit, limit.into()) };
+        let layer = RateLimitLayer(Arc::new(Policy { peer: Some(peer), ..policy.clone() }));
         // As in axum's own `serve`: this builds the routes now, and not on each request.
         let inner = self.router.clone().with_state(());
-        ready(Ok(RateLimit { inner, layer, peer: Some(connection.remote_addr().ip()) }))
+        ready(Ok(RateLimit { inner, layer }))
     }
 }

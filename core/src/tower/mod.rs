@@ -20,14 +20,14 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use http::Response;
 use http::request::Parts;
+use http::{HeaderValue, Response};
 
 #[cfg(feature = "axum")]
 pub use connections::Connections;
 pub use service::{RateLimit, ResponseFuture};
 
-use crate::http::{HeaderStyle, TrustedProxies, chosen_key, require_store};
+use crate::http::{ClientKey, HeaderStyle, TrustedProxies, chosen_key, require_store};
 use crate::{Decision, Error, Key, Limiter};
 
 type Hook<T> = Option<Arc<dyn Fn(&Parts) -> T + Send + Sync>>;
@@ -56,6 +56,17 @@ struct Policy {
     cost: Hook<u64>,
     exempt: Hook<bool>,
     refusal: Option<RefusalHook>,
+    /// Known if the policy was copied for one connection.
+    peer: Option<Peer>,
+}
+
+/// What all the requests of a connection share.
+#[derive(Clone)]
+struct Peer {
+    address: IpAddr,
+    key: ClientKey,
+    /// The limit when the connection opened, ready for its header.
+    limit: (u64, HeaderValue),
 }
 
 impl RateLimitLayer {
@@ -71,6 +82,7 @@ impl RateLimitLayer {
             cost: None,
             exempt: None,
             refusal: None,
+            peer: None,
         })))
     }
 
@@ -130,7 +142,7 @@ impl<S> tower_layer::Layer<S> for RateLimitLayer {
     type Service = RateLimit<S>;
 
     fn layer(&self, inner: S) -> RateLimit<S> {
-        RateLimit { inner, layer: self.clone(), peer: None }
+        RateLimit { inner, layer: self.clone() }
     }
 }
 

@@ -4,8 +4,8 @@ use http::header::{CONTENT_TYPE, HeaderName, HeaderValue};
 use http::request::Parts;
 use http::{Response, StatusCode};
 
-use super::Policy;
-use crate::http::{Header, HeaderStyle, is_tighter_than_shown, message, status};
+use super::{Peer, Policy};
+use crate::http::{Header, Value, is_tighter_than_shown, message, status};
 use crate::{Decision, Limiter};
 
 const fn name(header: Header) -> HeaderName {
@@ -38,24 +38,25 @@ static SMALL_NUMBERS: &str = {
 };
 
 #[inline]
-fn value_of(text: &str) -> Option<HeaderValue> {
-    if text.len() <= 3
-        && let Ok(number) = text.parse::<usize>()
-    {
-        let end = 3 * number + 3;
-        return Some(HeaderValue::from_static(&SMALL_NUMBERS[end - text.len()..end]));
-    }
-    HeaderValue::from_str(text).ok()
+fn value_of(number: u64) -> HeaderValue {
+    let digits = match number {
+        0..10 => 1,
+        10..100 => 2,
+        100..1000 => 3,
+        _ => return number.into(),
+    };
+    let end = 3 * number as usize + 3;
+    HeaderValue::from_static(&SMALL_NUMBERS[end - digits..end])
 }
 
 /// Leaves the response alone if an inner layer has shown a tighter limit.
 pub(super) fn add_headers<B>(
-    style: HeaderStyle,
+    policy: &Policy,
     limiter: &Limiter,
     decision: &Decision,
     response: &mut Response<B>,
 ) {
-    let status = response.status().as_u16();
+    let (style, status) = (policy.style, response.status().as_u16());
     let headers = response.headers_mut();
     // Comparing a response's few names is cheaper than hashing this one.
     if decision.allowed
@@ -65,10 +66,20 @@ pub(super) fn add_headers<B>(
     {
         return;
     }
-    style.write(limiter, decision, |header, text| {
-        if let Some(value) = value_of(text) {
-            headers.insert(&NAMES[header as usize], value);
-        }
+    style.write_values(limiter, decision, |header, value| {
+        let value = match (value, &policy.peer) {
+            (Value::Number(number), Some(Peer { limit, .. }))
+                if number == limit.0 && number > 999 =>
+            {
+                limit.1.clone()
+            }
+            (Value::Number(number), _) => value_of(number),
+            (Value::Text(text), _) => {
+                let Ok(value) = HeaderValue::from_str(text) else { return };
+                value
+            }
+        };
+        headers.insert(NAMES[header as usize].clone(), value);
     });
 }
 
@@ -90,7 +101,7 @@ pub(super) fn refusal(
         *response.status_mut() =
             StatusCode::from_u16(status(&decision)).unwrap_or(StatusCode::TOO_MANY_REQUESTS);
     }
-    add_headers(policy.style, limiter, &decision, &mut response);
+    add_headers(policy, limiter, &decision, &mut response);
     response
 }
 
@@ -111,7 +122,7 @@ fn plain_text(text: &str) -> Response<String> {
 
 #[test]
 fn a_value_is_its_text_on_both_sides_of_the_table() {
-    for text in (0..1100).map(|number| number.to_string()) {
-        assert_eq!(value_of(&text).unwrap(), text);
+    for number in 0..1100 {
+        assert_eq!(value_of(number), number.to_string());
     }
 }

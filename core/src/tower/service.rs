@@ -1,6 +1,5 @@
 //! The service that the layer makes, and its future.
 
-use std::net::IpAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -25,8 +24,6 @@ const NO_PEER: &str = "the request has no peer address. With axum, enable tidega
 pub struct RateLimit<S> {
     pub(super) inner: S,
     pub(super) layer: RateLimitLayer,
-    /// Known if the service was made for one connection.
-    pub(super) peer: Option<IpAddr>,
 }
 
 impl<S, In, Out> Service<Request<In>> for RateLimit<S>
@@ -70,14 +67,18 @@ impl<S: Clone> RateLimit<S> {
             own_key = key;
             own_key.as_slice()
         } else {
-            let peer = self.peer.or_else(|| peer_of(&head));
+            let peer = policy.peer.as_ref().map(|peer| peer.address).or_else(|| peer_of(&head));
             if peer.is_none() && !policy.proxies.trusts(None) {
                 return Stage::answered(misconfigured(NO_PEER));
             }
-            client_key = if policy.proxies.reads_header_from(peer) {
-                policy.proxies.client_key(peer, head.headers.get_all(&FORWARDED_FOR))
-            } else {
-                ClientKey::of(peer)
+            // Comparing a request's few names is cheaper than hashing this one.
+            let is_forwarded = || head.headers.keys().any(|name| name == FORWARDED_FOR);
+            client_key = match &policy.peer {
+                Some(peer) if !is_forwarded() => peer.key,
+                _ if policy.proxies.reads_header_from(peer) => {
+                    policy.proxies.client_key(peer, head.headers.get_all(&FORWARDED_FOR))
+                }
+                _ => ClientKey::of(peer),
             };
             client_key.as_str().as_bytes()
         };
@@ -175,8 +176,12 @@ where
                 Projected::Serving { future, admitted } => {
                     let mut polled = future.poll(context);
                     if let (Poll::Ready(Ok(response)), Some(checked)) = (&mut polled, admitted) {
-                        let style = checked.layer.0.style;
-                        add_headers(style, checked.limiter(), &checked.decision, response);
+                        add_headers(
+                            &checked.layer.0,
+                            checked.limiter(),
+                            &checked.decision,
+                            response,
+                        );
                     }
                     return polled;
                 }
