@@ -58,7 +58,7 @@ impl Rate {
             return Err(invalid(text, &format!("it is longer than {MAX_TEXT} bytes")));
         }
         let mut rates: Vec<Self> = Vec::new();
-        for part in split(text.trim_start_matches('\u{feff}')) {
+        for part in split(&crate::settings::trim(text)) {
             let rate = parse(&part.to_lowercase()).map_err(|why| invalid(part, &why))?;
             if let Some(twin) = rates.iter().find(|other| other.window == rate.window) {
                 return Err(invalid(part, &format!("`{twin}` has the same window")));

@@ -162,9 +162,14 @@ impl Builder {
     }
 }
 
-/// Settings read from files come with line ends and byte order marks.
+/// Settings read from files come with line ends, byte order marks, and the quotes that
+/// `docker --env-file` leaves on.
 pub(crate) fn trim(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').trim().to_owned()
+    let text = text.trim_start_matches('\u{feff}').trim();
+    let within = |quote| {
+        text.strip_prefix(quote)?.strip_suffix(quote).filter(|inner| !inner.contains(quote))
+    };
+    within('"').or_else(|| within('\'')).map_or(text, str::trim).to_owned()
 }
 
 pub(crate) fn check_burst(rate: &Rate, algorithm: Algorithm) -> Result<(), Error> {

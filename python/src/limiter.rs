@@ -105,10 +105,11 @@ impl Limiter {
         }
         let built = blocking::run(py, timeout.unwrap_or(BRIEF), || builder.build())?;
         let core = built.map_err(exception)?;
-        let is_local = |url: &str| url.starts_with("memory:") || url.starts_with("shm:");
-        let is_remote = core.store().is_some_and(|url| !is_local(&url.to_lowercase()));
+        let store = core.store().map(|url| url.to_lowercase());
+        let shared = store.filter(|url| !url.starts_with("memory:"));
+        let is_remote = shared.as_ref().is_some_and(|url| !url.starts_with("shm:"));
         let limiter = Bound::new(py, Self { core: ManuallyDrop::new(core), is_remote })?;
-        if is_remote {
+        if shared.is_some() {
             TRACK.import(py, "tidegate._process", "track")?.call1((&limiter,))?;
         }
         Ok(limiter)

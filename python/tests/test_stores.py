@@ -155,6 +155,22 @@ def test_shared_memory_serves_an_unrelated_process(tmp_path, name):
     assert limiter.allow("7") and not limiter.allow("7")
 
 
+def test_a_forked_worker_is_a_node_of_shared_memory(tmp_path, name):
+    script = f"""
+import os, tidegate
+limiter = tidegate.Limiter("5/day", name="{name}", store="shm://{tmp_path}")
+(started, start), (ended, end) = os.pipe(), os.pipe()
+if os.fork() == 0:
+    os.close(end)
+    os.write(start, b".")
+    os.read(ended, 1)
+else:
+    os.read(started, 1)
+    assert limiter.stats().nodes == 2
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE)
+
+
 def free_udp_port():
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.bind(("127.0.0.1", 0))

@@ -1,4 +1,4 @@
-"""Keeps limiters with a remote store right across `os.fork`, exit and `multiprocessing`."""
+"""Keeps limiters with a shared store right across `os.fork`, exit and `multiprocessing`."""
 
 import atexit
 import os
@@ -31,7 +31,7 @@ def _limiters() -> list[Limiter]:
 
 def _watch_multiprocessing() -> None:
     """Its forked children leave by `os._exit`, which skips the core's flush at exit."""
-    # Imported late, because a program with no remote store need not pay for it.
+    # Imported late, because a program with no shared store need not pay for it.
     from multiprocessing import parent_process, util
 
     def close_at_end(_: object = None) -> None:

@@ -187,3 +187,15 @@ fn extreme_rates_costs_and_times_get_consistent_answers() {
         }
     }
 }
+
+#[test]
+fn quotes_that_an_env_file_leaves_on_a_setting_change_nothing() {
+    for quote in ['"', '\''] {
+        let saved = |text| format!("{quote}{text}{quote}\r\n");
+        let builder = Limiter::builder(&saved("5/minute")).mode(saved("eventual").parse().unwrap());
+        let limiter = builder.name(saved("api")).store(saved("memory://")).build().unwrap();
+        assert_eq!((limiter.rate().as_str(), limiter.name()), ("5/minute", Some("api")));
+    }
+    let limiter = Limiter::builder("5/minute").name(r#""a" or "b""#).build().unwrap();
+    assert_eq!(limiter.name(), Some(r#""a" or "b""#));
+}
