@@ -91,7 +91,9 @@ impl Table {
         if !is_possible(state) {
             return Err("a key has an impossible count");
         }
-        if self.find(slot.fingerprint.load(Acquire)).is_some_and(|entry| entry.index == index) {
+        // Not a glance, which can find a key that eviction and the next growth would not.
+        let located = self.locate(slot.fingerprint.load(Acquire));
+        if located.is_some_and(|(_, entry)| entry.index == index) {
             return Ok(false);
         }
         // A key is charged only once it is linked, and stays linked until its generation ends.

@@ -26,7 +26,7 @@ impl Heads {
 
     /// Careful walks call this, and every glance that misses is followed by one.
     pub(super) fn note_open(&self, tier: Tier) {
-        // Damaged shared memory can name any tier.
+        // Bounded here, so that `guess` is sound whatever tier is given.
         let (offset, mask) = (tier.head(0).min(self.last.head(0)), tier.len() - 1);
         let start = self.all.as_ptr().wrapping_add(offset).cast_mut();
         let mask = mask & (self.last.len() - 1);

@@ -72,7 +72,6 @@ pub(crate) struct Table {
     header: Zeroed<Header>,
     heads: Heads,
     slots: Zeroed<Slot>,
-    first_tier: Tier,
     layout: Layout,
 }
 
@@ -183,7 +182,6 @@ impl Table {
             header: memory.array(offset, 1),
             heads: Heads::new(heads, layout.tiers[layout.tiers.len() - 1]),
             slots: memory.array(offset + layout.slots_offset(), layout.slots),
-            first_tier: layout.tiers[0],
             layout,
         }
     }
@@ -220,10 +218,11 @@ impl Table {
         &self.header().shared_word
     }
 
-    #[inline(always)]
+    /// One of the layout's tiers, whatever shared memory holds.
     fn open_tier(&self) -> Tier {
         // Relaxed: sealed heads, not this word, decide where a key may be.
-        Tier(self.header().open_tier.load(Relaxed)).max(self.first_tier)
+        let (stored, tiers) = (Tier(self.header().open_tier.load(Relaxed)), &self.layout.tiers);
+        *tiers.iter().rfind(|tier| **tier <= stored).unwrap_or(&tiers[0])
     }
 
     /// Finds most keys with no write and no retry. It can miss a key, but never mistakes one.

@@ -12,6 +12,10 @@ const KEYS: u64 = 1500;
 
 /// Where the table's own header starts: the rate of refill, then the open tier.
 const TABLE: u64 = 4096;
+const OPEN_TIER: u64 = TABLE + 16;
+
+/// Where the first tier of heads starts. A table of [`KEYS`] has no other.
+const HEADS: u64 = TABLE + 256;
 
 fn build(store: &Store, algorithm: Algorithm) -> Limiter {
     store.builder(TEN).algorithm(algorithm).build().unwrap()
@@ -31,9 +35,9 @@ fn damage_is_named_and_never_splits_live_processes() {
         (64, b"new seed", "fails its checksum"),
         (TABLE, &[0; 16], "rate of refill"),
         (TABLE, &[0x5a; 16], "rate of refill"),
-        (TABLE + 16, &[0xff; 8], "counters are out of range"),
-        (TABLE + 1024, &[0; 4096], "missing from its index"),
-        (TABLE + 1024, &[0x5a; 8], "points at no key"),
+        (OPEN_TIER, &[0xff; 8], "counters are out of range"),
+        (HEADS, &[0; 4096], "missing from its index"),
+        (HEADS, &[0x5a; 8], "points at no key"),
     ];
     for (offset, bytes, cause) in cases {
         let store = Store::new();
@@ -44,6 +48,40 @@ fn damage_is_named_and_never_splits_live_processes() {
         store.leave(first);
         let clean = build(&store, Algorithm::TokenBucket);
         assert_eq!((clean.stats().keys, remaining(&clean, "7")), (0, 10), "{cause}");
+    }
+}
+
+#[test]
+fn a_damaged_open_tier_costs_a_live_process_nothing() {
+    for noise in [[0xff; 8], [0x5a; 8], [0, 0, 0, 0, 1, 0, 0, 0]] {
+        let store = Store::new();
+        let (limiter, file) = filled(&store, Algorithm::TokenBucket);
+        file.write_all_at(&noise, OPEN_TIER).unwrap();
+        assert!((KEYS..KEYS + 100).all(|key| limiter.allow(key)));
+        assert!((0..KEYS).all(|key| limiter.allow(key) && limiter.peek(key, 1).remaining == 5));
+    }
+}
+
+#[test]
+fn a_grown_table_is_sound_until_its_first_tier_is_damaged() {
+    let store = Store::new();
+    let builder = || store.builder(TEN).algorithm(Algorithm::TokenBucket).max_keys(200_000);
+    let first = builder().build().unwrap();
+    // The second round leaves shortcuts to the keys of the first two tiers.
+    assert!((0..140_000).chain(0..140_000).all(|key| first.allow(key)));
+    store.leave(first);
+    let second = builder().build().unwrap();
+    assert!((0..140_000).all(|key| second.peek(key, 1).remaining == 8));
+
+    // A glance at the open tier still finds most of the keys that one lost head cuts off.
+    let file = File::options().read(true).write(true).open(store.table()).unwrap();
+    let mut heads = [0; 4096];
+    file.read_exact_at(&mut heads, HEADS).unwrap();
+    let heads = heads.as_chunks::<8>().0.iter().zip((HEADS..).step_by(8));
+    for (head, offset) in heads.filter(|(head, _)| head[..4] != [0; 4]).take(8) {
+        file.write_all_at(&[0; 4], offset).unwrap();
+        assert_fails(builder(), "missing from its index");
+        file.write_all_at(head, offset).unwrap();
     }
 }
 
