@@ -2,6 +2,9 @@
 //!
 //! Each answers as [`Lane::decide`] would, or returns `None` with nothing changed. With `SHARED`,
 //! the caller has seen that the store is healthy.
+//!
+//! The clock is read before the state. So a thread held up between the two, while its key is
+//! charged and then refused a larger cost, can refuse a cost of 1 that fits.
 
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -2,8 +2,10 @@
 
 mod cases;
 mod eviction;
+mod growth;
 mod inputs;
 mod properties;
+mod real_clock;
 mod reference;
 mod threads;
 mod verbs;
