@@ -147,6 +147,8 @@ fn credit_that_a_node_sits_on_does_not_drain_from_the_bucket() {
     let by_sitter = (0..2000).filter(|_| sitter.try_check("k", 1).is_some_and(|it| it.allowed));
     let by_sitter = by_sitter.count() as u64;
     assert!(by_other > 500 && by_other + by_sitter <= 1000, "{by_other} + {by_sitter}");
+    proxy.heal();
+    proxy.cut_all();
 }
 
 #[test]

@@ -168,6 +168,7 @@ fn a_lost_reply_to_one_limiter_holds_up_no_other() {
     assert!(other.allow("k"));
     flush(&other);
     assert_eq!(stored_by(&redis, "other"), 1);
+    proxy.cut_all();
 }
 
 #[test]

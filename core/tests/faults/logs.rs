@@ -92,6 +92,7 @@ fn an_outage_starts_after_two_missed_syncs_and_not_at_the_timeout() {
     redis.freeze();
     wait_for(&limiter, "on_outage=local: the store has not answered for 1000 ms");
     assert!(!limiter.stats().connected);
+    redis.thaw();
 }
 
 #[test]
