@@ -41,7 +41,7 @@ struct Book {
     /// Whether that ask may bring credit, or give some back.
     moves_credit: bool,
     /// All credit must go back, with any that the ask now out brings.
-    is_recalled: bool,
+    recall: Option<Recall>,
     /// What the store takes the node to hold. Less the credit in hand, it has been spent since.
     held: u32,
     /// The Unix time of the last ask, which places the credit in its window.
@@ -50,6 +50,12 @@ struct Book {
     seen: (u32, Micros),
     /// Refunds that must follow the ask that is out.
     deferred: Vec<Entry>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Recall {
+    ByRefund,
+    ByReset,
 }
 
 pub(crate) enum Begin {
@@ -176,7 +182,7 @@ impl Leases {
             owner,
             asking: None,
             moves_credit: false,
-            is_recalled: false,
+            recall: None,
             held: 0,
             asked_at: 0,
             seen: (0, now),
@@ -196,7 +202,7 @@ impl Leases {
         let book = books.by_slot.get_mut(&index).expect("the caller has just seen the book");
         let (lane, at) = (&self.lane, self.lane.clock.unix(self.lane.clock.now()));
         let same_window = self.is_one_window(at, book.asked_at);
-        let is_recalled = std::mem::take(&mut book.is_recalled);
+        let may_be_void = book.recall.take() == Some(Recall::ByReset);
         let keeps = keeps && same_window;
         let in_hand = if keeps {
             self.credits.get(index, book.owner).amount
@@ -204,7 +210,7 @@ impl Leases {
             self.credits.suspend(index, book.owner)
         };
         // A plain refund is not checked against resets.
-        if !same_window && in_hand > 0 && !is_recalled {
+        if !same_window && in_hand > 0 && !may_be_void {
             let change = Change::Refund(in_hand);
             books.owed.push(Entry { digest: book.digest, at: book.asked_at, change });
         }
@@ -258,7 +264,7 @@ impl Leases {
         }
         let window_ends =
             if lane.is_bucket() { Micros::MAX } else { (ask.at / lane.window + 1) * lane.window };
-        let ends = if book.is_recalled { 0 } else { now + window_ends.min(ask.at + LIFETIME) };
+        let ends = if book.recall.is_some() { 0 } else { now + window_ends.min(ask.at + LIFETIME) };
         let deadline = ends.saturating_sub(lane.clock.unix(now));
         let topped_up = |credit: Credit| {
             let kept = if answer.kept { kept(credit).amount } else { 0 };
@@ -318,7 +324,7 @@ impl Leases {
             let before = self.credits.update(index, book.owner, refilled);
             let taken = refilled(before).amount - before.amount;
             if cost > taken && self.would_uncount_credit(index, book, cost - taken) {
-                self.recall_from(index, book);
+                self.recall_from(index, book, Recall::ByRefund);
             }
             taken
         };
@@ -343,12 +349,12 @@ impl Leases {
     /// After a reset, the key's credit may be void. It goes back with the next check or review.
     pub(crate) fn recall(&self, index: usize) {
         if let Some(book) = lock(&self.books).by_slot.get_mut(&index) {
-            self.recall_from(index, book);
+            self.recall_from(index, book, Recall::ByReset);
         }
     }
 
-    fn recall_from(&self, index: usize, book: &mut Book) {
-        book.is_recalled = true;
+    fn recall_from(&self, index: usize, book: &mut Book, cause: Recall) {
+        book.recall = book.recall.max(Some(cause));
         self.credits.suspend(index, book.owner);
     }
 
@@ -387,7 +393,7 @@ impl Leases {
             let is_free = |book: &Book| book.asking.is_none() && down >> book.digest.tag() & 1 == 0;
             let Some(book) = books.by_slot.get(&index) else { continue };
             if is_free(book) && !(closing && renews) {
-                let renews = renews && !book.is_recalled;
+                let renews = renews && book.recall.is_none();
                 asks.push((index, self.ask(books, index, 0, renews, renews)));
             }
         }

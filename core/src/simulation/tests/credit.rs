@@ -4,6 +4,7 @@ use super::named::{ROUND_TRIP, fleet, limiter};
 use crate::clock::{MILLISECOND, SECOND};
 use crate::simulation::fleet::{Fleet, key_of};
 use crate::simulation::redis::{Cut, CutKind, RedisFleet};
+use crate::simulation::timeline::EPOCH;
 use crate::sync::Checks;
 use crate::{Algorithm, Mode};
 
@@ -86,4 +87,15 @@ fn a_lone_node_refuses_nothing_for_credit_that_it_is_giving_back() {
             assert!(fleet.take_verdicts()[0].decision.allowed, "{algorithm}, after {idle} µs");
         }
     }
+}
+
+#[test]
+fn credit_that_a_refund_recalls_at_the_edge_of_its_window_still_goes_back() {
+    let mut fleet = fleet(limiter("1000/second", Algorithm::SlidingWindow, Mode::Leased), 1);
+    fleet.wait(SECOND / 2);
+    fleet.take_credit(0);
+    fleet.run_until(EPOCH + SECOND - MILLISECOND);
+    fleet.with_host(0, |host| Checks(host).give_back(&key_of(0), 21, None, 1));
+    fleet.wait(SECOND / 2);
+    assert_eq!(fleet.charged(SECOND), 0);
 }

@@ -55,7 +55,7 @@ impl RedisFleet {
         });
     }
 
-    fn charged(&self, window: Micros) -> i64 {
+    pub(super) fn charged(&self, window: Micros) -> i64 {
         self.primaries[0].charged[&(Digest::of(&key_of(0)), window)]
     }
 }
