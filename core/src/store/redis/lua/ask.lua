@@ -12,6 +12,8 @@ local fits, kept, granted, repeated = 1, 1, 0, false
 local last = call('GET', KEYS[1])
 if last then
   local last_sequence, last_fits, last_kept, last_granted = unpack('<dddd', last)
+  -- ask_quickly.lua records an admission as the ask itself.
+  if #last > 32 then last_fits, last_kept, last_granted = 1, 1, 0 end
   repeated = last_sequence >= sequence
   if repeated then fits, kept, granted, charges, give_back, holder = last_fits, last_kept, last_granted, 0, 0, nil end
 end
