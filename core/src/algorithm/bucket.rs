@@ -5,10 +5,12 @@
 //! `level − drained`. Both count in parts of a cost: a cost of 1 is as many parts as the window
 //! has microseconds, and `limit` parts drain each microsecond. Nothing is rounded.
 //!
-//! State, from the top: level (83 bits), unsent (32), refused, reserved. Levels are kept shifted
+//! State, from the top: level (83 bits), unsent (32), refused, full, reserved. Levels are kept shifted
 //! into that position. 83 bits last 60 years at the largest limit.
 
-use super::{Merge, REFUSED, Receipt, Share, State, UNSENT_SHIFT, Unsent, Usage, unsent_field};
+use super::{
+    FULL, Merge, REFUSED, Receipt, Share, State, UNSENT_SHIFT, Unsent, Usage, unsent_field,
+};
 use crate::clock::{COARSE_LAG, Micros};
 
 pub(super) const LEVEL_SHIFT: u32 = UNSENT_SHIFT + 32;
@@ -249,7 +251,7 @@ impl Bucket {
             used = used.min(in_store.max(0) + pending);
         }
         let level = self.drained.wrapping_add((used << LEVEL_SHIFT) as u128);
-        level | state & !LEVEL
+        level | state & !LEVEL & !FULL
     }
 
     /// The room that a cost takes when the node has only a share of the bucket. It is at most the

@@ -16,13 +16,16 @@ use crate::clock::Micros;
 /// A key's state. Zero is a key never seen. The algorithms leave the low [`RESERVED_BITS`] zero.
 pub(crate) type State = u128;
 
-pub(crate) const RESERVED_BITS: u32 = 12;
+pub(crate) const RESERVED_BITS: u32 = 11;
 
 /// Set by a refusal and cleared by an admission, so that keys being refused are evicted last.
-pub(crate) const REFUSED: State = 1 << RESERVED_BITS;
+pub(crate) const REFUSED: State = 2 << RESERVED_BITS;
+
+/// Set with [`REFUSED`] if not even a cost of 1 fitted, and cleared by any other change.
+pub(crate) const FULL: State = 1 << RESERVED_BITS;
 
 /// Both layouts keep the unsent cost in the 32 bits from here.
-const UNSENT_SHIFT: u32 = RESERVED_BITS + 1;
+const UNSENT_SHIFT: u32 = RESERVED_BITS + 2;
 
 #[inline(always)]
 pub(crate) fn unsent_field(state: State) -> u32 {

@@ -1,7 +1,7 @@
 //! The fixed and the sliding window.
 //!
 //! State, from the top: count (32 bits), previous count (32), window number (18), `behind`,
-//! unsent (32), refused, reserved. Counts stop at 2^32 − 1.
+//! unsent (32), refused, full, reserved. Counts stop at 2^32 − 1.
 //!
 //! One unsent field serves two windows. When a window turns with cost unsent, `behind` is set: the
 //! field then belongs to the previous window, and all of the new count is unsent too.

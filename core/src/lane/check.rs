@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Kind, Lane, Outbox};
-use crate::algorithm::{REFUSED, Receipt, Rule, Share, State};
+use crate::algorithm::{FULL, REFUSED, Receipt, Rule, Share, State};
 use crate::clock::{Micros, SECOND};
 use crate::decision::{Decision, Reason};
 use crate::key::Digest;
@@ -180,7 +180,10 @@ impl Lane {
                 Ok(_) if intent == Intent::Probe => return outcome,
                 Err(Refusal::StoreUnreachable) => return outcome,
                 Ok(next) => next,
-                Err(_) => state | REFUSED,
+                Err(_) if rule.fits(state, 1) || coarse && !rule.is_settled(state, 1, false) => {
+                    state | REFUSED
+                }
+                Err(_) => state | REFUSED | FULL,
             };
             let swapped = if next == state { Swap::Done } else { held.swap(next) };
             match swapped {

@@ -3,13 +3,14 @@
 //! Each answers as [`Lane::decide`] would, or returns `None` with nothing changed. With `SHARED`,
 //! the caller has seen that the store is healthy.
 //!
-//! The clock is read before the state. So a thread held up between the two, while its key is
-//! charged and then refused a larger cost, can refuse a cost of 1 that fits.
+//! The clock is read before the state, which is faster, so a thread that is held up can pair a
+//! newer state with an older time. It refuses only a [`FULL`] state: if that is newer, a cost of 1
+//! was rightly refused while this check was under way.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Kind, Lane};
-use crate::algorithm::{Estimate, REFUSED, Rule, State, unsent_field};
+use crate::algorithm::{Estimate, FULL, REFUSED, Rule, State, unsent_field};
 use crate::clock::Micros;
 use crate::primitives::back_off;
 use crate::table::{Entry, Swap};
@@ -62,11 +63,11 @@ impl Lane {
             return Some(true);
         }
         // No swap will vouch for a refusal, so it needs both halves from one moment.
-        if entry.state() & REFUSED == 0 || matches!(entry.reload(), Swap::Evicted) {
+        if entry.state() & FULL == 0 || matches!(entry.reload(), Swap::Evicted) {
             return None;
         }
         let state = entry.state();
-        if state & REFUSED == 0 || window.fits(state, 1) || !window.is_settled(state, 1, false) {
+        if state & FULL == 0 || window.fits(state, 1) || !window.is_settled(state, 1, false) {
             return None;
         }
         if SHARED {
@@ -84,7 +85,7 @@ impl Lane {
         now: Micros,
     ) -> Option<bool> {
         let (state, drain) = (entry.state(), self.drain_since(version)?);
-        if state & REFUSED != 0 {
+        if state & FULL != 0 {
             let estimate = Estimate(self.estimate_for_refusing.load(Relaxed));
             estimate.surely_refuses(state, drain, now).then_some(())?;
             if SHARED {
@@ -97,7 +98,7 @@ impl Lane {
         }
         let estimate = Estimate(self.estimate_for_admitting.load(Relaxed));
         // The table's own bits ride along, which saves taking them out and putting them back.
-        let (charged, room) = estimate.admit(entry.word(), self.unit, drain, now)?;
+        let (charged, room) = estimate.admit(entry.word() & !REFUSED, self.unit, drain, now)?;
         won(entry.swap_word(charged))?;
         if SHARED {
             self.tell_store_of_bucket(entry.index(), charged, room);

@@ -224,6 +224,26 @@ fn a_check_held_up_across_a_new_rate_does_not_judge_by_its_old_time() {
 }
 
 #[test]
+fn a_check_held_up_while_its_key_fills_does_not_refuse_what_fits() {
+    let refused_more: fn(&Lane) =
+        |lane| assert!(check(lane, 90).allowed && !check(lane, 90).allowed);
+    let told_more: fn(&Lane) = |lane| _ = learn(lane, lane.clock.now(), 90, Merge::Replace);
+    for fill in [refused_more, told_more] {
+        let lane = lane("100/second", TokenBucket);
+        assert_eq!((passes(&lane, 101), take(&lane).cost, passes(&lane, 1)), (100, 100, 0));
+        advance(&lane, SECOND);
+        let held_up = || {
+            let reading = lane.clock.now();
+            advance(&lane, SECOND);
+            fill(&lane);
+            Some(reading)
+        };
+        assert_ne!(lane.quick_bucket::<true>(KEY, held_up), Some(false));
+        assert_eq!(remaining(&lane), 10);
+    }
+}
+
+#[test]
 fn unsent_cost_stops_at_its_maximum() {
     let lane = lane("10/minute", TokenBucket);
     assert!(lane.decide(KEY, u32::MAX.into(), Intent::Charge, false).admitted());

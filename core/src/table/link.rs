@@ -8,7 +8,7 @@ const SEALED: u64 = SHORTCUT << 1;
 const TARGET: u64 = SEALED - 1;
 const VERSION_STEP: u64 = SEALED << 1;
 
-/// From the top: version (18 bits), sealed, shortcut, the target's generation, the target's index
+/// From the top: version (19 bits), sealed, shortcut, the target's generation, the target's index
 /// plus one. Zero or a shortcut ends a chain. Every write raises the version, so a swap fails
 /// after any change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

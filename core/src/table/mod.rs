@@ -15,7 +15,7 @@
 //! - *A check against slot reuse.* A reader loads a link, the fingerprint, then the word. The
 //!   fingerprint changes only after the generation does, so a word with the link's generation
 //!   belongs to that fingerprint. A swap compares the generation too. It would take a thread that
-//!   stops while its one slot is reused a multiple of 2,048 times to defeat that.
+//!   stops while its one slot is reused a multiple of 1,024 times to defeat that.
 //! - *Two inserts of one key.* An insert walks the chain, then swaps the head that it started
 //!   from. Heads have versions, so the later insert fails and walks again.
 //! - *Unlinking.* An evicted slot's `next` is sealed, then the link to it is swapped. Any walker
@@ -53,7 +53,7 @@ use heads::Heads;
 use layout::{Header, Slot, Tier};
 use link::Link;
 
-pub(crate) const GENERATION_BITS: u32 = 12;
+pub(crate) const GENERATION_BITS: u32 = 11;
 const GENERATION: u128 = (1 << GENERATION_BITS) - 1;
 
 /// Few chains are longer, and the careful walk finds what this misses.
