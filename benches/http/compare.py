@@ -89,7 +89,7 @@ def print_table(servers: list[Server]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("axum_server")
-    parser.add_argument("--rounds", type=int, default=12, help="at least 2")
+    parser.add_argument("--rounds", type=int, default=50, help="at least 2")
     parser.add_argument("--seconds", type=int, default=1, help="of load on a server in a round")
     parser.add_argument("--only", choices=["FastAPI", "axum"])
     options = parser.parse_args()

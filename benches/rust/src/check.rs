@@ -29,7 +29,7 @@ fn used_up(
 pub fn against_governor() {
     table(&["work", "threads", "Tidegate, ns", "governor, ns", "times as fast"]);
     for (count, threads) in
-        [1, 10_000, 900_000].into_iter().flat_map(|count| [(count, 1), (count, 2)])
+        [1, 10_000, 50_000, 900_000].into_iter().flat_map(|count| [(count, 1), (count, 2)])
     {
         let keys = addresses(count);
         let [ours, theirs] = race([
@@ -57,28 +57,35 @@ pub fn against_governor() {
             theirs / ours
         );
     }
+}
 
-    let (redis, folder) =
-        (Redis::start(), format!("/dev/shm/tidegate-bench-{}", std::process::id()));
-    table(&["keys", "memory://, ns", "Redis, ns", "more, ns", "shm://, ns", "times memory://"]);
+pub fn stores() {
+    let redis = Redis::start();
+    table(&["keys", "memory://, ns", "Redis, ns", "more, ns"]);
     for count in [1, 10_000] {
         let keys = addresses(count);
-        let shared =
-            Limiter::builder(OPEN).name(count.to_string()).store(format!("shm://{folder}"));
         let synced = on_redis(OPEN, &redis).build().unwrap();
         let mut syncing = contender(&keys, 1, true, |key| synced.allow(key));
-        let [alone, with_redis, with_shm] = race([
+        let [alone, with_redis] = race([
             contender(&keys, 1, true, tidegate(Limiter::builder(OPEN))),
             // Its last counts must not be sent during another contender's round.
             Box::new(|| (syncing(), synced.flush(tidegate_testkit::PATIENCE).unwrap()).0),
+        ]);
+        println!("| {count} | {alone:.1} | {with_redis:.1} | {:.1} |", with_redis - alone);
+    }
+
+    let folder = format!("/dev/shm/tidegate-bench-{}", std::process::id());
+    table(&["keys", "memory://, ns", "shm://, ns", "times memory://"]);
+    for count in [1, 10_000, 50_000, 900_000] {
+        let keys = addresses(count);
+        let shared = Limiter::builder(OPEN).name("bench").store(format!("shm://{folder}"));
+        let [alone, with_shm] = race([
+            contender(&keys, 1, true, tidegate(Limiter::builder(OPEN))),
             contender(&keys, 1, true, tidegate(shared)),
         ]);
-        let (more, times) = (with_redis - alone, with_shm / alone);
-        println!(
-            "| {count} | {alone:.1} | {with_redis:.1} | {more:.1} | {with_shm:.1} | {times:.2} |"
-        );
+        println!("| {count} | {alone:.1} | {with_shm:.1} | {:.2} |", with_shm / alone);
+        std::fs::remove_dir_all(&folder).unwrap();
     }
-    std::fs::remove_dir_all(folder).unwrap();
 }
 
 pub fn others() {

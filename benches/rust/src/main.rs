@@ -9,8 +9,9 @@ mod outage;
 mod peers;
 mod timing;
 
-const BENCHMARKS: [(&str, fn()); 8] = [
+const BENCHMARKS: [(&str, fn()); 9] = [
     ("check", check::against_governor),
+    ("stores", check::stores),
     ("others", check::others),
     ("fill", footprint::fill),
     ("memory", footprint::memory),

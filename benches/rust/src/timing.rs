@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
-const ROUNDS: usize = 11;
+const ROUNDS: usize = 21;
 /// Several sync intervals, so that a round with Redis attached is of the steady state.
 const ROUND: Duration = Duration::from_millis(400);
 
@@ -90,8 +90,9 @@ fn run_checks(
     }
     let (ended, as_expected) =
         (Instant::now(), if expected { admitted } else { checks - admitted });
-    // A refused key earns a request now and then.
-    assert!(as_expected + 2 >= checks, "{as_expected} of {checks} answers were {expected}");
+    // A refused key earns a request now and then, also during the other contenders' rounds.
+    let earned = if expected { 0 } else { 20 };
+    assert!(as_expected + earned >= checks, "{as_expected} of {checks} answers were {expected}");
     (began, ended)
 }
 
