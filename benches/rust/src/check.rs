@@ -18,14 +18,6 @@ pub fn on_redis(rate: &str, redis: &Redis) -> Builder {
     Limiter::builder(rate).name(fastrand::u64(..).to_string()).store(redis.url())
 }
 
-fn used_up(
-    key: &String,
-    allow: impl Fn(&String) -> bool + Sync,
-) -> impl Fn(&String) -> bool + Sync {
-    while allow(key) {}
-    allow
-}
-
 pub fn against_governor() {
     table(&["work", "threads", "Tidegate, ns", "governor, ns", "times as fast"]);
     for (count, threads) in
@@ -44,13 +36,8 @@ pub fn against_governor() {
     let key = addresses(1);
     for threads in [1, 2] {
         let [ours, theirs] = race([
-            contender(
-                &key,
-                threads,
-                false,
-                used_up(&key[0], tidegate(Limiter::builder("100/minute"))),
-            ),
-            contender(&key, threads, false, used_up(&key[0], peers::governor(per_minute(100)))),
+            contender(&key, threads, false, tidegate(Limiter::builder("100/minute"))),
+            contender(&key, threads, false, peers::governor(per_minute(100))),
         ]);
         println!(
             "| refusing, 1 key | {threads} | {ours:.1} | {theirs:.1} | {:.2} |",

@@ -47,6 +47,8 @@ pub fn contender<'a>(
     let mut checks = 1000;
     let mut next = 0;
     Box::new(move || {
+        // Uses up what the key has earned since its last round.
+        while !expected && allow(&keys[0]) {}
         let start = Barrier::new(threads);
         let run = |thread: usize| {
             start.wait();
@@ -90,8 +92,8 @@ fn run_checks(
     }
     let (ended, as_expected) =
         (Instant::now(), if expected { admitted } else { checks - admitted });
-    // A refused key earns a request now and then, also during the other contenders' rounds.
-    let earned = if expected { 0 } else { 20 };
+    // A refused key earns a request now and then.
+    let earned = if expected { 0 } else { 2 };
     assert!(as_expected + earned >= checks, "{as_expected} of {checks} answers were {expected}");
     (began, ended)
 }
