@@ -2,6 +2,7 @@
 
 use super::{Node, explore};
 use crate::Algorithm::{self, FixedWindow, SlidingWindow, TokenBucket};
+use crate::lane::Intent;
 
 #[test]
 fn the_last_of_a_limit_is_admitted_once() {
@@ -53,6 +54,24 @@ fn lowering_a_rate_leaves_no_debt_that_was_never_charged() {
         setter.join().unwrap();
         checker.join().unwrap();
         assert!(node.remaining("k") >= 4);
+    });
+}
+
+#[test]
+fn a_late_check_is_not_refused_because_a_larger_cost_was() {
+    explore(3, || {
+        let node = Node::alone("100/second", TokenBucket, 1);
+        assert!(node.allow("k"));
+        // The manual clock is no point of preemption, so a check comes before it moves. loom
+        // finds more schedules when the reader starts last.
+        let filler = node.spawn(|node| {
+            assert!(node.check("k"));
+            node.advance(1);
+            [(); 2].map(|()| node.lane.decide(b"k", 90, Intent::Check, false).admitted())
+        });
+        let late = node.spawn(|node| node.allow("k"));
+        assert_eq!(filler.join().unwrap(), [true, false]);
+        assert!(late.join().unwrap(), "there was room for it at every moment");
     });
 }
 
