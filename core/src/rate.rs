@@ -33,6 +33,11 @@ pub struct Rate {
 }
 
 impl Rate {
+    /// A burst that equals the limit is left out, so that rates which agree compare equal.
+    pub(crate) fn with_capacity(limit: u32, window: Micros, capacity: u32) -> Self {
+        Self { limit, window, burst: (capacity != limit).then_some(capacity) }
+    }
+
     /// The cost admitted per window.
     pub fn limit(&self) -> u64 {
         self.limit.into()

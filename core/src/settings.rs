@@ -134,9 +134,8 @@ impl Builder {
         for rate in Rate::parse_all(&self.rate)? {
             let algorithm = self.algorithm.unwrap_or_else(|| kind.default_algorithm(&rate));
             check_burst(&rate, algorithm)?;
-            // In the form that lanes report, so that nodes which agree are seen to.
-            let burst = Some(rate.capacity()).filter(|burst| *burst != rate.limit);
-            settings.rates.push((Rate { burst, ..rate }, algorithm));
+            let rate = Rate::with_capacity(rate.limit, rate.window, rate.capacity());
+            settings.rates.push((rate, algorithm));
         }
         let by_mode =
             if settings.mode == Mode::Eventual { OnOutage::Local } else { OnOutage::Deny };

@@ -8,7 +8,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
-from servers import PATIENCE, free_port, until
+from servers import PATIENCE, free_port, run_python, until
 from tidegate import Limiter, StoreError, check_all
 
 MODES = ["eventual", "leased", "strict"]
@@ -168,7 +168,7 @@ else:
     os.read(started, 1)
     assert limiter.stats().nodes == 2
 """
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE)
+    run_python(script)
 
 
 def free_udp_port():

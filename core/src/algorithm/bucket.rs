@@ -5,8 +5,8 @@
 //! `level − drained`. Both count in parts of a cost: a cost of 1 is as many parts as the window
 //! has microseconds, and `limit` parts drain each microsecond. Nothing is rounded.
 //!
-//! State, from the top: level (83 bits), unsent (32), refused, full, reserved. Levels are kept shifted
-//! into that position. 83 bits last 60 years at the largest limit.
+//! State, from the top: level (83 bits), unsent (32), refused, full, reserved. Levels are kept
+//! shifted into that position. 83 bits last 60 years at the largest limit.
 
 use super::{
     FULL, Merge, REFUSED, Receipt, Share, State, UNSENT_SHIFT, Unsent, Usage, unsent_field,

@@ -78,7 +78,7 @@ impl Lane {
 
     pub(crate) fn rate(&self) -> Rate {
         let (limit, capacity) = self.limits();
-        Rate { limit, window: self.window, burst: (capacity != limit).then_some(capacity) }
+        Rate::with_capacity(limit, self.window, capacity)
     }
 
     /// Buckets drain at the limit set last by anyone who maps the table.

@@ -158,9 +158,7 @@ impl Mapped {
 
     pub(super) fn announced(&self) -> Rate {
         let word = self.announced[0].load(Acquire);
-        let (limit, capacity) = (word as u32, (word >> 32) as u32);
-        let window = self.header.subject.window;
-        Rate { limit, window, burst: (capacity != limit).then_some(capacity) }
+        Rate::with_capacity(word as u32, self.header.subject.window, (word >> 32) as u32)
     }
 
     /// A table has one rate, the last that was set. If no live node has that rate any more, it
