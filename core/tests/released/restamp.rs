@@ -10,21 +10,21 @@ use std::time::{Duration, SystemTime};
 use rustix::time::{ClockId, clock_gettime};
 use sha2::{Digest, Sha256};
 
-const ALGORITHM: usize = 16;
-const WINDOW: usize = 24;
+pub const ALGORITHM: usize = 16;
+pub const WINDOW: usize = 24;
 const MAX_KEYS: usize = 56;
 const BOOT: usize = 88;
 const NAMESPACE_SHIFT: usize = 96;
 /// The Unix time at which the monotonic clock read zero.
-const ORIGIN: usize = 112;
+pub const ORIGIN: usize = 112;
 /// The monotonic time at which the file was made.
-const READING: usize = 120;
+pub const READING: usize = 120;
 const CHECKSUM: usize = 496;
 /// A bucket's `drained = base + limit × monotonic time`: the base on top, the limit in 32 low bits.
 const DRAIN_LINE: usize = 4096;
 const SLOTS_IN_USE: usize = 4096 + 128;
 
-const TOKEN_BUCKET: u64 = 0;
+pub const TOKEN_BUCKET: u64 = 0;
 const SLOT_BYTES: usize = 32;
 const BASE_SHIFT: u32 = 45;
 /// A slot's window number. The date needs no more than these 18 bits for the fixtures' windows.
@@ -36,19 +36,15 @@ pub fn unix_time() -> Duration {
 
 /// Makes the file one that was written `age` ago, in this boot.
 pub fn restamp(path: &Path, age: Duration) {
-    let mut table = Table(fs::read(path).unwrap());
-    let monotonic = clock_gettime(ClockId::Monotonic);
-    let monotonic = monotonic.tv_sec as u64 * 1_000_000 + monotonic.tv_nsec as u64 / 1000;
-    let (unix, age) = (unix_time().as_micros() as u64, age.as_micros() as u64);
-
+    let (mut table, now, age) = (Table::read(path), Now::read(), age.as_micros() as u64);
     if table.word(ALGORITHM) == TOKEN_BUCKET {
         let line = table.wide_word(DRAIN_LINE);
-        let gap = i128::from(table.word(READING) + age) - i128::from(monotonic);
+        let gap = i128::from(table.word(READING) + age) - i128::from(now.monotonic);
         table.add(DRAIN_LINE, (gap * i128::from(line as u32)) << BASE_SHIFT);
     } else {
         let number = |time: u64| i128::from(time / table.word(WINDOW));
         let written = table.word(ORIGIN).wrapping_add(table.word(READING));
-        let turns = number(unix - age) - number(written);
+        let turns = number(now.unix - age) - number(written);
         for slot in table.slots() {
             // The top 64 bits are the counts, and a slot with none has no window.
             if table.wide_word(slot) >> 64 != 0 {
@@ -56,24 +52,50 @@ pub fn restamp(path: &Path, age: Duration) {
             }
         }
     }
-
-    let boot = fs::read("/proc/sys/kernel/random/boot_id");
-    table.set(BOOT, &boot.map_or(0, |id| digest(&id) as u64 | 1).to_le_bytes());
-    table.set(NAMESPACE_SHIFT, namespace_shift().map(i64::to_le_bytes).as_flattened());
-    table.set(ORIGIN, &unix.wrapping_sub(monotonic).to_le_bytes());
-    table.set(READING, &monotonic.to_le_bytes());
-    table.set(CHECKSUM, &digest(&table.0[..CHECKSUM]).to_le_bytes());
-    OpenOptions::new().write(true).open(path).unwrap().write_all_at(&table.0, 0).unwrap();
+    table.write_as_of(&now, path);
 }
 
-struct Table(Vec<u8>);
+/// Both clocks, in microseconds.
+pub struct Now {
+    pub unix: u64,
+    pub monotonic: u64,
+}
+
+impl Now {
+    pub fn read() -> Self {
+        let monotonic = clock_gettime(ClockId::Monotonic);
+        let monotonic = monotonic.tv_sec as u64 * 1_000_000 + monotonic.tv_nsec as u64 / 1000;
+        Self { unix: unix_time().as_micros() as u64, monotonic }
+    }
+}
+
+pub struct Table(Vec<u8>);
 
 impl Table {
-    fn word(&self, offset: usize) -> u64 {
+    pub fn read(path: &Path) -> Self {
+        Self(fs::read(path).unwrap())
+    }
+
+    /// Writes it with a header of this boot and time. Both formats have the same fields there.
+    pub fn write_as_of(mut self, now: &Now, path: &Path) {
+        let boot = fs::read("/proc/sys/kernel/random/boot_id");
+        self.set(BOOT, &boot.map_or(0, |id| digest(&id) as u64 | 1).to_le_bytes());
+        self.set(NAMESPACE_SHIFT, namespace_shift().map(i64::to_le_bytes).as_flattened());
+        self.set(ORIGIN, &now.unix.wrapping_sub(now.monotonic).to_le_bytes());
+        self.set(READING, &now.monotonic.to_le_bytes());
+        self.set(CHECKSUM, &digest(&self.0[..CHECKSUM]).to_le_bytes());
+        OpenOptions::new().write(true).open(path).unwrap().write_all_at(&self.0, 0).unwrap();
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn word(&self, offset: usize) -> u64 {
         self.wide_word(offset) as u64
     }
 
-    fn wide_word(&self, offset: usize) -> u128 {
+    pub fn wide_word(&self, offset: usize) -> u128 {
         u128::from_le_bytes(self.0[offset..offset + 16].try_into().unwrap())
     }
 
@@ -81,7 +103,7 @@ impl Table {
         self.0[offset..offset + bytes.len()].copy_from_slice(bytes);
     }
 
-    fn add(&mut self, offset: usize, amount: i128) {
+    pub fn add(&mut self, offset: usize, amount: i128) {
         self.set(offset, &self.wide_word(offset).wrapping_add_signed(amount).to_le_bytes());
     }
 

@@ -30,20 +30,25 @@ impl Store {
     }
 
     pub fn released_in(parent: &Path, name: &str, age: Duration) -> Self {
+        Self::unpack(parent, "shm", &[name], |path| restamp(path, age))
+    }
+
+    /// Copies these limiters' files from a folder of the fixtures to a new one in `parent`.
+    pub fn unpack(parent: &Path, from: &str, names: &[&str], restamp: impl Fn(&Path)) -> Self {
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let _alone = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let folder = TempDir::new_in(parent).unwrap();
-        for entry in fs::read_dir(fixture("shm")).unwrap() {
+        for entry in fs::read_dir(fixture(from)).unwrap() {
             let packed = entry.unwrap().path();
             let file_name = packed.file_stem().unwrap().to_str().unwrap();
-            if file_name.starts_with(&format!("{name}-")) {
+            if names.iter().any(|name| file_name.starts_with(&format!("{name}-"))) {
                 let path = folder.path().join(file_name);
                 let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
                 let mut gzip = Command::new("gzip");
                 assert!(
                     gzip.arg("-dc").arg(&packed).stdout(file.unwrap()).status().unwrap().success()
                 );
-                restamp(&path, age);
+                restamp(&path);
             }
         }
         Self { folder, _alone }
@@ -60,9 +65,13 @@ impl Store {
 
 #[test]
 fn each_algorithm_goes_on_from_its_counts() {
+    assert_each_algorithm_goes_on(|name| Store::released(name, Duration::ZERO));
+}
+
+pub fn assert_each_algorithm_goes_on(released: impl Fn(&str) -> Store) {
     for max_keys in [MAX_KEYS, 5 * MAX_KEYS] {
         for algorithm in Algorithm::ALL {
-            let store = Store::released(algorithm.as_str(), Duration::ZERO);
+            let store = released(algorithm.as_str());
             let limiter = store.open(one_rate(algorithm).max_keys(max_keys));
             // The weight of the window before falls by 1 every 22 hours, which may be just now.
             let steady = Duration::from_secs(5);
