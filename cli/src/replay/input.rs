@@ -15,18 +15,22 @@ const GZIP: &[u8] = &[0x1f, 0x8b];
 const STDIN: &str = "-";
 
 /// The rest of a longer line is dropped.
-const KEPT_OF_A_LINE: usize = 1 << 20;
+pub const KEPT_OF_A_LINE: usize = 1 << 20;
 
 /// The text between line feeds and carriage returns.
 pub struct Piece<'a> {
     pub text: &'a [u8],
     /// A lone carriage return may end a line or be a stray byte in one, so it does not raise this.
     pub line: u64,
+}
+
+/// How much of a file has been read.
+pub struct Position {
     bytes_read: u64,
     file_size: Option<u64>,
 }
 
-impl Piece<'_> {
+impl Position {
     pub fn so_far(&self) -> String {
         match self.file_size {
             Some(size) => percent(self.bytes_read, size),
@@ -43,7 +47,7 @@ pub fn name_of(path: &Path) -> String {
 }
 
 /// Visits each piece that is not blank.
-pub fn for_each_piece(path: &Path, mut visit: impl FnMut(Piece)) -> io::Result<()> {
+pub fn for_each_piece(path: &Path, mut visit: impl FnMut(Piece, Position)) -> io::Result<()> {
     let (source, file_size): (Box<dyn Read>, _) = if path == Path::new(STDIN) {
         (Box::new(io::stdin().lock()), None)
     } else {
@@ -55,7 +59,7 @@ pub fn for_each_piece(path: &Path, mut visit: impl FnMut(Piece)) -> io::Result<(
     split(text_of(Metered { source, bytes: &bytes })?, |line, text| {
         if !is_blank(text) {
             let text = if text.len() == KEPT_OF_A_LINE { whole_words(text) } else { text };
-            visit(Piece { text, line, bytes_read: bytes.get(), file_size });
+            visit(Piece { text, line }, Position { bytes_read: bytes.get(), file_size });
         }
     })
 }

@@ -1,5 +1,6 @@
 //! Reading logs into each client's arrivals, with an account of how that went.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ use super::input::{self, Piece};
 use super::line::{Line, Parser, Times};
 use super::progress::Progress;
 use super::request::{Extractor, Reading, Request, Selection, Skip, label};
+use super::rows::Joiner;
 use crate::Result;
 use crate::output::{counted, grouped, printable};
 
@@ -48,11 +50,11 @@ impl<'o> Log<'o> {
         progress: &mut Progress,
     ) -> Result<Self> {
         let (mut log, mut times) = (Self::default(), Times::new(zone));
-        let extractor = Extractor::new(selection)?;
+        let (extractor, requests) = (Extractor::new(selection)?, Cell::new(0));
         for path in paths {
             let (name, mut parser) = (input::name_of(path), Parser::new(selection));
-            let mut last_handled = 0;
-            let read = input::for_each_piece(path, |piece| {
+            let (mut joiner, mut last_handled) = (Joiner::default(), 0);
+            let mut take = |piece: Piece, parser: &mut Parser| {
                 let outcome = parser.parse(piece.text, &mut times, |line, times| match line {
                     Line::Record(record) => extractor.request(&record, times).map(|it| log.add(it)),
                     Line::Passed => Ok(()),
@@ -67,11 +69,16 @@ impl<'o> Log<'o> {
                     }
                 }
                 last_handled = piece.line;
+                requests.set(log.requests);
+            };
+            let read = input::for_each_piece(path, |piece, position| {
+                joiner.push(piece, &mut parser, &mut take);
                 progress.step(|| {
-                    let requests = counted(log.requests, "request");
-                    format!("reading {name}: {}, {requests}", piece.so_far())
+                    let requests = counted(requests.get(), "request");
+                    format!("reading {name}: {}, {requests}", position.so_far())
                 });
             });
+            joiner.release(&mut parser, &mut take);
             read.map_err(|cause| format!("cannot read {name}: {cause}"))?;
         }
         if log.requests == 0 { Err(log.why_empty().into()) } else { Ok(log) }
@@ -132,9 +139,9 @@ impl<'o> Log<'o> {
         };
         let advice = match &self.choices[..self.choices.len().min(LISTED_FIELDS)] {
             [] => "A log is plain or gzip text with a request on each line: JSON, CSV with a \
-                   header, the common or combined format, or that of Envoy, HAProxy or an AWS \
-                   load balancer. For any other, give --key and --time as column numbers, or as \
-                   the names in its header."
+                   header, the common or combined format, W3C's with a #Fields line, or that of \
+                   Envoy, HAProxy or an AWS load balancer. For any other, give --key and --time \
+                   as column numbers, or as the names in its header."
                 .into(),
             names => format!("The log has these fields: {}", names.join(", ")),
         };

@@ -4,6 +4,7 @@
 //! which are then played in order, one client after another. No key is ever evicted, and lines
 //! may come in any order.
 
+mod amount;
 mod arrivals;
 mod client;
 mod input;
@@ -13,6 +14,7 @@ mod peaks;
 mod player;
 pub mod progress;
 mod request;
+mod rows;
 mod trial;
 
 use std::io::{self, Write};

@@ -5,6 +5,7 @@ use std::fmt;
 use percent_encoding::percent_decode;
 use tidegate::http::{Ipv6Prefix, Paths, TrustedProxies};
 
+use super::amount::amount;
 use super::arrivals::Arrival;
 use super::client::{Evidence, Identifier, Key, Source};
 use super::line::{Record, Times};
@@ -75,7 +76,11 @@ impl Skip {
         match self {
             Self::UnknownFormat => ("format", "in no known format"),
             Self::NotARequest => ("not_a_request", "with a message that is not a request"),
-            Self::NoTime => ("time", "with no time from 1970 to 3999; --time names its field"),
+            Self::NoTime => (
+                "time",
+                "with no time from 1970 to 3999, or a date such as 05/06/2025 whose month is in \
+                 doubt; --time names its field",
+            ),
             Self::NoClient => ("client", "with no client; --key names its field"),
             Self::DoubtfulClient => (
                 "doubtful_client",
@@ -85,7 +90,11 @@ impl Skip {
                 "forwarded_for",
                 "from a trusted proxy, with no X-Forwarded-For; --forwarded-for names its field",
             ),
-            Self::NoCost => ("cost", "with no whole number in the field that --cost names"),
+            Self::NoCost => (
+                "cost",
+                "with no whole number in the field that --cost names, or one such as 1.200 that \
+                 may be a fraction",
+            ),
             Self::NoRequestLine => ("request", "with no path or method to select by"),
         }
     }
@@ -163,7 +172,7 @@ impl<'o> Extractor<'o> {
             [&selection.key, &selection.time, &selection.cost, &selection.forwarded_for]
                 .map(Option::as_deref);
 
-        let timed = |name: &&'o str| Some((*name, times.parse(record.time(name)?)?));
+        let timed = |name: &&'o str| Some((*name, times.parse(&record.time(name)?)?));
         let (time_field, time) =
             or(&time, format.time).iter().find_map(timed).ok_or(Skip::NoTime)?;
         if !self.selects(record)? {
@@ -189,7 +198,8 @@ impl<'o> Extractor<'o> {
             time: time_field,
             cost,
         };
-        let cost = cost.map_or(Some(1), |name| amount(record.get(name)?)).ok_or(Skip::NoCost)?;
+        let amount_in = |name| amount(record.get(name)?, record.has_decimal_comma);
+        let cost = cost.map_or(Some(1), amount_in).ok_or(Skip::NoCost)?;
         Ok(Some(Request {
             key: client_key,
             arrival: Arrival { time, cost },
@@ -233,18 +243,5 @@ fn path_in(text: &[u8]) -> &[u8] {
             memchr::memchr(b'/', rest).map_or(b"/", |slash| &rest[slash..])
         }
         None => target,
-    }
-}
-
-/// The common format writes `-` for no bytes, and some JSON writes `12.0` or `1.2e1` for 12.
-fn amount(text: &[u8]) -> Option<u64> {
-    let text = str::from_utf8(text).ok()?.trim();
-    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-    match whole {
-        "-" => Some(0),
-        // Three zeros may as well be a thousand.
-        _ if matches!(fraction, "" | "0" | "00") => whole.parse().ok(),
-        _ if fraction.contains(['e', 'E']) => text.parse::<f64>().ok()?.to_string().parse().ok(),
-        _ => None,
     }
 }

@@ -2,10 +2,10 @@ mod choosing;
 mod clients;
 mod formats;
 mod fuzz;
+mod tables;
 mod writers;
 
 use std::io::Write;
-use std::path::Path;
 use std::time::Duration;
 
 use flate2::{Compression, write::GzEncoder};
@@ -44,14 +44,7 @@ fn clients(options: &str, log: &str) -> Vec<String> {
     clients
 }
 
-fn real_log() -> Option<&'static str> {
-    let log = concat!(env!("CARGO_MANIFEST_DIR"), "/../../shared/data/access.log");
-    if !Path::new(log).exists() {
-        let _ = writeln!(std::io::stderr(), "skipped: there is no ../shared/data/access.log");
-        return None;
-    }
-    Some(log)
-}
+const REAL_LOG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../shared/data/access.log");
 
 /// Requests, denied, limited clients and skipped.
 fn figures(report: &Value) -> [u64; 4] {
@@ -66,8 +59,9 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 }
 
 #[test]
+#[ignore = "needs ../shared/data/access.log; tests/run runs it where that exists"]
 fn a_real_log_gives_the_figures_of_an_exact_model() {
-    let Some(log) = real_log() else { return };
+    let log = REAL_LOG;
     let expected = [
         ("10/minute", [(1013, 54), (1729, 79), (1729, 79)]),
         ("5/10 seconds", [(413, 35), (622, 54), (744, 58)]),

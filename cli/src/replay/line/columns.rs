@@ -67,26 +67,3 @@ pub fn quotes(line: &[u8], start: usize) -> impl Iterator<Item = usize> {
     let all = memchr::memchr_iter(b'"', &line[start..]).map(move |at| start + at);
     all.filter(move |at| backslashes(*at) % 2 == 0)
 }
-
-pub const DELIMITERS: [u8; 3] = *b"\t,;";
-
-/// Splits a row of CSV. A doubled quote stays doubled. There are none if a quote is left open.
-pub fn split_at(delimiter: u8, line: &[u8]) -> Option<Vec<Column>> {
-    let (mut columns, mut start, mut is_quoted) = (Vec::new(), 0, false);
-    for at in memchr::memchr2_iter(delimiter, b'"', line).chain([line.len()]) {
-        if line.get(at) == Some(&b'"') {
-            is_quoted = !is_quoted;
-        } else if !is_quoted {
-            let cell = line[start..at].trim_ascii_start();
-            let (from, cell) = (at - cell.len(), cell.trim_ascii_end());
-            columns.push(match cell {
-                [b'"', .., b'"'] => {
-                    Column { span: from + 1..from + cell.len() - 1, wrap: Wrap::Quotes }
-                }
-                _ => Column { span: from..from + cell.len(), wrap: Wrap::Bare },
-            });
-            start = at + 1;
-        }
-    }
-    (!is_quoted).then_some(columns)
-}

@@ -13,6 +13,8 @@ pub struct Format {
     pub path: Names,
     /// Every header is logged, so one that is missing was not sent.
     pub logs_all_headers: bool,
+    /// A date and a time of day are in UTC, whatever `--time-zone` says.
+    pub is_utc: bool,
     /// A field that tells requests from the product's other messages, and how it then starts.
     pub marker: Option<(&'static str, &'static str)>,
 }
@@ -29,6 +31,7 @@ pub const COLUMNS: Format = Format {
     method: &["request"],
     path: &["request"],
     logs_all_headers: false,
+    is_utc: false,
     marker: None,
 };
 
@@ -113,7 +116,7 @@ pub static TEXT: [Format; 7] = [
 ];
 
 /// The JSON of one product, which a line is in if it has that product's client and time.
-pub static PRODUCTS: [Format; 3] = [
+pub static PRODUCTS: [Format; 4] = [
     Format {
         name: "Caddy",
         client: &["request.client_ip", "request.remote_ip", "request.remote_addr"],
@@ -144,7 +147,20 @@ pub static PRODUCTS: [Format; 3] = [
         path: &["ClientRequestURI", "ClientRequestPath"],
         ..COLUMNS
     },
+    W3C,
 ];
+
+/// The extended log format of CloudFront and IIS. CloudFront's JSON has the same names.
+pub const W3C: Format = Format {
+    name: "W3C extended",
+    client: &["c-ip"],
+    forwarded_for: &["x-forwarded-for", "cs(X-Forwarded-For)"],
+    time: &["time", "date", "timestamp"],
+    method: &["cs-method"],
+    path: &["cs-uri-stem", "cs-uri"],
+    is_utc: true,
+    ..COLUMNS
+};
 
 /// nginx and Envoy leave the names to the operator, who mostly takes those of their variables.
 pub const JSON: Format = Format {
@@ -156,6 +172,10 @@ pub const JSON: Format = Format {
         "clientip",
         "downstream_remote_address",
         "ip",
+        "ip_address",
+        "client_address",
+        "remote_address",
+        "source_ip",
         "http_x_forwarded_for",
         "x_forwarded_for",
     ],
@@ -169,6 +189,8 @@ pub const JSON: Format = Format {
         "timestamp",
         "time",
         "ts",
+        "datetime",
+        "date",
     ],
     method: &["request_method", "method", "request"],
     path: &["request_uri", "request", "uri", "path", "url"],

@@ -7,15 +7,18 @@ mod formats;
 mod json;
 mod layout;
 mod record;
+mod table;
 mod time;
 
 use std::borrow::Cow;
 
-use columns::{Column, DELIMITERS, Wrap};
+use columns::{Column, Wrap};
 use json::Picker;
 use layout::Layout;
 pub use record::Record;
 use record::place_of;
+pub use table::has_odd_quotes;
+use table::{DELIMITERS, Splitter, Table};
 pub use time::Times;
 
 use super::request::Selection;
@@ -26,7 +29,7 @@ const DOCKER_PART: usize = 16 * 1024;
 
 pub enum Line<'l> {
     Record(Record<'l>),
-    /// A header, or the rest of a line that has been read.
+    /// A header, a comment, or the rest of a line that has been read.
     Passed,
     Unknown,
 }
@@ -36,16 +39,11 @@ pub struct Parser<'o> {
     selection: &'o Selection,
     layouts: Vec<Layout>,
     picker: Picker,
-    header: Option<Header>,
+    table: Option<Table>,
+    splitters: [Splitter; 3],
     has_known_format: bool,
     /// Docker's streams that are in the middle of a line.
     unfinished: Vec<Vec<u8>>,
-}
-
-struct Header {
-    line: Vec<u8>,
-    delimiter: u8,
-    names: Vec<String>,
 }
 
 impl<'o> Parser<'o> {
@@ -56,10 +54,16 @@ impl<'o> Parser<'o> {
             selection,
             layouts: formats::TEXT.iter().map(Layout::of).collect(),
             picker: Picker::new(known.map(|name| name as &str).chain(selection.named_fields())),
-            header: None,
+            table: None,
+            splitters: DELIMITERS.map(Splitter::new),
             has_known_format: false,
             unfinished: Vec::new(),
         }
+    }
+
+    /// The table that a header has started.
+    pub fn table(&mut self) -> Option<&mut Table> {
+        self.table.as_mut()
     }
 
     pub fn parse<R>(
@@ -79,11 +83,19 @@ impl<'o> Parser<'o> {
         visit: impl FnOnce(Line, &mut Times) -> R,
     ) -> R {
         let line = trimmed(line);
-        let Some(object) = object_in(line).filter(|_| self.header.is_none()) else {
-            let mut parsed = self.parse_text(line, times);
-            if let Line::Record(record) = &mut parsed {
-                record.in_docker = in_docker;
-            }
+        if line.starts_with(b"#")
+            && let Some(table) = Table::w3c(line, self.selection)
+        {
+            self.table = Some(table);
+        }
+        let Some(object) = object_in(line).filter(|_| self.table.is_none()) else {
+            let parsed = match self.parse_text(line, times) {
+                Line::Record(record) => Line::Record(Record { in_docker, ..record }),
+                Line::Unknown if line.starts_with(b"#") || line.starts_with(b"sep=") => {
+                    Line::Passed
+                }
+                other => other,
+            };
             return visit(parsed, times);
         };
         let Some(fields) = self.picker.pick(&object) else { return visit(Line::Unknown, times) };
@@ -107,8 +119,11 @@ impl<'o> Parser<'o> {
     }
 
     fn parse_text<'l>(&'l mut self, line: &'l [u8], times: &mut Times) -> Line<'l> {
-        if self.header.is_some() {
-            return self.header.as_ref().map_or(Line::Unknown, |header| header.row(line));
+        if let Some(ref mut table) = self.table {
+            return match table.is_filler(line) {
+                true => Line::Passed,
+                false => table.row(line).map_or(Line::Unknown, Line::Record),
+            };
         }
         let (mut record, time) = split_text(line, times);
         if let Some(time) = time
@@ -117,64 +132,20 @@ impl<'o> Parser<'o> {
             self.has_known_format = true;
             return Line::Record(record);
         }
-        // Among known lines, any other is a stray message whose columns mean something else.
-        let numbered = |name: Option<&str>| name.and_then(place_of).is_some();
-        let Selection { key, time: time_field, .. } = self.selection;
-        if (!self.has_known_format || numbered(time_field.as_deref()))
-            && numbered(key.as_deref())
-            && let Some(record) = self.by_numbers(record, times)
-        {
-            return Line::Record(record);
-        }
+        let selection = self.selection;
         if time.is_none() && !self.has_known_format {
-            self.header = DELIMITERS.into_iter().find_map(|at| self.header_of(line, at));
+            self.table = self.splitters.iter_mut().find_map(|it| Table::csv(line, it, selection));
+            if self.table.is_some() {
+                return Line::Passed;
+            }
         }
-        if self.header.is_some() { Line::Passed } else { Line::Unknown }
-    }
-
-    /// Splits the line in the first way that gives it a time.
-    fn by_numbers<'l>(&self, spaced: Record<'l>, times: &mut Times) -> Option<Record<'l>> {
-        let line = spaced.line;
-        let delimited = |delimiter| {
-            let columns = columns::split_at(delimiter, line).filter(|columns| columns.len() > 1)?;
-            Some(Record::of_columns(line, columns))
-        };
-        // Tabs come before spaces, since they can part an empty column.
-        let [tab, others @ ..] = DELIMITERS;
-        let splits = delimited(tab).into_iter().chain([spaced]);
-        splits.chain(others.into_iter().filter_map(delimited)).find_map(|mut record| {
-            let time_at = |place| record.time_at(place).filter(|text| times.parse(text).is_some());
-            let time = match &self.selection.time {
-                Some(name) => place_of(name).and_then(time_at),
-                None => (0..record.columns.len()).find_map(time_at),
-            }?;
-            let quoted = record.columns.iter().filter(|column| column.wrap == Wrap::Quotes);
-            let request = quoted.map(|column| column.text(line)).find(|text| is_request(text));
-            record.fields = vec![(formats::COLUMNS.time[0], time.into())];
-            record.fields.extend(request.map(|text| (formats::COLUMNS.path[0], text.into())));
-            Some(record)
-        })
-    }
-
-    /// A line is a header if it names a client and a time.
-    fn header_of(&self, line: &[u8], delimiter: u8) -> Option<Header> {
-        let columns = columns::split_at(delimiter, line)?;
-        let name = |column: &Column| String::from_utf8_lossy(column.text(line)).into_owned();
-        let names: Vec<_> = columns.iter().map(name).collect();
-        let fields = names.iter().map(|name| (name.as_str(), Cow::default())).collect();
-        let record = Record::of_fields(fields, &formats::CSV);
-        let has = |chosen: &Option<String>, usual| match chosen {
-            Some(name) => place_of(name).is_some() || record.get(name).is_some(),
-            None => record.first(usual).is_some(),
-        };
-        let Selection { key, time, .. } = self.selection;
-        let is_named = |name: &Option<String>| name.as_deref().and_then(place_of).is_none();
-        let is_header = has(key, record.format.client) && has(time, record.format.time);
-        (is_header && (is_named(key) || is_named(time))).then(|| Header {
-            line: line.to_vec(),
-            delimiter,
-            names: names.clone(),
-        })
+        // Among known lines, any other is a stray message whose columns mean something else.
+        let numbered = |name: &Option<String>| name.as_deref().and_then(place_of).is_some();
+        if (self.has_known_format && !numbered(&selection.time)) || !numbered(&selection.key) {
+            return Line::Unknown;
+        }
+        by_numbers(record, &mut self.splitters, selection, times)
+            .map_or(Line::Unknown, Line::Record)
     }
 
     /// What an option could name in this line, for a message.
@@ -182,6 +153,9 @@ impl<'o> Parser<'o> {
         let object = object_in(trimmed(line)).and_then(|text| serde_json::from_str(&text).ok());
         let names = match object {
             Some(object) => json::paths(&object),
+            None if self.table.is_some() => {
+                self.table.iter().flat_map(|it| it.names.clone()).collect()
+            }
             None => self.parse(line, times, |parsed, _| match parsed {
                 Line::Record(record) if record.format.name != formats::COLUMNS.name => {
                     record.fields.iter().map(|(name, _)| (*name).to_owned()).collect()
@@ -193,18 +167,35 @@ impl<'o> Parser<'o> {
     }
 }
 
-impl Header {
-    fn row<'l>(&'l self, line: &'l [u8]) -> Line<'l> {
-        match columns::split_at(self.delimiter, line) {
-            _ if line == self.line => Line::Passed,
-            Some(columns) if columns.len() == self.names.len() => {
-                let cells = columns.iter().map(|column| column.text(line).into());
-                let fields = self.names.iter().map(String::as_str).zip(cells).collect();
-                Line::Record(Record { line, columns, ..Record::of_fields(fields, &formats::CSV) })
-            }
-            _ => Line::Unknown,
-        }
-    }
+/// Splits the line in the first way that gives it a time.
+fn by_numbers<'l>(
+    spaced: Record<'l>,
+    splitters: &'l mut [Splitter; 3],
+    selection: &Selection,
+    times: &mut Times,
+) -> Option<Record<'l>> {
+    let line = spaced.line;
+    let delimited =
+        |splitter: &'l mut Splitter| splitter.split(line).filter(|it| it.columns.len() > 1);
+    // Tabs come before spaces, since they can part an empty column.
+    let [tab, others @ ..] = splitters;
+    let splits =
+        line.contains(&b'\t').then_some(tab).and_then(delimited).into_iter().chain([spaced]);
+    splits.chain(others.iter_mut().filter_map(delimited)).find_map(|mut record| {
+        let mut time_at = |place| {
+            let text = record.whole_time(record.time_at(place)?);
+            times.parse(&text).map(|_| text)
+        };
+        let time = match &selection.time {
+            Some(name) => time_at(place_of(name)?),
+            None => (0..record.columns.len()).find_map(time_at),
+        }?;
+        let quoted = record.columns.iter().filter(|column| column.wrap == Wrap::Quotes);
+        let request = quoted.map(|column| column.text(record.line)).find(|text| is_request(text));
+        record.fields = vec![(formats::COLUMNS.time[0], time)];
+        record.fields.extend(request.map(|text| (formats::COLUMNS.path[0], text.into())));
+        Some(record)
+    })
 }
 
 /// A file that was cut short while open starts with NULs, and joined files have byte order marks.

@@ -12,7 +12,7 @@ const TIMES: std::ops::Range<i64> = 0..64_060_588_800_000_000;
 pub const LONGEST: usize = 48;
 
 /// Beside ISO 8601 and Unix time. None leaves a doubt about which number is the month.
-const LAYOUTS: [&str; 7] = [
+const LAYOUTS: [&str; 11] = [
     "%d/%b/%Y:%H:%M:%S%.f %z",
     "%d/%b/%Y:%H:%M:%S%.f",
     "%d/%b/%Y:%H:%M:%S%.f %:z",
@@ -20,6 +20,10 @@ const LAYOUTS: [&str; 7] = [
     "%Y/%m/%d %H:%M:%S%.f",
     "%Y-%m-%d %H:%M:%S%.f %z",
     "%Y-%m-%d %H:%M:%S%.f %:z",
+    "%Y-%m-%d %H:%M:%S%.f",
+    "%Y-%m-%d %I:%M:%S%.f %p",
+    "%d.%m.%Y %H:%M:%S%.f",
+    "%d-%b-%Y %H:%M:%S%.f",
 ];
 
 pub struct Times {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::writers::{COMBINED, Request, WRITERS, docker};
-use super::{NOON, clients, figures, line, real_log, replay, report};
+use super::{NOON, REAL_LOG, clients, figures, line, replay, report};
 
 /// The figures of a report, without its account of the reading.
 fn results(options: &str, log: &str) -> Value {
@@ -60,9 +60,9 @@ fn a_log_written_in_each_format_gives_the_same_figures() {
 }
 
 #[test]
+#[ignore = "needs ../shared/data/access.log; tests/run runs it where that exists"]
 fn a_real_log_written_in_each_format_gives_the_same_figures() {
-    let Some(path) = real_log() else { return };
-    let log = std::fs::read_to_string(path).unwrap();
+    let log = std::fs::read_to_string(REAL_LOG).unwrap();
     let request = |line: &str| {
         let words: Vec<_> = line.split(' ').collect();
         Request {
