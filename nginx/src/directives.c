@@ -196,6 +196,7 @@ char *tg_read_zone(ngx_conf_t *cf, ngx_command_t *command, void *conf) {
     zone->rate = rate;
     zone->options = options;
     zone->options.name = (const char *)zone->name.data;
+    if (options.store && tg_keep_environment(cf, options.store) != NGX_OK) return NGX_CONF_ERROR;
     return compile(cf, &arguments[1], &zone->key);
 }
 

@@ -4,6 +4,7 @@
  *   module.c      what nginx loads: the directives' table, inheritance and hooks
  *   directives.c  reading tidegate_req_zone and tidegate_req
  *   zones.c       checking and opening the zones, in the master
+ *   environment.c the variables that a worker keeps
  *   folder.c      the shm:// folder of the zones that have no store
  *   joining.c     a worker's own limiters, for stores that other hosts share
  *   rates.c       the limiter that judges by a location's burst and rate
@@ -97,6 +98,10 @@ bool tg_parse_number(ngx_str_t text, uint64_t *number);
 /* zones.c */
 
 ngx_int_t tg_open_zones(ngx_cycle_t *cycle, ngx_array_t *zones);
+
+/* environment.c */
+
+ngx_int_t tg_keep_environment(ngx_conf_t *cf, const char *store);
 
 /* folder.c */
 

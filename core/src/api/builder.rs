@@ -17,9 +17,10 @@ use crate::local::rate_table::MAX_KEYS;
 use crate::store::open::open;
 use crate::store::settings::{MAX_NAME, Settings};
 
-/// Set by AWS Lambda and by Google's Cloud Run functions, which stop a process between requests, and
-/// by Cloud Run, which by default gives it next to no CPU then.
-const FREEZING_PLATFORMS: [&str; 3] = ["AWS_LAMBDA_FUNCTION_NAME", "FUNCTION_TARGET", "K_SERVICE"];
+/// Set by AWS Lambda, Google's Cloud Run functions and Vercel, which stop a process between requests,
+/// and by Cloud Run, which by default gives it next to no CPU then. The nginx module lists them too.
+const FREEZING_PLATFORMS: [&str; 4] =
+    ["AWS_LAMBDA_FUNCTION_NAME", "FUNCTION_TARGET", "K_SERVICE", "VERCEL"];
 
 impl Limiter {
     /// A limiter for this process alone, from a rate such as `100/minute`.
