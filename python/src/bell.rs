@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Wake, Waker};
 
+use pyo3::intern;
 use pyo3::prelude::*;
 
 /// Every waker keeps both ends open, so a late one never writes to a closed or reused descriptor.
@@ -49,6 +50,11 @@ pub(crate) struct Bell {
 }
 
 impl Bell {
+    /// The bell of one of Python's `Wakeups`.
+    pub(crate) fn of<'py>(wakeups: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Self>> {
+        Ok(wakeups.getattr(intern!(wakeups.py(), "bell"))?.cast_into()?)
+    }
+
     /// A waker, and the ticket that `drain` returns once it has been woken.
     pub(crate) fn waker(&self) -> (Waker, u64) {
         let ticket = self.issued.fetch_add(1, Relaxed);

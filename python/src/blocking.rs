@@ -1,15 +1,16 @@
-//! Waits that release the GIL and yield to Ctrl-C.
+//! Waits that release the GIL, yield to Ctrl-C, and let gevent's other greenlets run.
 
-use std::pin::Pin;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use tidegate::Pending;
+use pyo3::{ffi, intern};
 
+use crate::bell::Bell;
 use crate::process::forks;
 
 /// A wait of up to this long is made on the caller's thread, which saves two thread switches.
@@ -50,13 +51,41 @@ fn slice_for_this_thread(py: Python<'_>) -> PyResult<Duration> {
     Ok(if main.eq(threading.call_method0("get_ident")?)? { SLICE } else { SLICE_OFF_MAIN })
 }
 
+fn has_imported_gevent(py: Python<'_>) -> bool {
+    // SAFETY: the thread is attached, and the call returns a borrowed `sys.modules`.
+    let modules = unsafe { Bound::from_borrowed_ptr(py, ffi::PyImport_GetModuleDict()) };
+    modules.contains(intern!(py, "gevent._hub_local")).unwrap_or(false)
+}
+
+/// The `Wakeups` of this thread's gevent hub, if the caller is a greenlet that can yield to one.
+fn gevent_wakeups(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
+    if !has_imported_gevent(py) {
+        return Ok(None);
+    }
+    let found = py.import(intern!(py, "tidegate._gevent"))?.call_method0(intern!(py, "running"))?;
+    Ok((!found.is_none()).then_some(found))
+}
+
+/// Whether a wait of up to `bound` may hold the caller's thread. Any other goes to [`finish`].
+pub(crate) fn may_block(py: Python<'_>, bound: Duration) -> bool {
+    bound.is_zero() || bound <= BRIEF && !has_imported_gevent(py)
+}
+
 /// Waits for one of the core's futures. A signal handler that returns does not disturb it.
-pub(crate) fn finish<T: Unpin>(py: Python<'_>, mut pending: Pending<T>) -> PyResult<T> {
-    let mut slice = None;
+pub(crate) fn finish<T>(py: Python<'_>, future: impl Future<Output = T>) -> PyResult<T> {
+    let (mut future, mut slice) = (pin!(future), None);
+    let mut poll = |waker: &Waker| future.as_mut().poll(&mut Context::from_waker(waker));
     loop {
+        if let Some(wakeups) = gevent_wakeups(py)? {
+            let (waker, ticket) = Bell::of(&wakeups)?.get().waker();
+            if let Poll::Ready(value) = poll(&waker) {
+                return Ok(value);
+            }
+            wakeups.call_method1(intern!(py, "wait"), (ticket,))?;
+            continue;
+        }
         let (flag, forks_before) = (Arc::new(Flag::default()), forks());
-        let waker = Waker::from(flag.clone());
-        if let Poll::Ready(value) = Pin::new(&mut pending).poll(&mut Context::from_waker(&waker)) {
+        if let Poll::Ready(value) = poll(&Waker::from(flag.clone())) {
             return Ok(value);
         }
         loop {
@@ -79,23 +108,35 @@ pub(crate) fn run<T: Send + 'static>(
     bound: Duration,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> PyResult<T> {
-    if bound <= BRIEF {
+    if may_block(py, bound) {
         return Ok(py.detach(work));
     }
-    let (sender, mut receiver) = mpsc::channel();
-    let thread = std::thread::Builder::new().spawn(move || drop(sender.send(work())))?;
-    loop {
-        let receiver = &mut receiver;
-        match py.detach(move || receiver.recv_timeout(SLICE)) {
-            Ok(value) => {
-                // A fork that follows should not find the thread alive.
-                let _ = thread.join();
-                return Ok(value);
-            }
-            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
-            Err(RecvTimeoutError::Disconnected) => {
-                return Err(PyRuntimeError::new_err("tidegate panicked; see standard error"));
-            }
+    /// Marks the work as ended, also if it panics.
+    struct Ending(Arc<Mutex<(bool, Waker)>>);
+    impl Drop for Ending {
+        fn drop(&mut self) {
+            let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            state.0 = true;
+            state.1.wake_by_ref();
         }
     }
+    let (state, forks_before) = (Arc::new(Mutex::new((false, Waker::noop().clone()))), forks());
+    let ending = Ending(state.clone());
+    let thread = std::thread::Builder::new().spawn(move || {
+        let _ending = ending;
+        work()
+    })?;
+    let has_ended = poll_fn(|context| {
+        if forks() != forks_before {
+            return Poll::Ready(false);
+        }
+        let mut state = state.lock().unwrap_or_else(PoisonError::into_inner);
+        state.1.clone_from(context.waker());
+        if state.0 { Poll::Ready(true) } else { Poll::Pending }
+    });
+    if !finish(py, has_ended)? {
+        std::mem::forget(thread);
+        return Err(PyRuntimeError::new_err("the call was started before a fork; make it again"));
+    }
+    thread.join().map_err(|_| PyRuntimeError::new_err("tidegate panicked; see standard error"))
 }

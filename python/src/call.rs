@@ -66,16 +66,19 @@ impl Work {
 pub(crate) struct Call {
     verb: &'static str,
     forks: u64,
-    work: Mutex<Option<Work>>,
+    state: Mutex<Option<State>>,
 }
+
+/// The work, and while it sleeps the generator that `Wakeups.park` made.
+type State = (Work, Option<Py<PyAny>>);
 
 impl Call {
     pub(crate) fn new(verb: &'static str, work: Work) -> Self {
-        Self { verb, forks: forks(), work: Mutex::new(Some(work)) }
+        Self { verb, forks: forks(), state: Mutex::new(Some((work, None))) }
     }
 
-    fn replace(&self, work: Option<Work>) -> Option<Work> {
-        std::mem::replace(&mut *self.work.lock().unwrap_or_else(PoisonError::into_inner), work)
+    fn replace(&self, state: Option<State>) -> Option<State> {
+        std::mem::replace(&mut *self.state.lock().unwrap_or_else(PoisonError::into_inner), state)
     }
 
     fn misuse(&self, problem: &str) -> PyErr {
@@ -93,27 +96,41 @@ impl Call {
         this
     }
 
-    /// Ends the coroutine, or yields an asyncio future that is done when it is worth resuming.
     fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.send(py.None().bind(py))
+    }
+
+    /// Ends the coroutine, or yields what makes the event loop resume it when that is worthwhile.
+    fn send<'py>(&self, value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let py = value.py();
         if self.forks != forks() {
             return Err(self.misuse("was started before a fork; call it again in the child"));
         }
-        let mut work = self.replace(None).ok_or_else(|| self.misuse("was already awaited"))?;
-        if let Poll::Ready(end) = work.poll(py, Waker::noop()) {
-            return Err(end);
+        let state = self.replace(None).ok_or_else(|| self.misuse("was already awaited"))?;
+        let (mut work, mut parked, mut value) = (state.0, state.1, Some(value));
+        loop {
+            if let Some(sleep) = parked {
+                match sleep.bind(py).call_method1(intern!(py, "send"), (value,)) {
+                    Ok(request) => {
+                        self.replace(Some((work, Some(sleep))));
+                        return Ok(request);
+                    }
+                    Err(end) if end.is_instance_of::<PyStopIteration>(py) => {}
+                    Err(cancellation) => return Err(cancellation),
+                }
+            }
+            if let Poll::Ready(end) = work.poll(py, Waker::noop()) {
+                return Err(end);
+            }
+            let module = py.import(intern!(py, "tidegate._wakeups"))?;
+            let wakeups = module.call_method0(intern!(py, "running"))?;
+            let (waker, ticket) = Bell::of(&wakeups)?.get().waker();
+            if let Poll::Ready(end) = work.poll(py, &waker) {
+                return Err(end);
+            }
+            parked = Some(wakeups.call_method1(intern!(py, "park"), (ticket,))?.unbind());
+            value = None;
         }
-        let wakeups =
-            py.import(intern!(py, "tidegate._wakeups"))?.call_method0(intern!(py, "running"))?;
-        let (waker, ticket) = wakeups.getattr(intern!(py, "bell"))?.cast::<Bell>()?.get().waker();
-        if let Poll::Ready(end) = work.poll(py, &waker) {
-            return Err(end);
-        }
-        self.replace(Some(work));
-        wakeups.call_method1(intern!(py, "park"), (ticket,))
-    }
-
-    fn send<'py>(&self, value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        self.__next__(value.py())
     }
 
     #[pyo3(signature = (error, value = None, _traceback = None, /))]

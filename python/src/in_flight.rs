@@ -10,7 +10,7 @@ use pyo3::types::PyString;
 use tidegate::Reason;
 
 use crate::arguments::{Key, count, duration, patience, url};
-use crate::blocking::{self, BRIEF};
+use crate::blocking::{self, BRIEF, may_block};
 use crate::call::{Call, Work};
 use crate::error::exception;
 
@@ -71,7 +71,8 @@ impl InFlight {
         if let Some(most) = max_keys {
             builder = builder.max_keys(count("max_keys", most)?.try_into().unwrap_or(usize::MAX));
         }
-        let built = blocking::run(py, timeout.unwrap_or(BRIEF), || builder.build())?;
+        let bound = store.map_or(Duration::ZERO, |_| timeout.unwrap_or(BRIEF));
+        let built = blocking::run(py, bound, || builder.build())?;
         let core = ManuallyDrop::new(built.map_err(exception)?);
         let this = Bound::new(py, Self { core, origin: None })?;
         if this.get().core.may_wait() {
@@ -100,7 +101,7 @@ impl InFlight {
         let (key, timeout) = (Key::of(key)?, patience(timeout)?);
         let permit = match core.acquire_at_once(&key, timeout) {
             Some(permit) => permit,
-            None if timeout.saturating_add(core.timeout()) <= BRIEF => {
+            None if may_block(py, timeout.saturating_add(core.timeout())) => {
                 py.detach(|| core.acquire(&key, timeout))
             }
             None => blocking::finish(py, core.acquire_async(&key, timeout))?,

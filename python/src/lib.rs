@@ -63,7 +63,6 @@ fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     recycling::start(module.py())?;
     shortcuts::add_to_limiter(module.py())?;
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
-    module.add_function(wrap_pyfunction!(logging::flush_logging, module)?)?;
     module.add_function(wrap_pyfunction!(logging::pause_logging, module)?)?;
     module.add_function(wrap_pyfunction!(logging::resume_logging, module)?)?;
     module.add_function(wrap_pyfunction!(logging::start_logging, module)?)?;

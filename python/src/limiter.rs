@@ -9,7 +9,7 @@ use pyo3::types::{IntoPyDict, PyDict, PyList, PyString, PyTuple};
 use tidegate::Reason;
 
 use crate::arguments::{self, Key, count, duration, patience, url};
-use crate::blocking::{self, BRIEF};
+use crate::blocking::{self, BRIEF, may_block};
 use crate::call::{Call, Work};
 use crate::clock::ManualClock;
 use crate::decision::Decision;
@@ -43,7 +43,9 @@ impl Limiter {
     ) -> PyResult<tidegate::Decision> {
         match self.core.try_check(key, cost) {
             Some(decision) => Ok(decision),
-            None if self.core.timeout() <= BRIEF => Ok(py.detach(|| self.core.check(key, cost))),
+            None if may_block(py, self.core.timeout()) => {
+                Ok(py.detach(|| self.core.check(key, cost)))
+            }
             None => blocking::finish(py, self.core.check_async(key, cost)),
         }
     }
@@ -115,7 +117,8 @@ impl Limiter {
             time_zone => time_zone,
             ban => duration("ban", ban)?,
         }
-        let built = blocking::run(py, timeout.unwrap_or(BRIEF), || builder.build())?;
+        let bound = store.map_or(Duration::ZERO, |_| timeout.unwrap_or(BRIEF));
+        let built = blocking::run(py, bound, || builder.build())?;
         let core = built.map_err(exception)?;
         let limiter = Bound::new(
             py,
@@ -170,7 +173,7 @@ impl Limiter {
         let (py, key) = (key.py(), Key::of(key)?);
         Ok(Decision(match self.core.may_wait() {
             false => self.core.peek(key, cost),
-            true if self.core.timeout() <= BRIEF => py.detach(|| self.core.peek(key, cost)),
+            true if may_block(py, self.core.timeout()) => py.detach(|| self.core.peek(key, cost)),
             true => blocking::finish(py, self.core.peek_async(key, cost))?,
         }))
     }
@@ -198,7 +201,7 @@ impl Limiter {
         let (py, core, key) = (key.py(), this.get().core(), Key::of(key)?);
         let reservation = match core.may_wait() {
             false => core.reserve(key, cost),
-            true if core.timeout() <= BRIEF => py.detach(|| core.reserve(key, cost)),
+            true if may_block(py, core.timeout()) => py.detach(|| core.reserve(key, cost)),
             true => blocking::finish(py, core.reserve_async(key, cost))?,
         };
         Ok(Reservation::new(reservation, this.unbind()))
@@ -209,7 +212,7 @@ impl Limiter {
         let (py, key) = (key.py(), Key::of(key)?);
         let usage = match self.store_wait() {
             Duration::ZERO => self.core.usage(key),
-            wait if wait <= BRIEF => py.detach(|| self.core.usage(key)),
+            wait if may_block(py, wait) => py.detach(|| self.core.usage(key)),
             _ => blocking::finish(py, self.core.usage_async(key))?,
         };
         crate::admin::statuses(py, &usage.map_err(exception)?)
@@ -219,7 +222,7 @@ impl Limiter {
     /// lifts it.
     fn block(&self, key: &Bound<'_, PyAny>, seconds: f64) -> PyResult<()> {
         let (py, key, length) = (key.py(), Key::of(key)?, duration("seconds", seconds)?);
-        if self.store_wait() <= BRIEF {
+        if may_block(py, self.store_wait()) {
             return py.detach(|| self.core.block(key, length)).map_err(exception);
         }
         blocking::finish(py, self.core.block_async(key, length))?.map_err(exception)
@@ -251,7 +254,7 @@ impl Limiter {
     /// Forgets what a key has used and lifts its block, on every node.
     fn reset(&self, key: &Bound<'_, PyAny>) -> PyResult<()> {
         let (py, key) = (key.py(), Key::of(key)?);
-        if self.store_wait() <= BRIEF {
+        if may_block(py, self.store_wait()) {
             return py.detach(|| self.core.reset(key)).map_err(exception);
         }
         blocking::finish(py, self.core.reset_async(key))?.map_err(exception)
@@ -266,7 +269,7 @@ impl Limiter {
     #[pyo3(signature = (timeout = 5.0))]
     fn flush(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
         let timeout = duration("timeout", timeout)?;
-        if !self.core.is_remote() || timeout <= BRIEF {
+        if !self.core.is_remote() || may_block(py, timeout) {
             return py.detach(|| self.core.flush(timeout)).map_err(exception);
         }
         blocking::finish(py, self.core.flush_async(timeout))?.map_err(exception)

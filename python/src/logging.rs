@@ -42,8 +42,7 @@ pub(crate) fn start_logging(py: Python<'_>) {
 }
 
 /// Waits for the lines that are queued.
-#[pyfunction]
-pub(crate) fn flush_logging(py: Python<'_>) {
+fn flush_logging(py: Python<'_>) {
     if let Some(queue) = Queue::current() {
         queue.wait_while(py, PATIENCE, |state| state.has_writer);
     }

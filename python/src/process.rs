@@ -4,12 +4,17 @@ use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
+use std::time::Duration;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::blocking;
+use crate::in_flight::InFlight;
 use crate::limiter::Limiter;
+
+/// As long as closing a limiter can take.
+const LONGEST_EXIT: Duration = Duration::from_secs(10);
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
@@ -22,13 +27,21 @@ pub(crate) fn forks() -> u64 {
 #[pyfunction]
 pub(crate) fn rejoin_all(py: Python<'_>, limiters: Vec<Bound<'_, Limiter>>) -> PyResult<()> {
     FORKS.fetch_add(1, Relaxed);
-    wait_for_each(py, cores(&limiters), tidegate::Limiter::after_fork)
+    let limiters = cores(&limiters);
+    let Some(bound) = limiters.iter().map(tidegate::Limiter::timeout).max() else { return Ok(()) };
+    blocking::run(py, bound, move || side_by_side(&limiters, tidegate::Limiter::after_fork))
 }
 
-/// Closes each limiter, whether or not its store answers.
+/// Closes each limiter and sends each release, whether or not their stores answer. It keeps the
+/// GIL, so that no other thread finds a limiter closed in the moment before the process ends.
 #[pyfunction]
-pub(crate) fn close_all(py: Python<'_>, limiters: Vec<Bound<'_, Limiter>>) -> PyResult<()> {
-    wait_for_each(py, cores(&limiters), close)
+pub(crate) fn close_all(limiters: Vec<Bound<'_, Limiter>>, in_flights: Vec<Bound<'_, InFlight>>) {
+    let limiters = cores(&limiters);
+    let in_flights: Vec<_> = in_flights.iter().map(|it| it.get().core()).collect();
+    let flush = |it: &&tidegate::InFlight| drop(it.flush(it.timeout().min(LONGEST_EXIT)));
+    let verbs: [&(dyn Fn() + Sync); 2] =
+        [&|| side_by_side(&limiters, close), &|| side_by_side(&in_flights, flush)];
+    side_by_side(&verbs, |verb| verb());
 }
 
 /// Keeps the limiters open for any code that still runs, and closes them together when the
@@ -47,8 +60,6 @@ pub(crate) fn close_after_interpreter(limiters: Vec<Bound<'_, Limiter>>) {
     }
 }
 
-type Verb = fn(&tidegate::Limiter);
-
 fn close(limiter: &tidegate::Limiter) {
     let _ = limiter.close();
 }
@@ -57,18 +68,13 @@ fn cores(limiters: &[Bound<'_, Limiter>]) -> Vec<tidegate::Limiter> {
     limiters.iter().map(|limiter| limiter.get().core().clone()).collect()
 }
 
-fn wait_for_each(py: Python<'_>, limiters: Vec<tidegate::Limiter>, verb: Verb) -> PyResult<()> {
-    let Some(bound) = limiters.iter().map(tidegate::Limiter::timeout).max() else { return Ok(()) };
-    blocking::run(py, bound, move || side_by_side(&limiters, verb))
-}
-
-/// A dead store is then waited for once, and not once per limiter.
-fn side_by_side(limiters: &[tidegate::Limiter], verb: Verb) {
-    let Some((first, others)) = limiters.split_first() else { return };
+/// A dead store is then waited for once, and not once per item.
+fn side_by_side<T: Sync>(items: &[T], verb: impl Fn(&T) + Copy + Send) {
+    let Some((first, others)) = items.split_first() else { return };
     thread::scope(|scope| {
-        for limiter in others {
-            if thread::Builder::new().spawn_scoped(scope, move || verb(limiter)).is_err() {
-                verb(limiter);
+        for item in others {
+            if thread::Builder::new().spawn_scoped(scope, move || verb(item)).is_err() {
+                verb(item);
             }
         }
         verb(first);

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::arguments::{self, Key, wrong_type};
-use crate::blocking::{self, BRIEF};
+use crate::blocking::{self, may_block};
 use crate::call::{Call, Work};
 use crate::decision::Decision;
 use crate::limiter::Limiter;
@@ -44,7 +44,7 @@ pub(crate) fn check_all(py: Python<'_>, checks: &Bound<'_, PyAny>) -> PyResult<D
         let waiting = checks.iter().filter(|(limiter, ..)| limiter.may_wait());
         match waiting.map(|(limiter, ..)| limiter.timeout()).sum() {
             Duration::ZERO => Ok(tidegate::check_all(checks)),
-            bound if bound <= BRIEF => Ok(py.detach(|| tidegate::check_all(checks))),
+            bound if may_block(py, bound) => Ok(py.detach(|| tidegate::check_all(checks))),
             _ => blocking::finish(py, tidegate::check_all_async(checks)),
         }
     });

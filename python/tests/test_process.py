@@ -11,7 +11,7 @@ import pytest
 from servers import PATIENCE, run_python
 
 PRELUDE = """
-import os, sys, threading, time, tidegate
+import os, posix, sys, threading, time, tidegate
 
 def build(rate="1000000000/366 days", **options):
     defaults = {"store": sys.argv[1], "name": sys.argv[2], "timeout": 60}
@@ -64,12 +64,13 @@ def paused(start_redis, name):
     "ending",
     [
         "",
-        "del limiter; os._exit(0)",
-        "limiter.close(); os._exit(0)",
+        "del limiter; posix._exit(0)",
+        "limiter.close(); posix._exit(0)",
+        "os._exit(0)",
         "import ctypes; ctypes.pythonapi.Py_IncRef(ctypes.py_object(limiter))",
         "threading.Thread(target=lambda: [*iter(lambda: limiter.flush(), 0)], daemon=True).start()",
     ],
-    ids=["exit", "drop", "close", "leaked", "daemon"],
+    ids=["exit", "drop", "close", "os_exit", "leaked", "daemon"],
 )
 @pytest.mark.parametrize("mode", ["eventual", "leased"])
 def test_one_check_is_in_redis_when_the_script_ends(counted, mode, ending):
@@ -96,18 +97,45 @@ def test_exit_handlers_can_still_check(redis_server, name):
     assert redis_server.count(name) == 1
 
 
-def test_exit_does_not_wait_long_for_a_frozen_redis(paused):
-    process = paused("""
-        limiters = [build(name=f"limiter-{number}", timeout=None) for number in range(60)]
+@pytest.mark.parametrize("ending", ["", "os._exit(0)"], ids=["exit", "os_exit"])
+def test_exit_waits_750_ms_for_a_frozen_redis(paused, ending):
+    process = paused(f"""
+        limiters = [build(name=f"limiter-{{number}}", timeout=None) for number in range(60)]
         input("?")
         assert all(limiter.allow("k") for limiter in limiters)
+        print(time.monotonic())
+        {ending}
     """)
-    started = time.monotonic()
-    # It takes 750 ms. One timeout for each limiter would make 15 s, and the cap on a wait is 10 s.
-    assert process.wait(PATIENCE) == 0 and time.monotonic() - started < 7
+    started = float(process.stdout.readline())
+    assert process.stdout.read() == b""
+    # Ending the process takes a moment more, but less than a second wait would.
+    assert 0.75 <= time.monotonic() - started < 2 * 0.75
+    assert process.wait(PATIENCE) == 0
 
 
-@pytest.mark.parametrize("ending", ["", "del limiter; os._exit(0)"], ids=["exit", "drop"])
+def test_os_exit_keeps_its_status_and_no_other_thread_finds_a_limiter_closed(redis_server, name):
+    source = """
+        import pickle
+        limiter = build(mode="leased")
+        assert pickle.loads(pickle.dumps(os._exit)) is os._exit
+        try:
+            os._exit("not a status")
+        except TypeError:
+            assert limiter.allow("k")
+
+        def busy():
+            while limiter.allow("k"):
+                time.sleep(0)
+            posix._exit(1)
+
+        threading.Thread(target=busy).start()
+        os._exit(7)
+    """
+    done = subprocess.run([sys.executable, "-c", script(source), redis_server.url, name])
+    assert done.returncode == 7
+
+
+@pytest.mark.parametrize("ending", ["", "del limiter; posix._exit(0)"], ids=["exit", "drop"])
 def test_a_limiter_from_with_rate_forks_and_flushes_without_the_first(counted, ending):
     source = f"""
         limiter = build("1/366 days", sync_interval=600).with_rate("9/366 days")
@@ -166,7 +194,7 @@ def test_a_fork_waits_once_for_a_frozen_redis(paused):
         limiters = [build(name=f"limiter-{number}", timeout=0.5) for number in range(20)]
         input("?")
         started = time.monotonic()
-        in_children(1, lambda: os._exit(not all(limiter.allow("k") for limiter in limiters)))
+        in_children(1, lambda: posix._exit(not all(limiter.allow("k") for limiter in limiters)))
         print(time.monotonic() - started)
     """)
     assert float(process.stdout.readline()) < 20 * 0.5 / 2
@@ -230,7 +258,7 @@ def test_blocking_calls_release_the_gil_and_yield_to_ctrl_c(paused, call):
             calling.set()
             {call}
         except KeyboardInterrupt:
-            os._exit(42)
+            posix._exit(42)
     """)
     assert process.stdout.readline() == b"released\n"
     process.send_signal(signal.SIGINT)

@@ -17,24 +17,33 @@ LIMIT = 20
 RATE = f"{LIMIT}/366 days"
 
 JOBS = """
-import functools, os, time, tidegate
+import functools, os, tidegate
 
 @functools.cache
 def limiter():
-    return tidegate.Limiter({rate!r}, name={name!r}, store={store!r}, timeout=60, sync_interval=1)
+    return tidegate.Limiter({rate!r}, name={name!r}, store={store!r}, timeout=60, sync_interval=600)
 
 def job():
     allowed = limiter().allow("partner")
-    # On a loaded machine a count that is sent at once needs a moment. One that waits for the
-    # interval would be lost half of the time.
-    end = time.monotonic() + 0.5
-    while limiter().stats().unsent and time.monotonic() < end:
-        time.sleep(0.001)
     with open("answers", "a") as answers:
         print(os.getpid(), allowed, file=answers)
 
 if {preload}:
     limiter()
+"""
+
+BILLED_JOBS = """
+import os, tidegate
+
+tokens = tidegate.Limiter(
+    "1,000,000/366 days", name={name!r}, store={store!r}, mode={mode!r},
+    timeout=60, sync_interval=600)
+
+def job():
+    with open("answers", "a") as answers:
+        print(os.getpid(), "started", file=answers)
+    for _ in range(40):
+        tokens.reserve("acme", 500).settle(100)
 """
 
 CELERY_APP = """
@@ -96,6 +105,27 @@ def start_celery(python, folder, broker, jobs):
     return python("-m", "celery", "--app=tasks", "worker", *options)
 
 
+def answers_of_ended_jobs(log, jobs):
+    until(lambda: log.read_text().count("\n") == jobs, "every job to run")
+    answers = {int(pid): answer for pid, answer in map(str.split, log.read_text().splitlines())}
+    assert len(answers) == jobs, "each job has a process of its own"
+    until(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in answers), "the jobs to end")
+    return answers
+
+
+@pytest.mark.parametrize("mode", ["eventual", "leased"])
+@pytest.mark.parametrize("start", [start_rq, start_celery], ids=["rq", "celery"])
+def test_jobs_are_billed_exactly_what_they_used(
+    python, tmp_path, start_redis, redis_server, name, start, mode
+):
+    source = BILLED_JOBS.format(name=name, store=redis_server.url, mode=mode)
+    (tmp_path / "jobs.py").write_text(source)
+    (tmp_path / "answers").touch()
+    start(python, tmp_path, start_redis(), 10)
+    answers_of_ended_jobs(tmp_path / "answers", 10)
+    assert redis_server.count(name) == 10 * 40 * 100
+
+
 @pytest.mark.parametrize(
     "preload", [True, False], ids=["built_before_the_fork", "built_in_the_job"]
 )
@@ -109,16 +139,10 @@ def test_a_child_for_each_job_is_counted_and_then_leaves_the_nodes(
     log.touch()
     worker = start(python, tmp_path, start_redis(), jobs)
 
-    until(lambda: log.read_text().count("\n") == jobs, "every job to run")
-    answers = dict(line.split() for line in log.read_text().splitlines())
-    assert len(answers) == jobs, "each job has a process of its own"
-    admitted = list(answers.values()).count("True")
-    assert admitted in (LIMIT, LIMIT + 1)
-    # One more passes if a child ended before its count had left.
-    until(lambda: LIMIT <= redis_server.count(name) <= admitted, "the admissions to be stored")
-
-    children = set(map(int, answers))
-    until(lambda: not children & node_pids(redis_server, name), "dead children to leave")
+    answers = answers_of_ended_jobs(log, jobs)
+    assert list(answers.values()) == ["True"] * LIMIT + ["False"] * 10
+    assert redis_server.count(name) == LIMIT
+    assert not set(answers) & node_pids(redis_server, name)
     with Limiter(RATE, name=name, store=redis_server.url, timeout=PATIENCE) as limiter:
         until(lambda: limiter.stats().nodes == len(node_pids(redis_server, name)), "the same count")
         assert (worker.pid in node_pids(redis_server, name)) == preload
@@ -141,6 +165,16 @@ class Function:
         self.process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         return answer
+
+
+@pytest.mark.parametrize(
+    "variable", ["AWS_LAMBDA_FUNCTION_NAME", "FUNCTION_TARGET", "K_SERVICE", "VERCEL"]
+)
+def test_each_freezing_platform_is_seen(redis_server, name, monkeypatch, variable):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setenv(variable, "1")
+    with Limiter(RATE, name=name, store=redis_server.url, timeout=PATIENCE) as limiter:
+        assert (limiter.mode, limiter.on_outage) == ("strict", "local")
 
 
 def test_workers_frozen_between_requests_share_one_limit(python, redis_server, name):

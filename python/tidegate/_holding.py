@@ -3,11 +3,11 @@
 A permit is released just before the end is sent, so that the client's next request finds it free.
 """
 
-import asyncio
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from tidegate import _wakeups
 from tidegate._tidegate import Permit
 
 _BODIES = ("http.response.body", "http.response.zerocopysend", "http.response.pathsend")
@@ -26,9 +26,9 @@ class Connection:
         self._receive = receive
         self._send = send
         self._unread: collections.deque[Any] = collections.deque()
-        self._turn = asyncio.Lock()
+        self._turn = _wakeups.new_lock()
         self._is_gone = False
-        self._watcher: asyncio.Task[None] | None = None
+        self._stop_watching: Callable[[], object] | None = None
 
     async def receive(self) -> Any:
         if not self._unread:
@@ -41,14 +41,14 @@ class Connection:
         kind = message["type"]
         if kind == "websocket.close" or (kind in _BODIES and not message.get("more_body")):
             self._permit.release()
-        elif self._watcher is None and (kind in _BODIES or _starts_a_stream(message)):
-            self._watcher = asyncio.create_task(self._watch())
+        elif self._stop_watching is None and (kind in _BODIES or _starts_a_stream(message)):
+            self._stop_watching = _wakeups.start_task(self._watch)
         await self._send(message)
 
     def close(self) -> None:
         self._permit.release()
-        if self._watcher is not None:
-            self._watcher.cancel()
+        if self._stop_watching is not None:
+            self._stop_watching()
 
     async def _read(self) -> None:
         message = await self._receive()

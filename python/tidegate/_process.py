@@ -1,22 +1,21 @@
-"""Keeps shared limiters and the log right across a fork, exit and `multiprocessing`."""
+"""Keeps shared limiters and the log right across a fork and an exit."""
 
 import atexit
 import contextlib
 import importlib
+import operator
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from types import ModuleType
+from typing import NoReturn
 
 from tidegate._tidegate import (
     InFlight,
     Limiter,
-    StoreError,
     close_after_interpreter,
     close_all,
-    flush_logging,
     pause_logging,
     rejoin_all,
     resume_logging,
@@ -29,6 +28,9 @@ _live: set[weakref.ref[Limiter | InFlight]] = set()
 _has_tracked = False
 _pid = os.getpid()
 
+is_joining = False
+"""True while a forked child joins its stores, when no greenlet of its parent's may run yet."""
+
 fork_observers: list[Callable[[], None]] = []
 """Called in a forked child, once its limiters have joined their stores."""
 
@@ -39,7 +41,7 @@ def track(limiter: Limiter | InFlight) -> None:
     if not _has_tracked:
         _has_tracked = True
         _pause_logging_at_forks()
-        _watch_multiprocessing()
+        _close_at_os_exit()
 
 
 def watch() -> None:
@@ -54,13 +56,17 @@ def watch() -> None:
 
 def notice_fork() -> None:
     """Does nothing unless this process is new since the last call."""
-    global _pid
+    global _pid, is_joining
     if _pid != os.getpid():
         _pid = os.getpid()
         start_logging()
-        rejoin_all(_limiters())
-        for observe in fork_observers:
-            observe()
+        is_joining = True
+        try:
+            rejoin_all(_limiters())
+        finally:
+            is_joining = False
+            for observe in fork_observers:
+                observe()
 
 
 def _pause_logging_at_forks() -> None:
@@ -96,42 +102,19 @@ def _limiters() -> list[Limiter]:
     return [limiter for ref in _live.copy() if isinstance(limiter := ref(), Limiter)]
 
 
-def _flush_releases() -> None:
-    for ref in _live.copy():
-        if isinstance(in_flight := ref(), InFlight):
-            with contextlib.suppress(StoreError):
-                in_flight.flush(in_flight.timeout)
+def _close_at_os_exit() -> None:
+    """The children of `multiprocessing`, RQ and Celery end by `os._exit`, which runs no handler."""
+    exit_at_once = os._exit
 
+    def _exit(status: int) -> NoReturn:
+        status = operator.index(status)
+        try:
+            in_flights = [it for ref in _live.copy() if isinstance(it := ref(), InFlight)]
+            close_all(_limiters(), in_flights)
+            stop_logging()
+        finally:
+            exit_at_once(status)
 
-def _watch_multiprocessing() -> None:
-    """Its forked children leave by `os._exit`, which skips the core's flush at exit."""
-    # Imported late, because a program with no shared store need not pay for it.
-    from multiprocessing import parent_process, util
-
-    def close_at_end(_: object = None) -> None:
-        util.Finalize(None, _close_after_threads, exitpriority=-100)
-
-    util.register_after_fork(Limiter, close_at_end)
-    if parent_process() is not None:
-        close_at_end()
-
-
-def _close_after_threads() -> None:
-    """A child runs its finalizers before it waits for its threads, which may still be checking."""
-    ending = threading.current_thread()
-
-    def running() -> list[threading.Thread]:
-        ours = (ending, threading.current_thread(), threading.main_thread())
-        return [t for t in threading.enumerate() if t.is_alive() and not t.daemon and t not in ours]
-
-    def close() -> None:
-        while threads := running():
-            threads[0].join()
-        _flush_releases()
-        close_all(_limiters())
-        flush_logging()
-
-    if running():
-        threading.Thread(target=close, name="tidegate-close", daemon=False).start()
-    else:
-        close()
+    # So that it can still be pickled, as by `pool.submit(os._exit, 1)`.
+    _exit.__module__, _exit.__qualname__, _exit.__doc__ = "os", "_exit", exit_at_once.__doc__
+    os._exit = _exit

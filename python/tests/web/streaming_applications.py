@@ -3,11 +3,11 @@
 `/endless` streams until its client goes, `/brief` ends by itself, and `/fail` raises.
 """
 
-import asyncio
 import itertools
 import os
 import time
 
+import anyio
 from tidegate import InFlight, Limiter, ManualClock, asgi, wsgi
 
 TICK = 0.01
@@ -41,7 +41,7 @@ def starlette_app():
     async def slowly(source):
         for chunk in source:
             yield chunk
-            await asyncio.sleep(TICK)
+            await anyio.sleep(TICK)
 
     async def stream(request):
         return StreamingResponse(slowly(chunks(request.url.path)))
@@ -60,11 +60,13 @@ def deaf_asgi_app():
     """It never calls `receive`, so it streams on after its client has gone."""
 
     async def app(scope, receive, send):
+        if scope["type"] == "lifespan":
+            raise NotImplementedError
         source = chunks(scope["path"])
         await send({"type": "http.response.start", "status": 200})
         for chunk in source:
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            await asyncio.sleep(TICK)
+            await anyio.sleep(TICK)
         await send({"type": "http.response.body"})
 
     return asgi.RateLimitMiddleware(app, **options(asgi_header))

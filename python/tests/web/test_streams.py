@@ -21,7 +21,11 @@ UVICORN = (
     "--factory",
 )
 GUNICORN = ("gunicorn", "--bind", "fd://{fd}", "--threads=4")
+HYPERCORN = ("hypercorn", "--bind", "fd://{fd}", "--worker-class=trio", "--graceful-timeout=1")
 SERVERS = {
+    "trio": (*HYPERCORN, "streaming_applications:starlette_app()"),
+    "deaf-trio": (*HYPERCORN, "streaming_applications:deaf_asgi_app()"),
+    "gevent": (*GUNICORN[:3], "--worker-class=gevent", "streaming_applications:flask_app()"),
     "starlette": (*UVICORN, "streaming_applications:starlette_app"),
     "deaf": (*UVICORN, "streaming_applications:deaf_asgi_app"),
     "flask": (*GUNICORN, "streaming_applications:flask_app()"),
@@ -30,7 +34,10 @@ SERVERS = {
 
 @pytest.fixture(
     scope="module",
-    params=["starlette", "deaf", "flask", "starlette on Redis", "flask on Redis"],
+    params=[
+        *("starlette", "deaf", "flask", "deaf-trio"),
+        *(f"{name} on Redis" for name in ("starlette", "flask", "trio", "gevent")),
+    ],
 )
 def server(request, tmp_path_factory, redis_server):
     name = request.param.split()[0]
