@@ -1,5 +1,6 @@
 //! The `tidegate-server` program: Envoy's rate limit protocol over Tidegate's limiters.
 
+mod charging;
 mod config;
 #[cfg(test)]
 mod fuzz;

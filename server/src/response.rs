@@ -13,7 +13,8 @@ use envoy_types::pb::google::protobuf::{self, ListValue, Struct};
 use serde_json::{Map, Value, json};
 use tidegate::Decision;
 
-use crate::judge::{Check, Verdict};
+use crate::charging::Check;
+use crate::judge::Verdict;
 use crate::units::{self, Unit};
 
 /// The optional parts of a response. Headers are named in the order limit, remaining, reset.
@@ -53,13 +54,13 @@ fn status(check: &Check) -> DescriptorStatus {
     let narrow = |number: u64| number.try_into().unwrap_or(u32::MAX);
     DescriptorStatus {
         code: code(check.is_over()),
-        current_limit: check.decision.map(|decision| RateLimit {
+        current_limit: check.decision().map(|decision| RateLimit {
             name: check.rule.map(|rule| rule.name.clone()).unwrap_or_default(),
             requests_per_unit: narrow(decision.limit),
             unit: units::of_window(decision.window).into(),
         }),
-        limit_remaining: check.decision.map_or(u32::MAX, |decision| narrow(decision.remaining)),
-        duration_until_reset: check.decision.map(|decision| protobuf::Duration {
+        limit_remaining: check.decision().map_or(u32::MAX, |decision| narrow(decision.remaining)),
+        duration_until_reset: check.decision().map(|decision| protobuf::Duration {
             seconds: reset_seconds(&decision) as i64,
             nanos: 0,
         }),
@@ -77,7 +78,7 @@ fn reset_seconds(decision: &Decision) -> u64 {
 fn headers(names: &Option<[String; 3]>, verdict: &Verdict) -> Vec<HeaderValue> {
     let Some(names) = names else { return Vec::new() };
     let relevant = verdict.checks.iter().filter(|check| check.is_over() != verdict.is_admitted);
-    let tightest = relevant.filter_map(|check| check.decision).max_by_key(|decision| {
+    let tightest = relevant.filter_map(|check| check.decision()).max_by_key(|decision| {
         (decision.retry_after, Reverse(decision.remaining), decision.reset_after)
     });
     let figures = tightest.iter().flat_map(|it| [it.limit, it.remaining, reset_seconds(it)]);

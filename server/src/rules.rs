@@ -1,6 +1,7 @@
 //! A configuration in force: its rules with their limiters.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::thread;
 use std::time::Duration;
 
@@ -41,11 +42,23 @@ pub struct Counter {
     /// `None` for an unlimited rule.
     pub limiter: Option<Limiter>,
     pub hits: Arc<Hits>,
+    /// Whether the rate is one fixed window, as every rate of envoyproxy/ratelimit is.
+    pub is_fixed_window: bool,
+    /// Whether it has been asked with 0 hits, which shows that costs are reported afterwards.
+    pub is_postpaid: AtomicBool,
+}
+
+impl Counter {
+    fn new(limiter: Option<Limiter>, hits: Arc<Hits>) -> Self {
+        let is_fixed = |it: &Limiter| matches!(it.rates()[..], [(_, Algorithm::FixedWindow)]);
+        let is_fixed_window = limiter.as_ref().is_none_or(is_fixed);
+        Self { limiter, hits, is_fixed_window, is_postpaid: AtomicBool::new(false) }
+    }
 }
 
 /// A domain's limiters for descriptors that bring their own limit, by unit. Each is built when
 /// first needed.
-type Overrides = [OnceCell<(Limiter, Hits)>; units::COUNT];
+type Overrides = [OnceCell<(Limiter, Counter)>; units::COUNT];
 
 #[derive(Default)]
 pub struct Rules {
@@ -88,7 +101,7 @@ impl Rules {
 
     fn counter(&self, rule: &Rule, old: Option<(&Rule, &Counter)>) -> Result<Counter> {
         let hits = old.map(|(_, counter)| counter.hits.clone()).unwrap_or_default();
-        let Some(limit) = &rule.limit else { return Ok(Counter { limiter: None, hits }) };
+        let Some(limit) = &rule.limit else { return Ok(Counter::new(None, hits)) };
         let old = old.and_then(|(rule, counter)| rule.limit.as_ref().zip(counter.limiter.as_ref()));
         let limiter = match old.filter(|(old, limiter)| limit.can_take_over(old, limiter)) {
             Some((_, limiter)) => Ok(limiter.clone()),
@@ -96,7 +109,7 @@ impl Rules {
         };
         let limiter =
             limiter.map_err(|error| format!("{error} (for the rule at {})", rule.place))?;
-        Ok(Counter { limiter: Some(limiter), hits })
+        Ok(Counter::new(Some(limiter), hits))
     }
 
     /// The limiter for a configured domain's overrides in a known unit.
@@ -104,7 +117,7 @@ impl Rules {
         &self,
         domain: &str,
         unit: Unit,
-    ) -> std::result::Result<&(Limiter, Hits), Error> {
+    ) -> std::result::Result<&(Limiter, Counter), Error> {
         let cell = self.overrides.get(domain).zip(units::position(unit));
         let (cells, position) = cell.ok_or_else(|| Error::Invalid("no such limiter".into()))?;
         let build = async || {
@@ -113,7 +126,8 @@ impl Rules {
             let builder = Limiter::builder(&rate).algorithm(Algorithm::FixedWindow);
             let common = self.common.clone();
             let built = tokio::task::spawn_blocking(move || common.build(builder, &name)).await;
-            Ok((built.map_err(|error| Error::Store(error.to_string()))??, Hits::default()))
+            let limiter = built.map_err(|error| Error::Store(error.to_string()))??;
+            Ok((limiter.clone(), Counter::new(Some(limiter), Arc::default())))
         };
         cells[position].get_or_try_init(build).await
     }
@@ -123,7 +137,9 @@ impl Rules {
         let rules = self.config.rules.iter().zip(&self.counters);
         let rules = rules.map(|(rule, it)| (&*rule.limiter_name, it.limiter.as_ref(), &*it.hits));
         let built = self.overrides.values().flat_map(|cells| cells.iter().flat_map(OnceCell::get));
-        rules.chain(built.map(|(it, hits)| (it.name().unwrap_or_default(), Some(it), hits)))
+        rules.chain(
+            built.map(|(it, counter)| (it.name().unwrap_or_default(), Some(it), &*counter.hits)),
+        )
     }
 }
 

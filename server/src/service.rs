@@ -22,6 +22,8 @@ pub struct Behaviour {
     pub is_shadow: bool,
     /// Treat every rule as if it had `quota_mode`.
     pub is_quota: bool,
+    /// Charge a refused request only to the descriptors that it does not fit.
+    pub spares_others: bool,
     pub extras: Extras,
 }
 
@@ -43,7 +45,8 @@ impl Service {
     async fn try_answer(&self, request: &RateLimitRequest) -> Result<RateLimitResponse, Error> {
         validate(request).map_err(Error::Invalid)?;
         let rules = self.rules.load();
-        let verdict = judge(&rules, request, self.behaviour.is_quota).await?;
+        let Behaviour { is_quota, spares_others, .. } = self.behaviour;
+        let verdict = judge(&rules, request, is_quota, spares_others).await?;
         let answer = match verdict.is_admitted {
             true => Answer::Ok,
             false if self.behaviour.is_shadow => Answer::Shadow,

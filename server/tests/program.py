@@ -20,6 +20,7 @@ from servers import PATIENCE, Redis, free_port, until
 __all__ = ["PATIENCE", "Redis", "free_port", "until"]
 
 PROGRAMS = Path(os.environ.get("TIDEGATE_TEST_PROGRAMS", ROOT / "target/debug"))
+SPARING = {"STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT": "true"}
 LISTENING = re.compile(r"listening for gRPC on (\S+) and HTTP on (\S+);")
 
 

@@ -13,8 +13,9 @@ EXACT = rules(rule("a", 2, {"mode": "strict"}))
 
 
 def assert_counts_in(redis, server):
-    assert server.admits("a=1", times=3) == 2
+    assert server.admits("a=1", times=2) == 2
     assert redis.count("*") == 2
+    assert server.admits("a=1") == 0
 
 
 @pytest.fixture

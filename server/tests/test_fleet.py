@@ -24,10 +24,10 @@ def test_two_servers_share_one_limit_through_redis(serve, start_redis, mode):
     )
     assert first.admits("a=1", times=9) == 9
     until(lambda: remaining(second, "a=1") == 1, "the second server to know")
-    assert second.admits("a=1", times=5) == 1
+    assert second.admits("a=1") == 1
     until(lambda: remaining(first, "a=1") == 0, "the first server to know")
-    assert first.admits("a=1", times=5) == 0
     assert redis.count("edge%3Aa") == 10
+    assert [server.admits("a=1", times=5) for server in (first, second)] == [0, 0]
 
 
 def test_two_servers_share_one_limit_through_shared_memory(serve, tmp_path):
@@ -54,11 +54,11 @@ def test_answers_go_on_through_a_frozen_redis(serve, start_redis):
         assert standing(server.ask("a=2", "exact=1")) == [(OK, 5), (OVER, 0)]
         assert server.admits("lenient=1", times=9) == 5
         assert server.admits(descriptor("own=1", limit=(2, "YEAR")), times=9) == 2
-        server.reload(rules(rule("a", 6), rule("new", 2), exact))
+        server.reload(rules(rule("a", 7), rule("new", 2), exact))
         assert [server.admits(it, times=9) for it in ["a=1", "new=1"]] == [1, 2]
         until(lambda: server.metric("tidegate_connected", limiter="edge:a") == 0, "the outage")
         assert server.http("/healthcheck")[0] == 200
-    until(lambda: redis.count("edge%3Aa") == 6, "the counts to be stored")
+    until(lambda: redis.count("edge%3Aa") == 8, "the counts to be stored")
     until(lambda: server.admits("exact=2"), "the outage to end")
 
 

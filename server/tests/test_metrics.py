@@ -1,4 +1,4 @@
-from program import rule, rules
+from program import SPARING, rule, rules
 from protocol import descriptor
 
 HITS = "tidegate_server_hits_total"
@@ -14,7 +14,7 @@ def by(label, server, limiter):
 
 def test_each_rule_has_its_hits_by_outcome(serve):
     free = rule("free", limit={"unlimited": True})
-    server = serve(rules(rule("a", 10), rule("b", 99), rule("idle", 1), free))
+    server = serve(rules(rule("a", 10), rule("b", 99), rule("idle", 1), free), **SPARING)
     assert server.admits("a=1", "b=1", "free=1", "unknown=1", times=13) == 10
     server.ask(descriptor("a=1", hits=4, refund=True))
     expected = {"ok": 8, "near_limit": 2, "over_limit": 3, "refunded": 4}

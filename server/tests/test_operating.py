@@ -59,9 +59,7 @@ def test_status_and_reset_take_each_kind_of_key(server, tidegate):
 
 def test_top_shows_who_is_refused_and_by_which_rule(server, tidegate):
     assert server.admits("ip=192.0.2.1", times=9) == 2
-    assert (
-        server.admits("ip=192.0.2.2", descriptor("tenant=a", "user=b"), "path=/export", hits=3) == 0
-    )
+    assert server.admits("ip=192.0.2.2", descriptor("tenant=a", "user=b"), hits=3) == 0
     assert server.admits("unknown=1", "path=/export", times=5) == 2
 
     def top():

@@ -74,7 +74,7 @@ def test_a_bad_request_is_refused_with_its_cause_and_charges_nothing(serve):
             server.method()(bad, timeout=PATIENCE)
         assert cause in error.value.details()
         assert error.value.code().name in ("INVALID_ARGUMENT", "OUT_OF_RANGE")
-    assert server.ask(*["a=1"] * 256).statuses[0].limit_remaining == 44
+    assert server.ask(*["a=1"] * 256).statuses[-1].limit_remaining == 44
 
 
 def test_health(serve):

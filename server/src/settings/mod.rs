@@ -92,6 +92,7 @@ impl Settings {
             metadata: flag("RESPONSE_DYNAMIC_METADATA")?,
         };
         let (is_shadow, is_quota) = (flag("SHADOW_MODE")?, flag("QUOTA_MODE")?);
+        let spares_others = flag("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT")?;
         Ok(Self {
             config: config.or_else(runtime_folder).ok_or("give --config, or set RUNTIME_ROOT")?,
             loading: Loading {
@@ -100,7 +101,7 @@ impl Settings {
                 calendar_month: flag("USE_CALENDAR_MONTH_RATE_LIMIT")?,
             },
             common: Common { store, timeout, sync_interval, max_keys, reveal_keys },
-            behaviour: Behaviour { is_shadow, is_quota, extras },
+            behaviour: Behaviour { is_shadow, is_quota, spares_others, extras },
             grpc: address(grpc, "GRPC_HOST", "GRPC_PORT", 8081)?,
             http: address(http, "HOST", "PORT", 8080)?,
             tls: tls_files(&mut warnings)?,
