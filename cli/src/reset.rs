@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::Result;
 use crate::output::{self, grouped, printable};
-use crate::status::status_json;
+use crate::status::{on_route, status_json};
 use crate::target::{Client, Standing, Target};
 
 #[derive(clap::Args)]
@@ -34,7 +34,8 @@ pub fn run(Options { client, target }: &Options, out: &mut impl Write) -> Result
         return Ok(output::json(out, &report)?);
     }
     let used = before.iter().filter(|status| status.used > 0);
-    let used: Vec<_> = used.map(|of| format!("{} of {}", grouped(of.used), of.rate)).collect();
+    let used: Vec<_> =
+        used.map(|of| format!("{} of {}{}", grouped(of.used), of.rate, on_route(of))).collect();
     // Saying so shows up a mistyped key.
     let used = if used.is_empty() { "nothing".into() } else { used.join(" and ") };
     let (key, name) = (named.shown(), printable(target.name.as_bytes()));

@@ -8,7 +8,7 @@ use tidegate::admin::{Admin, Listing, Status};
 
 use crate::Result;
 use crate::control::{controls_json, sentence};
-use crate::output::{self, counted, grouped, span};
+use crate::output::{self, counted, grouped, printable, span};
 use crate::target::{Client, Standing, Store};
 
 #[derive(clap::Args)]
@@ -86,7 +86,8 @@ fn describe(limiter: &Listing, standing: &Standing, out: &mut impl Write) -> Res
         _ if !blocked_for.is_zero() => format!("is blocked for another {}", span(blocked_for)),
         _ if statuses.iter().any(|it| it.rate.limit() == 0) => "is refused: the limit is 0".into(),
         Some(it) => {
-            format!("is limited for another {}: it is refused by {}", span(it.retry_after), it.rate)
+            let wait = span(it.retry_after);
+            format!("is limited for another {wait}: it is refused by {}{}", it.rate, on_route(it))
         }
         None if statuses.iter().any(|status| status.used > 0) => "is within its limit".into(),
         None => "has nothing in use".to_owned(),
@@ -103,7 +104,7 @@ fn describe(limiter: &Listing, standing: &Standing, out: &mut impl Write) -> Res
     writeln!(out)?;
     let rows = statuses.iter().map(|status| {
         [
-            output::described(&[(status.rate, status.algorithm)]),
+            output::described(&[(status.rate, status.algorithm)]) + &on_route(status),
             grouped(status.used),
             grouped(status.remaining),
             span(status.retry_after),
@@ -111,6 +112,15 @@ fn describe(limiter: &Listing, standing: &Standing, out: &mut impl Write) -> Res
         ]
     });
     Ok(output::table(out, ["rate", "used", "remaining", "retry after", "all back in"], rows)?)
+}
+
+/// The end of a phrase about a status, which says what route it is for.
+pub fn on_route(status: &Status) -> String {
+    match status.route {
+        None => String::new(),
+        Some("") => " on paths with no route".into(),
+        Some(route) => format!(" on {}", printable(route.as_bytes())),
+    }
 }
 
 fn standing_json(limiter: &Listing, standing: &Standing) -> Value {
@@ -129,6 +139,7 @@ fn standing_json(limiter: &Listing, standing: &Standing) -> Value {
 
 pub fn status_json(status: &Status) -> Value {
     let mut value = output::rate_json(status.rate, status.algorithm);
+    value["route"] = status.route.into();
     value["used"] = status.used.into();
     value["remaining"] = status.remaining.into();
     value["retry_after"] = status.retry_after.as_secs_f64().into();

@@ -216,8 +216,8 @@ fn listing<'py>(py: Python<'py>, listing: &Listing) -> PyResult<Bound<'py, PyAny
 fn status<'py>(py: Python<'py>, status: &Status) -> PyResult<Bound<'py, PyAny>> {
     let (retry, reset) = (status.retry_after.as_secs_f64(), status.reset_after.as_secs_f64());
     let rate = rate(py, status.rate, status.algorithm)?;
-    let fields =
-        (rate, status.used, status.remaining, retry, reset, status.blocked_for.as_secs_f64());
+    let blocked_for = status.blocked_for.as_secs_f64();
+    let fields = (rate, status.used, status.remaining, retry, reset, blocked_for, status.route);
     py.import("tidegate._stats")?.call_method1("Status", fields)
 }
 

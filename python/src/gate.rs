@@ -228,6 +228,8 @@ impl Gate {
                 limiter.get().core(),
                 &if route.is_none() { "".into() } else { route.to_string() },
             );
+        } else if method == b"OPTIONS" {
+            key.register_with(limiter.get().core());
         }
         let middleware_id = self.is_middleware.then(|| std::ptr::from_ref(self).addr());
         let place = Place::next(ledger, key, middleware_id)?;

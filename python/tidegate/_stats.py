@@ -34,6 +34,8 @@ class Status:
     """Seconds until nothing is in use."""
     blocked_for: float = 0.0
     """Seconds left of the key's block or ban."""
+    route: str | None = None
+    """Under `per_route`, the route that these figures are for: the one with the least left."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,6 +1,7 @@
 use serde_json::json;
 use tempfile::TempDir;
 use tidegate::Limiter;
+use tidegate::http::RequestKey;
 use tidegate_testkit::{PATIENCE, Port, Redis, wait_until};
 
 use crate::{assert_fails, assert_inert, json_of, run, text_of, tidegate};
@@ -122,4 +123,26 @@ fn a_missing_or_unusable_store_is_an_error_with_no_password() {
     let error = assert_fails(run(&["list", "--store", &url], b""), "refused");
     let help = tidegate(&["list", "--help"]).env("TIDEGATE_STORE", &url).output().unwrap();
     assert!(!(error + &text_of(help)).contains("hunter2"));
+}
+
+#[test]
+fn a_clients_key_reaches_its_count_on_each_route() {
+    on_each_store(|store| {
+        let api = limiter(store, "api", &[]);
+        let key = RequestKey::new(b"192.0.2.1").for_route(&api, "GET /a\x1b");
+        assert!(api.check(&key, 5).allowed);
+        api.flush(PATIENCE).unwrap();
+        let on = |words: &[&str]| run(&[words, &["--store", store, "--name", "api"]].concat(), b"");
+        let status = json_of(on(&["status", "192.0.2.1", "--json"]));
+        assert_eq!(status["limited"], true);
+        assert_eq!(status["rates"][0]["route"], "GET /a\x1b");
+        let text = text_of(on(&["status", "192.0.2.1"]));
+        assert!(text.contains("it is refused by 5/300 days on GET /a"), "{text}");
+        assert_inert(&text);
+
+        text_of(on(&["override", "192.0.2.1", "--rate", "6/300 days"]));
+        wait_until("the override holds on the route", || api.peek(&key, 1).allowed);
+        assert!(text_of(on(&["reset", "192.0.2.1"])).contains("It had used 5 of 6/300 days on"));
+        wait_until("the route is free", || api.peek(&key, 1).remaining == 6);
+    });
 }

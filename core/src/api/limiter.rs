@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::base::clock::{Micros, micros};
 use crate::base::error::Error;
+use crate::base::future::block_on;
 use crate::base::key::Key;
 use crate::base::process::PerProcess;
 use crate::base::thread::lock;
@@ -146,10 +147,15 @@ impl Limiter {
         Instant::now() + self.timeout()
     }
 
-    /// Forgets what a key has used and lifts its block, on every node. It waits up to the timeout for
-    /// the store.
+    /// Forgets what a key has used, on every route too, and lifts its block, on every node. It waits
+    /// up to the timeout for the store.
     pub fn reset(&self, key: impl Key) -> Result<(), Error> {
-        key.with_bytes(|key| self.shared.store.reset(key, self.deadline()))
+        key.with_bytes(|key| {
+            let deadline = self.deadline();
+            let prefixed = self.reset_prefixed(key, deadline);
+            self.shared.store.reset(key, deadline)?;
+            block_on(prefixed)
+        })
     }
 
     /// Returns when the store has every count admitted so far, or fails with the cause. Counts

@@ -4,6 +4,7 @@
 pub mod admin;
 pub(crate) mod builder;
 mod checking;
+mod client_counts;
 mod describing;
 pub mod http;
 pub(crate) mod in_flight;

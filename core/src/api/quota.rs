@@ -8,13 +8,13 @@ use crate::base::error::Error;
 use crate::base::future::{Pending, block_on};
 use crate::base::key::Key;
 use crate::limit::control::check_length;
-use crate::local::outcome::Intent;
 use crate::store::inspect::Status;
 use crate::store::task;
 
 impl Limiter {
     /// What a key has used of each rate. On Redis it asks the store in every mode, and fails if that
-    /// does not answer within the timeout.
+    /// does not answer within the timeout. Under `per_route`, each status is that of the route with
+    /// the least left.
     ///
     /// ```
     /// let api = tidegate::Limiter::new("1000/day")?;
@@ -31,12 +31,6 @@ impl Limiter {
         let (limiter, deadline) = (self.clone(), self.deadline());
         let key = key.with_bytes(<[u8]>::to_vec);
         task::start(async move { limiter.usage_by(&key, deadline).await }, unconfirmed)
-    }
-
-    async fn usage_by(&self, key: &[u8], deadline: Instant) -> Result<Vec<Status>, Error> {
-        let request = self.request(key, 1, Intent::Peek);
-        let statuses = self.shared.store.usage(&request, deadline).await?;
-        Ok(statuses.into_iter().map(|status| status.blocked(request.blocked_for)).collect())
     }
 
     /// Refuses a key on every node for this long, up to 366 days. A second block keeps the later end,

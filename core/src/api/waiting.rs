@@ -40,10 +40,12 @@ impl Limiter {
         }
         let (limiter, deadline) = (self.clone(), self.deadline());
         let key = key.with_bytes(<[u8]>::to_vec);
-        task::start(
-            async move { limiter.shared.store.reset_async(&key, deadline).await },
-            unconfirmed,
-        )
+        let reset = async move {
+            let prefixed = limiter.reset_prefixed(&key, deadline);
+            limiter.shared.store.reset_async(&key, deadline).await?;
+            prefixed.await
+        };
+        task::start(reset, unconfirmed)
     }
 
     /// [`flush`](Self::flush) for any executor.

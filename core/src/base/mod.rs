@@ -7,6 +7,7 @@ pub(crate) mod error;
 pub(crate) mod fingerprint;
 pub(crate) mod future;
 pub(crate) mod key;
+pub(crate) mod key_prefix;
 pub(crate) mod log;
 pub(crate) mod process;
 mod spelling;

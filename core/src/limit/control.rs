@@ -8,7 +8,7 @@ use crate::base::digest::Digest;
 use crate::base::error::Error;
 
 /// The longest that a control lasts.
-const LONGEST_CONTROL: Micros = 366 * 86_400 * SECOND;
+pub(crate) const LONGEST_CONTROL: Micros = 366 * 86_400 * SECOND;
 
 pub(crate) fn check_length(what: &str, length: Duration) -> Result<Micros, Error> {
     Some(micros(length)).filter(|it| (MILLISECOND..=LONGEST_CONTROL).contains(it)).ok_or_else(
@@ -22,6 +22,12 @@ pub(crate) fn check_length(what: &str, length: Duration) -> Result<Micros, Error
 
 /// The subject of a control that is on a whole limiter.
 pub(crate) const EVERY_KEY: Digest = Digest(0);
+
+/// The subject of an [`Effect::Prefix`]. It is the same on every store.
+#[inline]
+pub(crate) fn prefix_subject(prefix: &[u8]) -> Digest {
+    Digest(u128::from(rapidhash::v3::rapidhash_v3(prefix)) << 64)
+}
 
 /// Who made a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +49,8 @@ pub(crate) enum Effect {
     Rate(Vec<Rate>),
     /// Only on [`EVERY_KEY`].
     DryRun(bool),
+    /// Imposes nothing. It records that clients have counts under this key prefix.
+    Prefix(Vec<u8>),
 }
 
 impl Effect {
@@ -51,6 +59,7 @@ impl Effect {
             Self::Block(_) => 0,
             Self::Rate(_) => 1,
             Self::DryRun(_) => 2,
+            Self::Prefix(_) => 3,
         }
     }
 
@@ -73,6 +82,10 @@ pub(crate) struct Control {
 }
 
 impl Control {
+    pub(crate) fn prefix(prefix: Vec<u8>, ends: Micros) -> Self {
+        Self { subject: prefix_subject(&prefix), effect: Effect::Prefix(prefix), ends }
+    }
+
     /// On another clock, given what each shows at one moment. One that is over stays over.
     pub(crate) fn moved(self, from: Micros, to: Micros) -> Self {
         let left = self.ends.saturating_sub(from).min(LONGEST_CONTROL + SECOND);
@@ -80,13 +93,14 @@ impl Control {
     }
 
     pub(crate) fn is_operators(&self) -> bool {
-        !matches!(self.effect, Effect::Block(Cause::Application | Cause::Ban))
+        !matches!(self.effect, Effect::Block(Cause::Application | Cause::Ban) | Effect::Prefix(_))
     }
 
     /// What now holds, given that `ends` is a Unix time.
     pub(crate) fn describe(&self) -> String {
         let key = format!("key {}", self.subject.short());
         let what = match (&self.effect, self.subject, self.ends) {
+            (Effect::Prefix(_), ..) => return "a route is counted apart".into(),
             (Effect::Block(_), _, 0) => return format!("{key} is no longer blocked"),
             (Effect::Rate(_), EVERY_KEY, 0) => return "the rate is the code's again".into(),
             (Effect::Rate(_), _, 0) => return format!("{key} is no longer overridden"),

@@ -17,6 +17,7 @@ use super::signals::Notify;
 use crate::base::atomic::{AtomicBool, AtomicU64};
 use crate::base::clock::{Micros, SECOND};
 use crate::base::digest::Digest;
+use crate::base::key_prefix::split_prefix;
 use crate::base::log::warn;
 use crate::base::text::quoted;
 use crate::base::thread::spawn;
@@ -66,11 +67,11 @@ impl Head {
 }
 
 /// A part's state: when it ends, and a value.
-fn pack_part(ends: Micros, value: u64) -> State {
+pub(super) fn pack_part(ends: Micros, value: u64) -> State {
     u128::from(ends) << 76 | u128::from(value) << 12
 }
 
-fn unpack_part(state: State) -> (Micros, u64) {
+pub(super) fn unpack_part(state: State) -> (Micros, u64) {
     ((state >> 76) as u64, (state >> 12) as u64)
 }
 
@@ -184,12 +185,32 @@ impl Controls {
         if summary.0 & Summary::ON_KEYS != 0 {
             subject = self.side.subject_in(table, key, fingerprint);
             own = self.side.get(subject, HEAD);
+            if let Some((_, client)) = split_prefix(key) {
+                return self.rule_with_client(summary, subject, Head::unpack(own), client);
+            }
             // Reading the clock would cost as much as the rest, so most keys leave that to a few.
             if own == 0 && summary.0 & Summary::ON_LIMITER == 0 && !fingerprint.is_multiple_of(16) {
                 return None;
             }
         }
         self.rule(summary, subject, Head::unpack(own))
+    }
+
+    /// A client's block and override hold for its prefixed keys, which can have their own too.
+    #[inline(never)]
+    fn rule_with_client(
+        &self,
+        summary: Summary,
+        subject: Digest,
+        own: Head,
+        client: &[u8],
+    ) -> Option<Ruling> {
+        let client = self.side.subject(client);
+        let of_client = Head::unpack(self.side.get(client, HEAD));
+        let has_own_rate = own.rated_until != 0 && own.rated_until > self.side.clock.coarse();
+        let (subject, rated) = if has_own_rate { (subject, own) } else { (client, of_client) };
+        let blocked_until = own.blocked_until.max(of_client.blocked_until);
+        self.rule(summary, subject, Head { blocked_until, ..rated })
     }
 
     #[inline(never)]
@@ -252,6 +273,7 @@ impl Controls {
                 let rates = self.rates.iter().enumerate().filter_map(rate);
                 (Effect::Rate(rates.collect()), head.rated_until)
             }
+            Effect::Prefix(prefix) => (like.clone(), self.prefix_listed_until(prefix)),
             Effect::DryRun(_) => (Effect::DryRun(head.detail != 0), head.blocked_until),
             Effect::Block(_) => {
                 let cause = Cause::ALL.get(usize::from(head.detail)).unwrap_or(&Cause::Operator);
@@ -270,11 +292,13 @@ impl Controls {
     pub(crate) fn in_force(&self) -> impl Iterator<Item = Control> {
         let now = self.side.clock.now();
         let heads = self.side.heads().map(|(subject, state)| (subject, Head::unpack(state)));
-        heads.filter(move |(_, head)| head.ends() > now).flat_map(move |(subject, head)| {
+        let heads = heads.filter(move |(_, head)| head.ends() > now);
+        let imposed = heads.flat_map(move |(subject, head)| {
             let controls =
                 Effect::kinds_for(subject).map(|it| self.control(subject, head, &it, now));
             controls.into_iter().filter(|control| control.ends != 0)
-        })
+        });
+        imposed.chain(self.prefixes())
     }
 
     /// Carries out orders, and gives `done` each with the control that it found, or why it failed.
@@ -315,6 +339,8 @@ impl Controls {
         let no_room = || String::from("there is no room for another control");
         let detail = match &control.effect {
             _ if *action == Action::Look => return Ok(0),
+            Effect::Prefix(_) if is_over => return Ok(0),
+            Effect::Prefix(prefix) => return self.list_prefix(prefix, ends).map(|()| 0),
             Effect::Block(cause) => Some(*cause as u8),
             Effect::DryRun(is_on) => Some(u8::from(*is_on)),
             Effect::Rate(rates) => {

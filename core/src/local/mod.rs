@@ -15,6 +15,7 @@ mod file;
 pub(crate) mod holders;
 mod leasing;
 pub(crate) mod outcome;
+mod prefix_list;
 pub(crate) mod rate_set;
 pub(crate) mod rate_table;
 pub(crate) mod refusals;

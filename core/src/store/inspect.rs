@@ -58,6 +58,9 @@ pub struct Status {
     pub reset_after: Duration,
     /// The time left of the key's block or ban, or zero.
     pub blocked_for: Duration,
+    /// Under `per_route`, the route that these figures are for: the one with the least left. It is
+    /// empty for the requests that match no route.
+    pub route: Option<&'static str>,
 }
 
 impl Status {
@@ -71,6 +74,7 @@ impl Status {
             retry_after: Duration::from_micros(wait),
             reset_after: Duration::from_micros(rule.reset_after(state)),
             blocked_for: Duration::ZERO,
+            route: None,
         }
     }
 
@@ -116,8 +120,9 @@ pub(crate) trait Inspect: Send + Sync {
     fn subject(&self, limiter: &Listing, key: &[u8]) -> Result<Digest, Error>;
     /// Whether a key is one subject to every limiter.
     fn shares_subjects(&self) -> bool;
-    fn read(&self, limiter: &Listing, target: Target) -> Result<Vec<Reading>, Error>;
-    fn reset(&self, limiter: &Listing, target: Target) -> Result<(), Error>;
+    /// For each target, a reading for each rate.
+    fn read(&self, limiter: &Listing, targets: &[Target]) -> Result<Vec<Vec<Reading>>, Error>;
+    fn reset(&self, limiter: &Listing, targets: &[Target]) -> Result<(), Error>;
     /// Gives, for each order, the control that then stands.
     fn carry_out(
         &self,

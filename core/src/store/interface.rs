@@ -8,7 +8,7 @@ use super::stats::Stats;
 use crate::base::clock::Micros;
 use crate::base::error::Error;
 use crate::base::future::block_on;
-use crate::limit::control::{Action, Cause, Effect};
+use crate::limit::control::{Action, Cause, Effect, Order};
 use crate::limit::decision::Decision;
 use crate::limit::rate::Rate;
 use crate::limit::state::Receipt;
@@ -95,6 +95,9 @@ pub(crate) trait Store: Send + Sync {
     ) -> Waiting<'a, Result<(), Error>> {
         Box::pin(std::future::ready(change_block(self.rate_set(), Action::Extend, key, length)))
     }
+
+    /// Never waits. Tells the other nodes of an order that has been carried out here.
+    fn share_control(&self, _order: Order) {}
 
     /// For each table, under the request's rates.
     fn usage<'a>(

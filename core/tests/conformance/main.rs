@@ -6,6 +6,7 @@ mod fleet;
 mod limits;
 mod quotas;
 mod rates;
+mod routes;
 mod stage;
 mod verbs;
 
@@ -71,6 +72,8 @@ macro_rules! group {
         cases! { $stage;
             verbs::a_refund_gives_back_no_more_than_is_used,
             verbs::reset_frees_one_key,
+            routes::usage_block_and_reset_of_a_client_reach_its_routes,
+            routes::a_route_stays_listed_for_as_long_as_it_has_counts,
             quotas::a_reservation_settles_for_less_or_more,
             quotas::a_reservation_settles_in_the_window_that_it_charged,
             quotas::settling_for_more_reaches_the_windows_that_go_on,
@@ -104,6 +107,7 @@ macro_rules! group {
             quotas::a_ban_starts_once_whichever_nodes_refuse,
             controls::each_reaches_four_nodes_and_a_late_one_until_it_is_unset,
             controls::each_ends_by_itself,
+            routes::an_admin_and_a_node_that_serves_no_request_reach_a_clients_routes,
             controls::a_block_beats_an_override_which_beats_with_rate_which_beats_set,
             controls::a_monthly_rate_with_no_day_keeps_the_billing_day,
             controls::one_that_does_not_fit_is_refused_with_the_cause,

@@ -119,6 +119,16 @@ def test_a_block_holds_on_every_route():
     assert call(app, "/a")[0] == 200
 
 
+def test_a_clients_key_reaches_its_counts_under_per_route():
+    api = limiter("2/day")
+    app = asgi.RateLimitMiddleware(PlainTextResponse("ok"), api, per_route=lambda it: it["path"])
+    assert [call(app, path)[0] for path in ("/a", "/b", "/b", "/b")] == [200, 200, 200, 429]
+    [status] = api.usage("192.0.2.1")
+    assert (status.route, status.used) == ("/b", 2)
+    api.reset("192.0.2.1")
+    assert [call(app, "/b")[0] for _ in range(3)] == [200, 200, 429]
+
+
 def test_a_websocket_handshake_does_not_change_which_route_a_path_is():
     app = flask.Flask(__name__)
     app.get("/export")(lambda: "ok")

@@ -12,7 +12,7 @@ use crate::limit::control::{self, Action, Cause, EVERY_KEY, Effect, check_length
 use crate::limit::parse::parse_rates;
 use crate::limit::rate::join;
 use crate::local::controls::quotas_of;
-use crate::store::inspect::Listing;
+use crate::store::inspect::{Listing, Target};
 
 /// What a [`Control`] does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,6 +64,7 @@ impl Control {
             Effect::Block(Cause::Ban) => (ControlKind::Ban, None, None),
             Effect::Block(_) => (ControlKind::Block, None, None),
             Effect::DryRun(is_on) => (ControlKind::DryRun, None, Some(*is_on)),
+            Effect::Prefix(_) => unreachable!("a prefix is not shown as a control"),
             Effect::Rate(rates) if digest.is_none() => {
                 (ControlKind::Rate, Some(join(rates.clone())), None)
             }
@@ -129,17 +130,19 @@ impl Admin {
 
     /// Lifts a key's block and override, and returns them. What it has used stays.
     pub fn unset_key(&self, name: &str, client: impl Client) -> Result<Vec<Control>, Error> {
-        self.with_client(&self.find(name)?, client, |limiter, target| {
-            self.lift(limiter, target.subject, &Effect::kinds_for(target.subject))
+        let limiter = self.find(name)?;
+        self.with_counts(&limiter, client, |targets| {
+            self.lift_each(&limiter, targets, &Effect::kinds_for(targets[0].subject))
         })
     }
 
-    /// Forgets what a key has used and lifts its block, on every node.
+    /// Forgets what a key has used, on every route too, and lifts its block, on every node.
     pub fn reset(&self, name: &str, client: impl Client) -> Result<(), Error> {
-        self.with_client(&self.find(name)?, client, |limiter, target| {
+        let limiter = self.find(name)?;
+        self.with_counts(&limiter, client, |targets| {
             // The counts go first, or a node that had yet to hear of them would ban the key again.
-            self.inspector()?.reset(limiter, target)?;
-            self.lift(limiter, target.subject, &[Effect::Block(Cause::Operator)]).map(drop)
+            self.inspector()?.reset(&limiter, targets)?;
+            self.lift_each(&limiter, targets, &[Effect::Block(Cause::Operator)]).map(drop)
         })
     }
 
@@ -151,7 +154,9 @@ impl Admin {
     /// [`controls`](Self::controls) for a limiter from [`list`](Self::list).
     pub fn controls_in(&self, limiter: &Listing) -> Result<Vec<Control>, Error> {
         let (stored, now) = (self.inspector()?.controls(limiter)?, self.inspector()?.now()?);
-        let in_force = stored.into_iter().filter(|control| control.ends > now);
+        let in_force = stored
+            .into_iter()
+            .filter(|it| it.ends > now && !matches!(it.effect, Effect::Prefix(_)));
         let mut controls: Vec<_> = in_force.map(|it| Control::of(limiter, it, now)).collect();
         controls.sort_by_key(|control| (control.kind, control.until));
         Ok(controls)
@@ -163,8 +168,9 @@ impl Admin {
         limiter: &Listing,
         client: impl Client,
     ) -> Result<Vec<Control>, Error> {
-        self.with_client(limiter, client, |limiter, target| {
-            let (controls, now) = self.look(limiter, &[target.subject, EVERY_KEY])?;
+        self.with_counts(limiter, client, |targets| {
+            let subjects = Vec::from_iter(targets.iter().map(|it| it.subject).chain([EVERY_KEY]));
+            let (controls, now) = self.look(limiter, &subjects)?;
             Ok(controls.into_iter().map(|it| Control::of(limiter, it, now)).collect())
         })
     }
@@ -201,6 +207,23 @@ impl Admin {
             now,
         )?;
         Ok(Control::of(limiter, stands.remove(0), now))
+    }
+
+    /// Lifts the client's own controls, and those that any of its routes has.
+    fn lift_each(
+        &self,
+        limiter: &Listing,
+        targets: &[Target],
+        kinds: &[Effect],
+    ) -> Result<Vec<Control>, Error> {
+        let mut lifted = self.lift(limiter, targets[0].subject, kinds)?;
+        let routes = Vec::from_iter(targets[1..].iter().map(|target| target.subject));
+        if !routes.is_empty() {
+            for control in self.look(limiter, &routes)?.0 {
+                lifted.extend(self.lift(limiter, control.subject, kinds)?);
+            }
+        }
+        Ok(lifted)
     }
 
     fn lift(

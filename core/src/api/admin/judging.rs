@@ -1,9 +1,15 @@
 //! What a key has used, by the rate that applies to it.
 
+use std::time::Duration;
+
 use super::naming::Client;
 use super::store::Admin;
+use crate::api::client_counts::keep_tightest;
+use crate::api::limiter::intern;
+use crate::base::clock::Micros;
 use crate::base::digest::Digest;
 use crate::base::error::Error;
+use crate::base::key_prefix::route_of;
 use crate::limit::control::{Control, EVERY_KEY, Effect};
 use crate::limit::quota::Quota;
 use crate::limit::rate::Rate;
@@ -12,7 +18,8 @@ use crate::limit::state::Merge;
 use crate::store::inspect::{Listing, Reading, Status};
 
 impl Admin {
-    /// What a key has used of each of a limiter's rates.
+    /// What a key has used of each of a limiter's rates. Under `per_route`, each status is that of
+    /// the route with the least left.
     ///
     /// It is judged by its override, or else the rate last applied to it. Where nodes differ and the
     /// store cannot tell which that was, it is the lowest that its use is within.
@@ -22,35 +29,49 @@ impl Admin {
 
     /// [`status`](Self::status) for a limiter from [`list`](Self::list).
     pub fn status_in(&self, limiter: &Listing, client: impl Client) -> Result<Vec<Status>, Error> {
-        self.with_client(limiter, client, |limiter, target| {
-            let (controls, now) = self.look(limiter, &[target.subject, EVERY_KEY])?;
-            let block = controls.iter().find(|it| matches!(it.effect, Effect::Block(_)));
-            let judge = |reading: Reading| {
-                let imposed = |subject| {
-                    let quota =
-                        Quota::of(imposed_on(&controls, subject, &reading)?, reading.algorithm)
-                            .ok()?;
-                    let usual = || {
-                        reading
-                            .own
-                            .or(Quota::of(reading.rate, reading.algorithm).ok())
-                            .unwrap_or(quota)
-                    };
-                    Some(
-                        quota
-                            .in_place_of(usual, reading.algorithm)
-                            .rate(reading.rate.window, reading.algorithm),
-                    )
-                };
-                let own =
-                    reading.own.map(|quota| quota.rate(reading.rate.window, reading.algorithm));
-                let rate = imposed(target.subject).or(own).or_else(|| imposed(EVERY_KEY));
-                let status = judge(&reading, rate.unwrap_or_else(|| nodes_rate(limiter, &reading)));
-                status.blocked(block.map_or(0, |block| block.ends - now))
-            };
-            Ok(self.inspector()?.read(limiter, target)?.into_iter().map(judge).collect())
+        self.with_counts(limiter, client, |targets| {
+            let client = targets[0].subject;
+            let subjects = Vec::from_iter(targets.iter().map(|it| it.subject).chain([EVERY_KEY]));
+            let (controls, now) = self.look(limiter, &subjects)?;
+            let (mut statuses, mut blocked_for) = (Vec::<Status>::new(), Duration::ZERO);
+            for (target, readings) in targets.iter().zip(self.inspector()?.read(limiter, targets)?)
+            {
+                let subjects = [target.subject, client];
+                let judged =
+                    readings.iter().map(|it| status(limiter, it, subjects, &controls, now));
+                if target.subject == client {
+                    statuses = judged.collect();
+                    blocked_for = statuses.first().map_or(Duration::ZERO, |it| it.blocked_for);
+                } else if let Some(route) = target.key.and_then(route_of) {
+                    keep_tightest(&mut statuses, blocked_for, intern(route), judged);
+                }
+            }
+            Ok(statuses)
         })
     }
+}
+
+/// `subjects` are the count's own and its client's.
+fn status(
+    limiter: &Listing,
+    reading: &Reading,
+    subjects: [Digest; 2],
+    controls: &[Control],
+    now: Micros,
+) -> Status {
+    let (window, algorithm) = (reading.rate.window, reading.algorithm);
+    let imposed = |subject| {
+        let quota = Quota::of(imposed_on(controls, subject, reading)?, algorithm).ok()?;
+        let usual = || reading.own.or(Quota::of(reading.rate, algorithm).ok()).unwrap_or(quota);
+        Some(quota.in_place_of(usual, algorithm).rate(window, algorithm))
+    };
+    let own = reading.own.map(|quota| quota.rate(window, algorithm));
+    let rate = subjects.into_iter().find_map(imposed).or(own).or_else(|| imposed(EVERY_KEY));
+    let is_block =
+        |it: &&Control| subjects.contains(&it.subject) && matches!(it.effect, Effect::Block(_));
+    let blocked_for = controls.iter().filter(is_block).map(|block| block.ends - now).max();
+    judge(reading, rate.unwrap_or_else(|| nodes_rate(limiter, reading)))
+        .blocked(blocked_for.unwrap_or(0))
 }
 
 fn imposed_on(controls: &[Control], subject: Digest, reading: &Reading) -> Option<Rate> {

@@ -1,6 +1,7 @@
 //! Looking into a shared store, and acting on its limiters while they run.
 
 mod acting;
+mod client_counts;
 mod judging;
 mod naming;
 mod store;

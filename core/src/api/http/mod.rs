@@ -40,7 +40,7 @@ pub use in_flight::refusal_of;
 pub use methods::Methods;
 pub use paths::Paths;
 pub use proxies::TrustedProxies;
-pub use request_key::{PREFLIGHT_PREFIX, RequestKey};
+pub use request_key::RequestKey;
 #[cfg(feature = "tower")]
 pub(crate) use response::Value;
 pub use response::{
@@ -49,6 +49,8 @@ pub use response::{
 pub use route_map::{RouteMap, Routed};
 pub use stacking::{Bill, Charge};
 pub use stores::{require_in_flight_store, require_store};
+
+pub use crate::base::key_prefix::PREFLIGHT_PREFIX;
 
 /// The key that the application chose, or `None` if it is empty or blank. Such a request is
 /// counted against its [client key](TrustedProxies::client_key), so that it is neither unlimited

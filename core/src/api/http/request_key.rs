@@ -5,11 +5,7 @@ use arrayvec::ArrayVec;
 use super::ClientKey;
 use crate::api::limiter::Limiter;
 use crate::base::key::Key;
-use crate::local::outcome::Intent;
-
-/// What stands before the key of a CORS preflight. No UTF-8 text starts so, and so no client can
-/// choose a name that spends another's preflights.
-pub const PREFLIGHT_PREFIX: &[u8] = b"\xffpreflight:";
+use crate::base::key_prefix::{PREFLIGHT_PREFIX, on_route};
 
 /// A client's key or one that the application chose. Two are equal if their bytes are.
 #[derive(Clone, Debug)]
@@ -32,12 +28,18 @@ impl RequestKey {
     /// The key under which one route of an application is counted apart from the others. Requests
     /// that match no route share the empty name.
     ///
-    /// A key that `limiter` has blocked stays as it is, so that its block holds on every route.
+    /// The client's block and override hold for it, and `reset` and `usage` of the client reach it.
     pub fn for_route(&self, limiter: &Limiter, route: &str) -> Self {
-        if limiter.request(self.as_bytes(), 0, Intent::Check).blocked_for > 0 {
-            return self.clone();
-        }
-        Self::Chosen([b"\xffroute:", route.as_bytes(), b"\xff", self.as_bytes()].concat())
+        let key = Self::Chosen(on_route(route, self.as_bytes()));
+        key.register_with(limiter);
+        key
+    }
+
+    /// Lets `reset` of a client reach this key, which is from
+    /// [`for_preflight`](Self::for_preflight).
+    #[inline]
+    pub fn register_with(&self, limiter: &Limiter) {
+        limiter.list_prefix_of(self.as_bytes());
     }
 
     /// The key for a CORS preflight: an `OPTIONS` request with `Origin` and

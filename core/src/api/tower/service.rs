@@ -84,6 +84,9 @@ impl<S: Clone> RateLimit<S> {
         };
         if is_preflight(&head) {
             key = key.for_preflight();
+            if let Some(limiter) = limiter {
+                key.register_with(limiter);
+            }
         }
         if policy.names_holders {
             head.extensions.insert(Holder(key.clone()));

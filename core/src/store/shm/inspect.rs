@@ -77,12 +77,12 @@ impl Inspector {
     }
 
     /// Visits a limiter's tables, each with its place among the listed rates if it has one, and the
-    /// target's fingerprint there.
+    /// targets' fingerprints there.
     fn visit_limiter(
         &self,
         limiter: &Listing,
-        (target, access): (Target, Access),
-        mut visit: impl FnMut(Option<usize>, &RateTable, u64),
+        (targets, access): (&[Target], Access),
+        mut visit: impl FnMut(Option<usize>, &RateTable, Vec<u64>),
     ) -> Result<(), Error> {
         let (name, rates) = (name_of(limiter), &limiter.rates);
         let seed = Side::Controls.seed(&self.folder, &name);
@@ -92,11 +92,13 @@ impl Inspector {
             let subject = &mapped.header.subject;
             let counted = (subject.period.length, subject.algorithm);
             let place = rates.iter().position(|(rate, by)| (rate.window, *by) == counted);
-            let by_digest =
-                (seed == Some(mapped.header.seed)).then_some((target.subject.0 >> 64) as u64);
-            let fingerprint = target.key.map(|key| mapped.table.fingerprint(key)).or(by_digest);
-            match (mapped.audit(&held.path, false), fingerprint) {
-                (Ok(()), Some(fingerprint)) => visit(place, &mapped.table, fingerprint),
+            let has_same_seed = seed == Some(mapped.header.seed);
+            let fingerprint = |target: &Target| {
+                let by_digest = has_same_seed.then_some((target.subject.0 >> 64) as u64);
+                target.key.map(|key| mapped.table.fingerprint(key)).or(by_digest)
+            };
+            match (mapped.audit(&held.path, false), targets.iter().map(fingerprint).collect()) {
+                (Ok(()), Some(fingerprints)) => visit(place, &mapped.table, fingerprints),
                 _ if place.is_none() => {}
                 (Err(unfit), _) => return Err(held.explain(unfit)),
                 (Ok(()), None) => {
@@ -214,20 +216,24 @@ impl Inspect for Inspector {
         false
     }
 
-    fn read(&self, limiter: &Listing, target: Target) -> Result<Vec<Reading>, Error> {
-        let mut readings = BTreeMap::new();
-        self.visit_limiter(limiter, (target, Access::Read), |place, table, fingerprint| {
+    fn read(&self, limiter: &Listing, targets: &[Target]) -> Result<Vec<Vec<Reading>>, Error> {
+        let mut readings: Vec<_> = targets.iter().map(|_| BTreeMap::new()).collect();
+        self.visit_limiter(limiter, (targets, Access::Read), |place, table, fingerprints| {
             let Some(place) = place else { return };
             let (rate, algorithm) = limiter.rates[place];
             table.go_by(Quota::of(rate, algorithm).unwrap_or(table.announced()));
-            let ((own, usage), period) = (table.inspect(fingerprint), table.period.clone());
-            readings.insert(place, Reading { rate, algorithm, period, usage, own, limit: None });
+            for (by_rate, fingerprint) in readings.iter_mut().zip(fingerprints) {
+                let ((own, usage), period) = (table.inspect(fingerprint), table.period.clone());
+                by_rate.insert(place, Reading { rate, algorithm, period, usage, own, limit: None });
+            }
         })?;
-        Ok(readings.into_values().collect())
+        Ok(readings.into_iter().map(|by_rate| by_rate.into_values().collect()).collect())
     }
 
-    fn reset(&self, limiter: &Listing, target: Target) -> Result<(), Error> {
-        self.visit_limiter(limiter, (target, Access::Write), |_, table, it| table.forget(it))
+    fn reset(&self, limiter: &Listing, targets: &[Target]) -> Result<(), Error> {
+        self.visit_limiter(limiter, (targets, Access::Write), |_, table, fingerprints| {
+            fingerprints.into_iter().for_each(|fingerprint| table.forget(fingerprint));
+        })
     }
 
     fn carry_out(

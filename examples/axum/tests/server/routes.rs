@@ -65,6 +65,22 @@ fn per_route_counts_each_route_apart_and_unmatched_paths_together() {
 }
 
 #[test]
+fn a_reset_of_the_client_frees_its_routes_and_its_preflights() {
+    let preflight = [("origin", "http://a.example"), ("access-control-request-method", "GET")];
+    for is_per_route in [false, true] {
+        let api = daily(2);
+        let layer = || RateLimitLayer::new(api.clone()).unwrap().per_route(is_per_route);
+        for url in both_ways(layer, Router::new().route("/a", routing::any(async || "ok"))) {
+            assert_eq!(passed(3, |_| get(&format!("{url}/a"), &[])), 2);
+            assert_eq!(passed(3, |_| send("OPTIONS", &format!("{url}/a"), &preflight)), 2);
+            let status = api.usage("127.0.0.1").unwrap()[0];
+            assert_eq!((status.route, status.used), (is_per_route.then_some("/a"), 2));
+            api.reset("127.0.0.1").unwrap();
+        }
+    }
+}
+
+#[test]
 fn other_methods_are_not_checked() {
     let searches = || [("GET /search", Some(daily(2)))];
     let writes = || layer("1/day").methods(["POST"]).unwrap().routes(searches()).unwrap();

@@ -5,7 +5,7 @@ use redis::Value;
 use super::packing::{numbers, push_numbers};
 use crate::base::digest::Digest;
 use crate::base::text::quoted;
-use crate::limit::control::{Cause, Control, EVERY_KEY, Effect, Order};
+use crate::limit::control::{Cause, Control, EVERY_KEY, Effect, Order, prefix_subject};
 use crate::limit::parse::parse_rates;
 use crate::limit::rate::join;
 use crate::local::tally::{MostRefused, Recent, RefusedKey};
@@ -21,6 +21,7 @@ pub(super) fn pack_order(Order { action, control, age }: &Order) -> Vec<u8> {
     match &control.effect {
         Effect::Block(cause) => packed.push(*cause as u8),
         Effect::DryRun(is_on) => packed.push(u8::from(*is_on)),
+        Effect::Prefix(prefix) => packed.extend(prefix),
         Effect::Rate(rates) => packed.extend(join(rates.clone()).bytes()),
     }
     packed
@@ -36,6 +37,7 @@ fn unpack_control(record: &[u8]) -> Result<Control, String> {
             (1, text, _) => Effect::Rate(parse_rates(str::from_utf8(text).ok()?).ok()?.to_vec()),
             (2, [is_on @ 0..=1], EVERY_KEY) => Effect::DryRun(*is_on == 1),
             (0, [cause], Digest(1..)) => Effect::Block(*Cause::ALL.get(usize::from(*cause))?),
+            (3, prefix, _) if prefix_subject(prefix) == subject => Effect::Prefix(prefix.into()),
             _ => return None,
         };
         (ends < 1 << 53).then_some(Control { subject, effect, ends })

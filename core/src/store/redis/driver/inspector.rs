@@ -11,6 +11,7 @@ use super::wire::{Wire, parse, unexpected};
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 use crate::base::digest::Digest;
 use crate::base::error::Error;
+use crate::base::future::block_on;
 use crate::base::log::warn;
 use crate::limit::control::{Action, Control, Order};
 use crate::limit::options::Algorithm;
@@ -22,6 +23,8 @@ use crate::store::redis::protocol::{
     Batch, Call, Change, ControlCall, ControlReport, Cursor, Entry, News, Notice, Reply, Report,
     Section, Terms,
 };
+
+const NOTICES_PER_POST: usize = 128;
 
 pub(crate) struct Inspector {
     client: Client,
@@ -135,35 +138,42 @@ impl Inspector {
         Ok(found)
     }
 
-    /// Makes one change to each of a key's counters.
+    /// Makes one change to each counter of each target. The batches are all in flight together.
     fn change(
         &self,
         name: &str,
-        digest: Digest,
+        targets: &[Target],
         change: Change,
-    ) -> Result<Vec<(Terms, Report)>, Error> {
+    ) -> Result<Vec<Vec<(Terms, Report)>>, Error> {
         let now = self.time()?;
         let terms = self.limiters(now)?.get(name).map(Found::terms).unwrap_or_default();
-        let entries = vec![Entry { digest, at: now, own: None, change }];
-        let section = |terms: &Terms| Section {
-            name: name.into(),
-            terms: terms.clone(),
-            now,
-            stepped_back: 0,
-            entries: entries.clone(),
+        let send = |&Target { subject: digest, .. }: &Target| {
+            let section = |terms: &Terms| Section {
+                name: name.into(),
+                terms: terms.clone(),
+                now,
+                stepped_back: 0,
+                entries: vec![Entry { digest, at: now, own: None, change }],
+            };
+            let call = Call::Batch(Batch {
+                series: self.batches.fetch_add(1, Relaxed),
+                shard: Some(digest.tag()),
+                sequence: 1,
+                follows_store: true,
+                sections: terms.iter().map(section).collect(),
+            });
+            let (slot, request) = self.wire.request(&call);
+            (call, self.client.send(slot, request, Instant::now() + self.timeout))
         };
-        let (series, sections) =
-            (self.batches.fetch_add(1, Relaxed), terms.iter().map(section).collect());
-        let batch =
-            Batch { series, shard: Some(digest.tag()), sequence: 1, follows_store: true, sections };
-        let Reply::Batch { reports, .. } = self.call(&Call::Batch(batch))? else {
-            return Err(unexpected("a batch").into());
-        };
-        terms
-            .into_iter()
-            .zip(reports)
-            .map(|(terms, report)| Ok((terms, report.map_err(Error::Store)?)))
-            .collect()
+        let mut changed = Vec::new();
+        for (call, reply) in targets.iter().map(send).collect::<Vec<_>>() {
+            let Reply::Batch { reports, .. } = self.wire.reply(&call, block_on(reply)?)? else {
+                return Err(unexpected("a batch").into());
+            };
+            let reports: Result<Vec<_>, _> = reports.into_iter().collect();
+            changed.push(terms.iter().cloned().zip(reports.map_err(Error::Store)?).collect());
+        }
+        Ok(changed)
     }
 
     /// The key's rate from `with_rate`, unless its counter has grown since that was noted.
@@ -242,28 +252,39 @@ impl Inspect for Inspector {
         true
     }
 
-    fn read(&self, limiter: &Listing, target: Target) -> Result<Vec<Reading>, Error> {
-        let (name, digest) = (escape(&limiter.name, limiter.dry_run), target.subject);
-        let reading = |(terms, report): (Terms, Report)| {
-            let own = self.own(&name, &terms, digest, &report)?;
-            let limit = self.recorded_limit(&name, &terms, digest, &report)?;
+    fn read(&self, limiter: &Listing, targets: &[Target]) -> Result<Vec<Vec<Reading>>, Error> {
+        let name = escape(&limiter.name, limiter.dry_run);
+        let reading = |digest, (terms, report): (Terms, Report)| {
+            let (mut own, mut limit) = (None, None);
+            // Most of a client's routes are unused, and are not worth two more round trips.
+            if digest == targets[0].subject || report.usage.count | report.usage.extra != 0 {
+                own = self.own(&name, &terms, digest, &report)?;
+                limit = self.recorded_limit(&name, &terms, digest, &report)?;
+            }
             let Terms { rate, algorithm, period } = terms;
             Ok(Reading { rate, algorithm, period, usage: report.usage, own, limit })
         };
-        self.change(&name, digest, Change::Read)?.into_iter().map(reading).collect()
+        let read = |(target, reports): (&Target, Vec<_>)| {
+            reports.into_iter().map(|report| reading(target.subject, report)).collect()
+        };
+        targets.iter().zip(self.change(&name, targets, Change::Read)?).map(read).collect()
     }
 
-    fn reset(&self, limiter: &Listing, target: Target) -> Result<(), Error> {
-        let (name, digest) = (escape(&limiter.name, limiter.dry_run), target.subject);
-        let notice = |(terms, Report { usage, .. }): (Terms, _)| Notice {
-            news: News::Reset,
-            counter: terms.counter(&name),
-            digest,
-            usage,
-            own: None,
-        };
-        let notices = self.change(&name, digest, Change::Reset)?.into_iter().map(notice).collect();
-        Ok(self.call(&Call::Post(notices)).map(drop)?)
+    fn reset(&self, limiter: &Listing, targets: &[Target]) -> Result<(), Error> {
+        let (name, mut notices) = (escape(&limiter.name, limiter.dry_run), Vec::new());
+        for (target, reports) in targets.iter().zip(self.change(&name, targets, Change::Reset)?) {
+            notices.extend(reports.into_iter().map(|(terms, Report { usage, .. })| Notice {
+                news: News::Reset,
+                counter: terms.counter(&name),
+                digest: target.subject,
+                usage,
+                own: None,
+            }));
+        }
+        for post in notices.chunks(NOTICES_PER_POST) {
+            self.call(&Call::Post(post.to_vec()))?;
+        }
+        Ok(())
     }
 
     fn carry_out(

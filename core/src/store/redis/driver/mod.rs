@@ -27,6 +27,7 @@ use crate::base::clock::{Micros, micros, monotonic};
 use crate::base::error::Error;
 use crate::base::future::block_on;
 use crate::base::thread::lock;
+use crate::limit::control::Order;
 use crate::limit::decision::Decision;
 use crate::limit::state::Receipt;
 use crate::local::rate_set::{RateSet, Request};
@@ -216,6 +217,12 @@ impl Store for RedisStore {
         Box::pin(async move {
             self.lifecycle.member(self)?.verbs(false).block(key, length, time_of(deadline)).await
         })
+    }
+
+    fn share_control(&self, order: Order) {
+        if let Ok(member) = self.lifecycle.member(self) {
+            member.verbs(false).share_control(order);
+        }
     }
 
     fn usage<'a>(

@@ -9,7 +9,7 @@ use super::waiters::Topic;
 use crate::base::clock::Micros;
 use crate::base::digest::Digest;
 use crate::base::error::Error;
-use crate::limit::control::{Action, Cause, EVERY_KEY, Effect};
+use crate::limit::control::{Action, Cause, EVERY_KEY, Effect, Order};
 use crate::limit::state::{Receipt, Usage};
 use crate::local::rate_set::Request;
 use crate::store::inspect::Status;
@@ -63,6 +63,11 @@ impl<D: Driver> Verbs<D> {
             );
         });
         Ok(())
+    }
+
+    /// Queues an order, and waits for no answer.
+    pub(crate) fn share_control(&self, order: Order) {
+        self.0.input(|node, _| node.controls().order(self.0.handle().id, order));
     }
 
     fn order(&self, action: Action, digest: Digest, ends: Micros) -> Result<Place, Error> {

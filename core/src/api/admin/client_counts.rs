@@ -1,0 +1,44 @@
+//! Finding all of a client's counts: its own, and those of its routes and preflights.
+
+use super::naming::Client;
+use super::store::Admin;
+use crate::api::client_counts::prefixed_keys;
+use crate::base::error::Error;
+use crate::limit::control::{Action, Control};
+use crate::store::inspect::{Listing, Target};
+
+impl Admin {
+    /// Gives `work` the client's own count first. A digest names one count alone.
+    pub(super) fn with_counts<T>(
+        &self,
+        limiter: &Listing,
+        client: impl Client,
+        work: impl FnOnce(&[Target]) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.with_client(limiter, client, |limiter, own| {
+            let keys = match own.key {
+                Some(key) => prefixed_keys(&self.prefixes(limiter)?, key),
+                None => Vec::new(),
+            };
+            let mut targets = vec![own];
+            for key in &keys {
+                let subject = self.inspector()?.subject(limiter, key)?;
+                targets.push(Target { subject, key: Some(key) });
+            }
+            work(&targets)
+        })
+    }
+
+    /// Controls among which are all that list a prefix. Most limiters have none, and are spared the
+    /// reading of their bans.
+    fn prefixes(&self, limiter: &Listing) -> Result<Vec<Control>, Error> {
+        let (inspector, now) = (self.inspector()?, self.inspector()?.now()?);
+        let look = Action::Look.on(Control::prefix(Vec::new(), 0));
+        if inspector.carry_out(limiter, vec![look], now)?.iter().all(|it| it.ends <= now) {
+            return Ok(Vec::new());
+        }
+        let mut controls = inspector.controls(limiter)?;
+        controls.retain(|control| control.ends > now);
+        Ok(controls)
+    }
+}
