@@ -1565,7 +1565,7 @@ enum tidegate_status tidegate_usage_of_async(const struct tidegate_limiter *limi
 struct tidegate_usages *tidegate_pending_usage(struct tidegate_pending *pending);
 
 /**
- * Refuses a key on every node for this long, up to 366 days. A second block keeps the later end,
+ * Refuses a key on every node for this long, 1 ms to 366 days. A second block keeps the later end,
  * and tidegate_reset lifts it. It holds here at once, and waits up to the timeout for the store.
  * If that fails, the block is still sent when the store is back.
  *

@@ -178,7 +178,7 @@ pub extern "C" fn tidegate_pending_usage(
     taken.unwrap_or(null_mut())
 }
 
-/// Refuses a key on every node for this long, up to 366 days. A second block keeps the later end,
+/// Refuses a key on every node for this long, 1 ms to 366 days. A second block keeps the later end,
 /// and tidegate_reset lifts it. It holds here at once, and waits up to the timeout for the store.
 /// If that fails, the block is still sent when the store is back.
 ///

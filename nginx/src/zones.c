@@ -35,7 +35,7 @@ static void free_limiter(void *zone) {
 /* Replaces the zone's limiter. A `store` of NULL is memory. */
 static ngx_int_t open_on(ngx_cycle_t *cycle, tg_zone_t *zone, const char *store) {
     tidegate_options options = zone->options;
-    options.store = store;
+    options.store = store ? store : "memory://";
     tidegate_limiter_free(zone->limiter);
     zone->limiter = tidegate_limiter_new(zone->rate, &options);
     return zone->limiter ? NGX_OK : fail_in_library(cycle, zone);

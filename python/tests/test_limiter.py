@@ -106,8 +106,20 @@ def test_a_dry_run_admits_and_reports(clock):
     assert limiter.stats().would_refuse == 2
 
 
+@pytest.mark.parametrize("mode", ["strict", "leased"])
+def test_an_exact_mode_with_no_store_is_an_error(mode):
+    with pytest.raises(ValueError, match=f"mode {mode} needs a store"):
+        Limiter("5/s", name="api", store=None, mode=mode)
+
+
+def test_a_block_of_zero_is_an_error():
+    with pytest.raises(ValueError, match="from 1 millisecond"):
+        Limiter("5/s").block("k", 0)
+
+
 def test_options_reach_the_core(clock):
-    options = {"name": "api", "mode": "strict", "on_outage": "divide", "timeout": 2.5}
+    options = {"name": "api", "store": "memory://", "mode": "strict", "timeout": 2.5}
+    options["on_outage"] = "divide"
     with Limiter("5/s", algorithm="sliding_window", max_keys=64, clock=clock, **options) as limiter:
         assert {option: getattr(limiter, option) for option in options} == options
         assert limiter.rates[0].algorithm == "sliding_window" and not limiter.may_wait

@@ -80,7 +80,7 @@ struct Plan {
 
 impl Plan {
     fn builder(&self) -> Builder {
-        self.rules.builder(&self.rate).mode(self.mode)
+        self.rules.builder(&self.rate).store("memory://").mode(self.mode)
     }
 
     /// When requests are due at this pace, from the start.

@@ -93,7 +93,8 @@ impl Builder {
     }
 
     /// The default is [`Mode::Eventual`]. On Redis it is [`Mode::Strict`] where the platform freezes
-    /// a process between requests, as AWS Lambda and Cloud Run do.
+    /// a process between requests, as AWS Lambda and Cloud Run do. The other modes need a
+    /// [`store`](Self::store).
     pub fn mode(mut self, mode: Mode) -> Self {
         self.mode = Some(mode);
         self
@@ -164,6 +165,13 @@ impl Builder {
     /// limiter joins it when it comes up.
     pub fn build(self) -> Result<Limiter, Error> {
         let (kind, settings) = self.check()?;
+        // The URL may have come from a variable that is not set.
+        if settings.url.is_none() && settings.mode != Mode::Eventual {
+            return Err(Error::Invalid(format!(
+                "mode {} needs a store, and none was given; for this process alone, give memory://",
+                settings.mode
+            )));
+        }
         Ok(Limiter::over(open(kind, &settings)?, settings))
     }
 

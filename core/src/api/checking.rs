@@ -2,10 +2,9 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::limiter::{Limiter, Routes, Shared};
-use crate::base::clock::Micros;
 use crate::base::error::Error;
 use crate::base::key::Key;
 use crate::limit::decision::{Decision, Reason};
@@ -58,7 +57,12 @@ impl Limiter {
 
     #[inline(never)]
     pub(super) fn answer_through_store<A: Answer>(&self, key: &[u8], cost: u64) -> A {
-        A::from_decision(self.decide(&mut self.request(key, cost, Intent::Check), None))
+        let mut request = self.request(key, cost, Intent::Check);
+        // With no `retry_after` to work out, a block is the whole answer.
+        if !A::HAS_FIGURES && request.is_blocked() && self.first.decides_alone(self.first.shape()) {
+            return A::from_decision(self.report(&request, Decision::UNLIMITED));
+        }
+        A::from_decision(self.decide(&mut request, None))
     }
 
     /// What [`check`](Self::check) would answer, with nothing charged.
@@ -85,6 +89,7 @@ impl Limiter {
     pub(super) fn request<'k>(&'k self, key: &'k [u8], cost: u64, intent: Intent) -> Request<'k> {
         let mut request = Request::new(key, cost, intent);
         request.is_dry_run = self.shared.settings.dry_run;
+        request.bans = self.shared.ban.is_some() && intent != Intent::Peek;
         if self.own_rates.is_some() {
             request.quotas = std::array::from_fn(|table| self.own(table).unwrap_or(Quota::NONE));
         }
@@ -104,8 +109,11 @@ impl Limiter {
             request.quotas[number] =
                 self.ruled_quota(&ruling, number, table).unwrap_or(Quota::NONE);
         }
-        request.blocked_for = ruling.blocked_for();
+        (request.blocked_for, request.blocked_until) =
+            (ruling.blocked_for(), ruling.blocked_until());
         request.is_dry_run = ruling.dry_run().unwrap_or(request.is_dry_run);
+        // A ban from an operator's dry run would outlast it.
+        request.bans &= !request.is_dry_run || self.shared.settings.dry_run;
     }
 
     #[inline]
@@ -118,32 +126,10 @@ impl Limiter {
         self.shared.controls.quota(ruling, (number, table), self.own(number))
     }
 
-    /// The refusal of a key that is blocked for this long, whose first rate is `own`.
-    pub(super) fn blocked(&self, own: Option<Quota>, left: Micros) -> Decision {
-        let rule = self.first.rule(own, self.first.clock.coarse());
-        let (window, left) = (Duration::from_micros(rule.length()), Duration::from_micros(left));
-        Decision {
-            allowed: false,
-            limit: rule.limit(),
-            window,
-            remaining: 0,
-            retry_after: left,
-            reset_after: left,
-            reason: Some(Reason::Blocked),
-            name: self.shared.name,
-        }
-    }
-
     pub(super) fn try_decide(&self, request: &mut Request) -> Option<Decision> {
-        let decision = match request.blocked_for {
-            left @ 1.. if request.intent != Intent::Charge => {
-                // A forked child must join its store, or it would never hear that a block is lifted.
-                if !self.first.decides_alone(self.first.shape()) {
-                    let _ = self.shared.store.require_open();
-                }
-                self.blocked(request.own(0), left)
-            }
-            _ => self.shared.store.try_decide(request)?,
+        let decision = match request.is_blocked() {
+            true => self.try_rates_alone(request)?,
+            false => self.shared.store.try_decide(request)?,
         };
         Some(self.report(request, decision))
     }
@@ -153,19 +139,22 @@ impl Limiter {
         self.try_decide(request).unwrap_or_else(|| {
             let deadline = deadline.map_or(self.deadline(), |given| given.min(self.deadline()));
             let decision = self.shared.store.decide(request, deadline);
+            self.note_asked(request, &decision);
             self.report(request, decision)
         })
     }
 
     pub(super) fn report(&self, request: &Request, decision: Decision) -> Decision {
         let Request { key, is_dry_run, .. } = *request;
+        let decision =
+            if request.is_blocked() { self.blocked(request, decision) } else { decision };
         let decision = Decision { name: self.shared.name, ..decision };
         // A dry run's probe is followed by its check.
         let is_final = request.intent == Intent::Check && (is_dry_run || !request.is_waiting)
             || request.intent == Intent::Probe && !is_dry_run;
         match decision.allowed {
             false if is_final => {
-                self.refuse(decision, key, self.first.fingerprint(key), is_dry_run)
+                self.refuse(decision, key, self.first.fingerprint(key), is_dry_run, request.bans)
             }
             false if is_dry_run => decision.admitted_anyway(),
             _ => decision,
@@ -180,17 +169,24 @@ impl Limiter {
             || *only_counts_refusals && refusals.count_quickly(answer.reason())
         {
             true => answer,
-            false => self.refuse(answer, key, fingerprint, settings.dry_run),
+            false => self.refuse(answer, key, fingerprint, settings.dry_run, true),
         }
     }
 
     /// Counts a refusal and starts any ban. A dry run turns it into an admission that keeps its reason.
     #[inline(never)]
-    fn refuse<A: Answer>(&self, answer: A, key: &[u8], fingerprint: u64, is_dry_run: bool) -> A {
+    fn refuse<A: Answer>(
+        &self,
+        answer: A,
+        key: &[u8],
+        fingerprint: u64,
+        is_dry_run: bool,
+        bans: bool,
+    ) -> A {
         let reason = answer.reason();
         self.shared.refusals.count((!is_dry_run).then_some(reason), &self.first, key, fingerprint);
         let answer = match self.shared.ban {
-            Some(length) if reason == Reason::OverLimit && self.may_ban(is_dry_run) => {
+            Some(length) if bans && reason == Reason::OverLimit && !self.is_dividing() => {
                 self.shared.controls.ban(&self.first, key, fingerprint, length);
                 answer.banned_for(length)
             }
@@ -199,14 +195,10 @@ impl Limiter {
         if is_dry_run { answer.admitted_anyway() } else { answer }
     }
 
-    /// A ban from an operator's dry run would outlast it, and `divide` refuses keys that are within
-    /// their limit.
+    /// In an outage, `divide` refuses keys that are within their limit.
     #[cold]
-    fn may_ban(&self, is_dry_run: bool) -> bool {
-        let is_dividing = || {
-            self.on_outage() == OnOutage::Divide && !self.first.decides_alone(self.first.shape())
-        };
-        (!is_dry_run || self.shared.settings.dry_run) && !is_dividing()
+    fn is_dividing(&self) -> bool {
+        self.on_outage() == OnOutage::Divide && !self.first.decides_alone(self.first.shape())
     }
 
     /// Counts a refusal that starts no ban.

@@ -21,6 +21,7 @@ use crate::local::check::Check;
 use crate::local::controls::Controls;
 use crate::local::rate_set::{OwnRates, RateSet};
 use crate::local::rate_table::RateTable;
+use crate::local::recent::Recent;
 use crate::local::refusals::Refusals;
 use crate::store::interface::Store;
 use crate::store::settings::Settings;
@@ -81,6 +82,8 @@ pub(super) struct Shared {
     pub ban: Option<Micros>,
     pub controls: Arc<Controls>,
     pub refusals: Arc<Refusals>,
+    /// The blocks of keys whose use the store has been asked for.
+    pub asked_blocks: Recent,
 }
 
 /// Keeps one copy of each name for good, so that a [`Decision`] can have it and stay `Copy`.
@@ -124,6 +127,7 @@ impl Limiter {
             ban,
             controls,
             refusals,
+            asked_blocks: Recent::default(),
         });
         Self { routes, first, shared, own_rates: None }
     }

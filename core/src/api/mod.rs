@@ -2,6 +2,7 @@
 
 #[cfg(not(tidegate_loom))]
 pub mod admin;
+mod blocked;
 pub(crate) mod builder;
 mod checking;
 mod client_counts;

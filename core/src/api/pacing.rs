@@ -193,10 +193,7 @@ impl Waiter {
             return None;
         }
         let mut request = self.limiter.request(&self.key, self.cost, Intent::Peek);
-        let decision = match request.blocked_for {
-            0 => self.limiter.shared.store.rate_set().decide(&mut request, false),
-            left => self.limiter.blocked(request.own(0), left),
-        };
+        let decision = self.limiter.shared.store.rate_set().decide(&mut request, false);
         Some(self.limiter.report(&request, decision)).filter(|it| !it.allowed)
     }
 
@@ -363,7 +360,7 @@ impl Limiter {
     }
 
     fn waiting_request<'k>(&'k self, key: &'k [u8], cost: u64) -> Request<'k> {
-        Request { is_waiting: true, ..self.request(key, cost, Intent::Check) }
+        Request { is_waiting: true, bans: false, ..self.request(key, cost, Intent::Check) }
     }
 
     /// An admission that takes no time and passes nobody.

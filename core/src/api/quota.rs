@@ -33,8 +33,8 @@ impl Limiter {
         task::start(async move { limiter.usage_by(&key, deadline).await }, unconfirmed)
     }
 
-    /// Refuses a key on every node for this long, up to 366 days. A second block keeps the later end,
-    /// and [`reset`](Self::reset) lifts it.
+    /// Refuses a key on every node for this long, from 1 ms to 366 days. A second block keeps the
+    /// later end, and [`reset`](Self::reset) lifts it.
     ///
     /// It holds here at once, and waits up to the timeout for the store. If that fails, the block is
     /// still sent when the store is back.
@@ -51,10 +51,6 @@ impl Limiter {
 
     async fn block_by(&self, key: &[u8], length: Duration, deadline: Instant) -> Result<(), Error> {
         self.shared.store.require_lowering("block")?;
-        // A partner's `Retry-After` can be zero, or a date that has just passed.
-        if length < Duration::from_millis(1) {
-            return Ok(());
-        }
         self.shared.store.block(key, check_length("a block", length)?, deadline).await
     }
 

@@ -1,12 +1,15 @@
 //! Time, in microseconds.
 //!
-//! A limiter runs on a monotonic clock. An offset turns that into Unix time, to place windows. It
-//! is read from the wall clock once, and afterwards only the store's clock moves it.
+//! A limiter runs on a monotonic clock that goes on while the machine sleeps. An offset turns that
+//! into Unix time, to place windows. It is read from the wall clock once, and afterwards only the
+//! store's clock moves it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, SystemTime};
 
+use crossbeam_utils::CachePadded;
 use rustix::time::{ClockId, clock_gettime};
 
 pub(crate) type Micros = u64;
@@ -17,10 +20,13 @@ pub(crate) const SECOND: Micros = 1_000_000;
 /// How far the coarse clock is assumed to trail: a 10 ms kernel tick, missed twice.
 pub(crate) const COARSE_LAG: Micros = 32 * MILLISECOND;
 
+/// On Linux the first stops while the machine sleeps, and no coarse clock does otherwise.
 #[cfg(any(target_os = "linux", target_os = "android"))]
-const COARSE: ClockId = ClockId::MonotonicCoarse;
+const CLOCKS: [ClockId; 2] = [ClockId::MonotonicCoarse, ClockId::Boottime];
 #[cfg(not(any(target_os = "linux", target_os = "android")))]
-const COARSE: ClockId = ClockId::Monotonic;
+const CLOCKS: [ClockId; 2] = [ClockId::Monotonic; 2];
+const COARSE: ClockId = CLOCKS[0];
+const FINE: ClockId = CLOCKS[1];
 
 #[inline(always)]
 fn read(id: ClockId) -> Micros {
@@ -31,13 +37,50 @@ fn read(id: ClockId) -> Micros {
 /// The host's monotonic clock, which all its processes share.
 #[inline]
 pub(crate) fn monotonic() -> Micros {
-    read(ClockId::Monotonic)
+    read(FINE)
 }
+
+/// What this process last worked out about the coarse clock, once for each of its ticks.
+struct Tick {
+    /// The kernel's reading: the seconds above the nanoseconds.
+    kernel: AtomicU64,
+    /// That, or a later one, in microseconds and with the time that the machine has slept.
+    reading: AtomicU64,
+}
+
+static TICK: CachePadded<Tick> =
+    CachePadded::new(Tick { kernel: AtomicU64::new(0), reading: AtomicU64::new(0) });
 
 /// [`monotonic`] at a fraction of the cost, and up to [`COARSE_LAG`] behind it.
 #[inline(always)]
 pub(crate) fn coarse_monotonic() -> Micros {
-    read(COARSE)
+    if COARSE == FINE {
+        return monotonic();
+    }
+    let time = clock_gettime(COARSE);
+    let kernel = (time.tv_sec as u64) << 32 | time.tv_nsec as u64;
+    // Acquire: pairs with `note_tick`, so that the reading is this tick's or a later one's.
+    if TICK.kernel.load(Acquire) != kernel {
+        note_tick(kernel);
+    }
+    TICK.reading.load(Relaxed)
+}
+
+#[cold]
+fn note_tick(kernel: u64) {
+    static SLEPT: AtomicU64 = AtomicU64::new(0);
+    // In this order, a delay between the two can only make the sleep seem shorter.
+    let seen = read(FINE).saturating_sub(read(ClockId::Monotonic));
+    let slept = SLEPT.fetch_max(seen, Relaxed).max(seen);
+    let awake = (kernel >> 32) * SECOND + u64::from(kernel as u32 / 1_000);
+    // Less than a millisecond is rounding, and processes that share a table must agree.
+    TICK.reading.fetch_max(awake + slept / MILLISECOND * MILLISECOND, Relaxed);
+    TICK.kernel.store(kernel, Release);
+}
+
+/// The Unix time by this machine's wall clock, which can step.
+pub(crate) fn wall() -> Micros {
+    micros(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 
 /// Rounds down, and stops at a length that can be added to any reading.
@@ -106,10 +149,7 @@ impl Clock {
     pub(crate) fn new(manual: Option<ManualClock>) -> Self {
         let unix_offset = match &manual {
             Some(manual) => manual.start,
-            None => {
-                let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-                micros(wall).wrapping_sub(monotonic())
-            }
+            None => wall().wrapping_sub(monotonic()),
         };
         Self {
             manual,

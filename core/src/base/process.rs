@@ -1,32 +1,79 @@
 //! What belongs to one process, and must not be inherited by a child of `fork`.
 
-use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::{Mutex, OnceLock};
 
+use super::clock::{MILLISECOND, Micros, monotonic};
 use super::error::Error;
+use super::thread::lock;
 
-static EPOCH: AtomicU64 = AtomicU64::new(1);
+/// Where the epoch is. A child finds zero there, until it first asks.
+static EPOCH: AtomicPtr<AtomicU64> = AtomicPtr::new((&raw const NO_EPOCH).cast_mut());
+/// Stays zero. [`EPOCH`] points here until the first epoch begins.
+static NO_EPOCH: AtomicU64 = AtomicU64::new(0);
 
-/// A number that changes in the child of every fork.
 #[inline(always)]
+fn epoch_cell() -> &'static AtomicU64 {
+    // SAFETY: it points to a static, or to memory that is never freed.
+    unsafe { &*EPOCH.load(Acquire) }
+}
+
+/// A number that changes in the child of every fork. It is never zero.
+#[inline]
 pub(crate) fn epoch() -> u64 {
-    EPOCH.load(Relaxed)
+    match epoch_or_zero() {
+        0 => begin_epoch(),
+        epoch => epoch,
+    }
+}
+
+/// Enough to tell whether an earlier [`epoch`] is still this process's.
+#[inline(always)]
+pub(crate) fn epoch_or_zero() -> u64 {
+    epoch_cell().load(Acquire)
+}
+
+#[cold]
+fn begin_epoch() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    watch_for_forks();
+    let next = LAST.fetch_add(1, Relaxed) + 1;
+    epoch_cell().compare_exchange(0, next, AcqRel, Acquire).err().unwrap_or(next)
 }
 
 /// No `Once`: a child forked in the middle of one would wait for ever. Threads that race here
-/// both install the handler, which is harmless.
+/// both install the handler, which is harmless, and agree on one place for the epoch.
 fn watch_for_forks() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     // The child may be about to `exec`, so it is only marked.
     extern "C" fn mark_child() {
-        EPOCH.fetch_add(1, Relaxed);
+        epoch_cell().store(0, Release);
     }
     if !INSTALLED.load(Acquire) {
         // SAFETY: it is a plain function that does not unwind, and it is signal-safe.
         unsafe { libc::pthread_atfork(None, None, Some(mark_child)) };
-        INSTALLED.swap(true, AcqRel);
+        let place = wiped_on_fork().unwrap_or_else(|| Box::into_raw(Box::default()));
+        let _ = EPOCH.compare_exchange((&raw const NO_EPOCH).cast_mut(), place, AcqRel, Acquire);
+        INSTALLED.store(true, Release);
     }
+}
+
+/// A word that the kernel zeroes in every child, also in one from a raw `clone` or `_Fork`, which
+/// run no handlers.
+fn wiped_on_fork() -> Option<*mut AtomicU64> {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the mapping is new, so nothing else uses it.
+    unsafe {
+        use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
+        let (size, access) = (size_of::<AtomicU64>(), ProtFlags::READ | ProtFlags::WRITE);
+        let page = mmap_anonymous(std::ptr::null_mut(), size, access, MapFlags::PRIVATE).ok()?;
+        // A kernel that refuses leaves the work to the handler.
+        let _ = madvise(page, size, Advice::LinuxWipeOnFork);
+        Some(page.cast())
+    }
+    #[cfg(not(target_os = "linux"))]
+    None
 }
 
 /// A value that each process makes for itself. A child never drops the one it inherits, whose
@@ -60,7 +107,6 @@ impl<T> PerProcess<T> {
                 Ok(cell) => return cell.get_or_init(init),
                 Err(inherited) => inherited,
             };
-            watch_for_forks();
             let fresh = Box::into_raw(Box::new((epoch(), OnceLock::new())));
             if self.current.compare_exchange(inherited, fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: the box was never published.
@@ -79,6 +125,59 @@ impl<T> Drop for PerProcess<T> {
             drop(unsafe { Box::from_raw(*self.current.get_mut()) });
         } else {
             abandon(self.current.get_mut().cast());
+        }
+    }
+}
+
+/// What each process sets up for itself, where that can fail for a while: a forked child may find
+/// no thread or descriptor to spare. A failure is tried again, though not on every call.
+pub(crate) struct Retried<T>(PerProcess<(OnceLock<T>, Mutex<Option<Failure>>)>);
+
+struct Failure {
+    cause: Error,
+    retry_at: Micros,
+}
+
+impl<T> Retried<T> {
+    const PAUSE: Micros = 10 * MILLISECOND;
+
+    pub(crate) const fn new() -> Self {
+        Self(PerProcess::new())
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> Option<&T> {
+        self.0.get()?.0.get()
+    }
+
+    /// `set_up` is told whether this is the process's first try. Other threads wait for it.
+    pub(crate) fn get_or_try(
+        &self,
+        set_up: impl FnOnce(bool) -> Result<T, Error>,
+    ) -> Result<&T, Error> {
+        if let Some(value) = self.get() {
+            return Ok(value);
+        }
+        let (value, failure) = self.0.get_or_init(Default::default);
+        let mut failure = lock(failure);
+        if let Some(value) = value.get() {
+            return Ok(value);
+        }
+        if let Some(failure) = failure.as_ref().filter(|it| monotonic() < it.retry_at) {
+            return Err(failure.cause.clone());
+        }
+        let made = set_up(failure.is_none()).inspect_err(|cause| {
+            *failure = Some(Failure { cause: cause.clone(), retry_at: monotonic() + Self::PAUSE });
+        })?;
+        Ok(value.get_or_init(|| made))
+    }
+
+    /// Has the next call try at once.
+    pub(crate) fn skip_pause(&self) {
+        if let Some((_, failure)) = self.0.get()
+            && let Some(failure) = &mut *lock(failure)
+        {
+            failure.retry_at = 0;
         }
     }
 }

@@ -120,6 +120,10 @@ impl Ruling {
         self.key.blocked_until.saturating_sub(self.now)
     }
 
+    pub(crate) fn blocked_until(&self) -> Micros {
+        self.key.blocked_until
+    }
+
     #[inline]
     pub(crate) fn dry_run(&self) -> Option<bool> {
         (self.limiter.blocked_until > self.now).then_some(self.limiter.detail != 0)

@@ -18,6 +18,7 @@ pub(crate) mod outcome;
 mod prefix_list;
 pub(crate) mod rate_set;
 pub(crate) mod rate_table;
+pub(crate) mod recent;
 pub(crate) mod refusals;
 pub(crate) mod shares;
 pub(crate) mod side_table;

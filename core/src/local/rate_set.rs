@@ -48,12 +48,16 @@ pub(crate) struct Request<'k> {
     pub intent: Intent,
     /// For each table, the quota from `with_rate` or from a control, or [`Quota::NONE`].
     pub quotas: [Quota; MAX_RATES],
-    /// The time left of the key's block.
+    /// The time left of the key's block, and its end.
     pub blocked_for: Micros,
+    pub blocked_until: Micros,
     pub is_dry_run: bool,
     /// Its caller has agreed to wait: it asks a store that can be asked, whatever the mode, and a
     /// refusal is neither counted nor starts a ban.
     pub is_waiting: bool,
+    /// Whether a refusal for being over the limit starts a ban. A store clears it if the key may be
+    /// within its limit after all.
+    pub bans: bool,
     /// A bit for each table that it is not to charge.
     pub spared: u8,
     /// Filled in by an admission.
@@ -69,11 +73,19 @@ impl<'k> Request<'k> {
             intent,
             quotas: [Quota::NONE; MAX_RATES],
             blocked_for: 0,
+            blocked_until: 0,
             is_dry_run: false,
             is_waiting: false,
+            bans: false,
             spared: 0,
             receipts: Receipts::default(),
         }
+    }
+
+    /// Whether a block refuses it.
+    #[inline]
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.blocked_for > 0 && self.intent != Intent::Charge
     }
 
     pub(crate) fn with_intent(&self, intent: Intent) -> Self {

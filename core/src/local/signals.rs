@@ -10,7 +10,7 @@ use crossbeam_utils::CachePadded;
 
 use crate::base::atomic::{AtomicBool, AtomicU32, AtomicU64, Thread};
 use crate::base::digest::Digest;
-use crate::base::process::epoch;
+use crate::base::process::{epoch, epoch_or_zero};
 use crate::limit::options::OnOutage;
 use crate::table::column::Column;
 
@@ -56,7 +56,7 @@ impl Signals {
     /// Whether a check may leave the store out.
     #[inline(always)]
     pub(crate) fn is_healthy_here(&self) -> bool {
-        (self.epoch.load(Acquire) ^ epoch()) | self.down() == 0
+        (self.epoch.load(Acquire) ^ epoch_or_zero()) | self.down() == 0
     }
 
     pub(crate) fn adopt(&self) {

@@ -11,7 +11,13 @@ use crate::local::rate_set::Request;
 use crate::store::redis::protocol::{Answer, Ask, Begin, Leases};
 
 fn grant(credit: u32) -> Answer {
-    Answer { fits: true, kept: true, granted: credit, usages: vec![Usage::default()] }
+    Answer {
+        fits: true,
+        fits_but_for_credit: false,
+        kept: true,
+        granted: credit,
+        usages: vec![Usage::default()],
+    }
 }
 
 fn lease(leases: &Leases, key: &str, credit: u32) {
@@ -19,7 +25,7 @@ fn lease(leases: &Leases, key: &str, credit: u32) {
     let Begin::Ask(index, ask) = leases.begin(&request, None, Digest::of(key.as_bytes())) else {
         panic!("no other ask is out");
     };
-    leases.finish(index, &ask, Some(&grant(credit)));
+    leases.finish(index, &ask, Some(&grant(credit)), false);
 }
 
 /// A node with one slot left to compete for, and this much credit for the key `k`.
@@ -73,7 +79,7 @@ fn a_renewal_neither_revives_spent_credit_nor_loses_any() {
     explore(3, || {
         let (leases, index, ask) = renewing();
         let (spender, renewed) = (spender(&leases, 2), leases.clone());
-        start(move || renewed.finish(index, &ask, Some(&grant(5)))).join().unwrap();
+        start(move || renewed.finish(index, &ask, Some(&grant(5)), false)).join().unwrap();
         assert_eq!(spender.join().unwrap() + close(&leases), 1 + 5);
     });
 }

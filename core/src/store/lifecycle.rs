@@ -10,7 +10,7 @@ use super::task;
 use crate::base::clock::{MILLISECOND, Micros, SECOND, micros, monotonic};
 use crate::base::error::Error;
 use crate::base::log::warn;
-use crate::base::process::PerProcess;
+use crate::base::process::{PerProcess, Retried};
 use crate::base::thread::{contain, lock, spawn};
 
 /// Closing waits at least this long for a store that does not answer, and never beyond the longest.
@@ -41,7 +41,7 @@ pub(super) trait Shared: Store + Sized + 'static {
 
 pub(super) struct Lifecycle<S: Shared> {
     store: Weak<S>,
-    member: PerProcess<Result<S::Member, Error>>,
+    member: Retried<S::Member>,
     /// Set by the first process to join, so that the rest know themselves for children.
     has_joined: AtomicBool,
     is_closed: AtomicBool,
@@ -60,14 +60,15 @@ impl<S: Shared> Lifecycle<S> {
             let (has_joined, is_closed) = Default::default();
             make(Self {
                 store: store.clone(),
-                member: PerProcess::new(),
+                member: Retried::new(),
                 has_joined,
                 is_closed,
                 left: PerProcess::new(),
             })
         });
-        let caught_up = store.lifecycle().member(&store).and_then(|member| store.catch_up(member));
-        caught_up.inspect_err(|_| _ = store.close(Instant::now()))?;
+        let joined = store.lifecycle().member(&store);
+        let member = joined.inspect_err(|_| store.lifecycle().is_closed.store(true, SeqCst))?;
+        store.catch_up(member).inspect_err(|_| _ = store.close(Instant::now()))?;
         Ok(store)
     }
 
@@ -77,26 +78,33 @@ impl<S: Shared> Lifecycle<S> {
         if self.is_closed.load(SeqCst) {
             return Err(is_closed());
         }
-        self.member.get_or_init(|| self.join(store)).as_ref().map_err(Error::clone)
+        self.member.get_or_try(|is_first_try| match self.is_closed.load(SeqCst) {
+            true => Err(is_closed()),
+            false => self.join(store, is_first_try),
+        })
     }
 
     /// The place that it has or had, if it has taken one.
     pub(super) fn joined(&self) -> Option<&S::Member> {
-        self.member.get()?.as_ref().ok()
+        self.member.get()
     }
 
+    /// Until it succeeds, checks go through the store, which tries again.
     #[cold]
-    fn join(&self, store: &S) -> Result<S::Member, Error> {
+    fn join(&self, store: &S, is_first_try: bool) -> Result<S::Member, Error> {
         let is_child = self.has_joined.swap(true, SeqCst);
         let synced = || store.rate_set().tables.iter().filter(|table| table.is_synced());
-        synced().filter(|_| is_child).for_each(|table| table.disown_unsent());
-        let member = store.join(is_child);
-        if let (true, Err(cause)) = (is_child, &member) {
-            warn(&format!("this forked process could not join the store: {cause}"));
+        if is_first_try {
+            synced().filter(|_| is_child).for_each(|table| table.disown_unsent());
+            close_at_exit(self.store.clone());
         }
-        close_at_exit(self.store.clone());
+        let member = store.join(is_child).inspect_err(|cause| {
+            if is_child && is_first_try {
+                warn(&format!("this forked process cannot join the store yet: {cause}"));
+            }
+        })?;
         synced().take(1).for_each(|table| table.signals().adopt());
-        member
+        Ok(member)
     }
 
     pub(super) fn after_fork(&self, store: &S) {
@@ -116,10 +124,14 @@ impl<S: Shared> Lifecycle<S> {
         {
             return Ok(());
         }
-        self.is_closed.store(true, SeqCst);
-        // A child that never used the limiter has nothing to send. One that is joining on another
-        // thread is waited for.
-        let member = self.member.get_or_init(|| Err(is_closed()));
+        let was_closed = self.is_closed.swap(true, SeqCst);
+        // A child that never used the limiter has nothing to send, and one that could not join gets
+        // a last try. One that is joining on another thread is waited for.
+        self.member.skip_pause();
+        let member = self.member.get_or_try(|is_first_try| match is_first_try || was_closed {
+            true => Err(is_closed()),
+            false => self.join(store, false),
+        });
         let (started, mut outcome) =
             (monotonic().saturating_sub(micros(started.elapsed())), Ok(()));
         if let Ok(member) = member {

@@ -6,6 +6,7 @@ mod fleet;
 mod limits;
 mod quotas;
 mod rates;
+mod retrying;
 mod routes;
 mod stage;
 mod verbs;
@@ -81,6 +82,8 @@ macro_rules! group {
             quotas::a_bucket_gets_back_only_what_has_not_drained,
             quotas::a_block_refuses_every_verb_until_its_end,
             quotas::a_ban_lasts_its_time_whatever_the_window_does,
+            retrying::a_banned_key_is_told_to_wait_for_its_rate_too,
+            retrying::whoever_sleeps_retry_after_is_admitted,
             quotas::blocks_outlive_a_flood_of_keys_and_bans,
             quotas::reset_all_frees_everyone_or_is_a_clear_error,
             rates::another_billing_day_keeps_the_count_and_moves_its_end,
@@ -105,6 +108,7 @@ macro_rules! group {
             quotas::usage_has_what_other_nodes_spent,
             quotas::a_block_reaches_every_node_and_a_reset_lifts_it,
             quotas::a_ban_starts_once_whichever_nodes_refuse,
+            retrying::a_node_that_only_heard_of_a_ban_gives_the_same_wait,
             controls::each_reaches_four_nodes_and_a_late_one_until_it_is_unset,
             controls::each_ends_by_itself,
             routes::an_admin_and_a_node_that_serves_no_request_reach_a_clients_routes,

@@ -129,7 +129,7 @@ pub fn a_block_refuses_every_verb_until_its_end(stage: &Stage) {
     // Each of a partner's refusals asks for the same two seconds.
     (0..11).for_each(|_| node.block("k", 2 * SECOND).unwrap());
     node.block("k", SECOND).unwrap();
-    node.block("free", Duration::ZERO).unwrap();
+    assert!(node.block("free", Duration::ZERO).unwrap_err().to_string().contains("1 millisecond"));
     let decision = node.check("k", 1);
     assert_eq!((decision.reason, decision.retry_after), (Some(Reason::Blocked), 2 * SECOND));
     assert!(
@@ -217,7 +217,7 @@ pub fn a_ban_starts_once_whichever_nodes_refuse(stage: &Stage) {
         node.flush(PATIENCE).unwrap();
     }
     for node in nodes.iter().chain([&fleet.node()]) {
-        assert_eq!(node.peek("k", 1).retry_after, 56 * MINUTE);
+        assert_eq!(node.usage("k").unwrap()[0].blocked_for, 56 * MINUTE);
     }
 }
 

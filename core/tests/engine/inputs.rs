@@ -141,6 +141,11 @@ fn a_bad_option_names_its_fault() {
 
     assert_eq!("\u{feff} Sliding-Window\n".parse(), Ok(Algorithm::SlidingWindow));
     assert!("leaky".parse::<Algorithm>().unwrap_err().to_string().contains("`leaky`"));
+    for mode in [Mode::Strict, Mode::Leased] {
+        let builder = Limiter::builder("5/minute").name("api").mode(mode);
+        assert!(builder.clone().build().unwrap_err().to_string().contains("needs a store"));
+        assert!(builder.store("memory://").build().is_ok());
+    }
     assert!("exact".parse::<Mode>().unwrap_err().to_string().contains("strict"));
     assert!("".parse::<OnOutage>().unwrap_err().to_string().contains("on_outage"));
 }

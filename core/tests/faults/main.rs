@@ -5,6 +5,8 @@ mod access;
 mod clocks;
 mod closing;
 mod controls;
+mod copies;
+mod credit;
 mod deadlines;
 mod exact;
 mod failover;

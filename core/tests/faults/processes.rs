@@ -105,9 +105,15 @@ pub struct Fork(libc::pid_t);
 
 /// Runs `work` in a forked child, which then exits normally and drops nothing.
 pub fn fork(work: impl FnOnce()) -> Fork {
+    // SAFETY: `fork` takes no pointers.
+    fork_by(|| unsafe { libc::fork() }, work)
+}
+
+/// `copy` makes the child, and returns as `fork` does.
+pub fn fork_by(copy: impl FnOnce() -> libc::pid_t, work: impl FnOnce()) -> Fork {
     // SAFETY: the child runs only `work`, which is what is under test, and never returns.
     unsafe {
-        match libc::fork() {
+        match copy() {
             0 => {
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
                 libc::alarm(2 * PATIENCE.as_secs() as u32);
@@ -132,7 +138,7 @@ pub fn threads() -> usize {
     std::fs::read_dir("/proc/self/task").unwrap().count()
 }
 
-static SKEW_SECONDS: AtomicI64 = AtomicI64::new(0);
+pub static SKEW_SECONDS: AtomicI64 = AtomicI64::new(0);
 
 /// # Safety
 /// `time` must be valid for writes, as for the function that this replaces.

@@ -89,8 +89,7 @@ fn a_waiter_dropped_while_it_asks_is_charged_nothing() {
 fn a_waiter_that_redis_answers_too_late_is_charged_nothing() {
     for mode in Mode::ALL {
         let redis = Redis::start();
-        // A leased node can take in a refusal from before the refund, which its next sync corrects.
-        let builder = steady(&redis.url(), TEN).mode(mode).on_outage(OnOutage::Deny);
+        let builder = patient(&redis.url(), TEN).mode(mode).on_outage(OnOutage::Deny);
         let limiter = joined(builder.timeout(Duration::from_millis(500)));
         wait_until("Redis has the script", || limiter.wait("other", 0, Duration::ZERO).allowed);
         redis.freeze();

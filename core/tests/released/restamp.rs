@@ -123,7 +123,7 @@ fn digest(bytes: &[u8]) -> u128 {
 /// The seconds and nanoseconds that a time namespace adds to the monotonic clock.
 fn namespace_shift() -> [i64; 2] {
     let offsets = fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
-    let line = offsets.lines().find_map(|line| line.strip_prefix("monotonic")).unwrap_or("0 0");
+    let line = offsets.lines().find_map(|line| line.strip_prefix("boottime")).unwrap_or("0 0");
     let mut numbers = line.split_whitespace().map(|number| number.parse().unwrap());
     [numbers.next().unwrap(), numbers.next().unwrap()]
 }

@@ -62,7 +62,7 @@ impl Limit {
             }
         };
         // The library is the judge of its own options.
-        let trial = limit.builder().max_keys(1).build();
+        let trial = limit.builder().store("memory://").max_keys(1).build();
         let trial = trial.or_else(|error| place.of(&block.rate).error(error))?;
         limit.rate = trial.rate();
         limit.windows = trial.rates().iter().map(|(rate, by)| (rate.window(), *by)).collect();

@@ -13,7 +13,7 @@ use crate::base::fingerprint::Hasher;
 use crate::base::future::{Pending, block_on};
 use crate::base::key::Key;
 use crate::base::log::warn;
-use crate::base::process::PerProcess;
+use crate::base::process::Retried;
 use crate::base::url::{Kind, redact};
 use crate::limit::decision::Reason;
 use crate::limit::options::OnOutage;
@@ -44,7 +44,7 @@ pub struct InFlight {
 
 struct Shared {
     hasher: Hasher,
-    anchors: PerProcess<Result<Anchors, Error>>,
+    anchors: Retried<Anchors>,
     /// `None` for `memory://`.
     store: Option<Arc<dyn PermitStore>>,
     kind: Kind,
@@ -67,8 +67,14 @@ impl Shared {
     }
 
     fn anchors(&self) -> Option<&Anchors> {
-        let tell = |cause: &Error| warn(&format!("this forked process gets no permits: {cause}"));
-        self.anchors.get_or_init(|| self.join().inspect_err(tell)).as_ref().ok()
+        let join = |is_first_try| {
+            self.join().inspect_err(|cause| {
+                if is_first_try {
+                    warn(&format!("this forked process gets no permits yet: {cause}"));
+                }
+            })
+        };
+        self.anchors.get_or_try(join).ok()
     }
 }
 
@@ -78,10 +84,10 @@ impl InFlight {
         (kind, settings): (Kind, Settings),
         limit: u32,
     ) -> Result<Self, Error> {
-        let (hasher, anchors) = (Hasher::new(seed), PerProcess::new());
+        let (hasher, anchors) = (Hasher::new(seed), Retried::new());
         let name = settings.name.as_deref().map(intern);
         let shared = Arc::new(Shared { hasher, anchors, store, kind, name, settings });
-        shared.anchors.get_or_init(|| shared.join()).as_ref().map_err(Error::clone)?;
+        shared.anchors.get_or_try(|_| shared.join())?;
         Ok(Self { shared, limit })
     }
 
@@ -145,7 +151,7 @@ impl InFlight {
     /// Grants a permit on `memory://` if one is free and nobody waits.
     #[inline(always)]
     fn take_quickly(&self, Claim { fingerprint, limit, .. }: Claim) -> Option<Permit> {
-        let anchors = self.shared.anchors.get()?.as_ref().ok()?;
+        let anchors = self.shared.anchors.get()?;
         let Counts::Private(holders) = &anchors.node.counts else { return None };
         if anchors.node.lines.may_have_waiters(fingerprint) {
             return None;
@@ -192,7 +198,7 @@ impl InFlight {
     /// Returns when the store knows of every permit released so far, or fails with the cause. Only
     /// a process that is about to be frozen, or to end by `_exit`, needs it.
     pub fn flush(&self, timeout: Duration) -> Result<(), Error> {
-        match self.shared.anchors.get().and_then(|it| Some(&it.as_ref().ok()?.node.counts)) {
+        match self.shared.anchors.get().map(|it| &it.node.counts) {
             Some(Counts::Shared(holder)) => holder.flush(Instant::now() + timeout.min(FOR_EVER)),
             _ => Ok(()),
         }

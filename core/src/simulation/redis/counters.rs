@@ -13,8 +13,8 @@ use crate::limit::options::Algorithm::{SlidingWindow, TokenBucket};
 use crate::limit::quota::Quota;
 use crate::limit::state::Usage;
 use crate::store::redis::protocol::{
-    Answer, Ask, Attempt, Caller, Change, CounterId, Entry, News, Notice, Report, SEQUENCE_MEMORY,
-    Section, Terms,
+    Answer, Ask, Attempt, CREDIT_RETURNS, Caller, Change, CounterId, Entry, News, Notice, Report,
+    SEQUENCE_MEMORY, Section, Terms,
 };
 
 /// A key's counters for one rate are told apart by the rate's window.
@@ -37,6 +37,8 @@ pub(crate) struct Counters {
     windows: BTreeMap<(Name, u64), Expiring<u64>>,
     /// For each of those, what each node was granted since the last reset and has not given back.
     credits: BTreeMap<(Name, u64), Expiring<BTreeMap<u64, u64>>>,
+    /// By window and node, the credit that it had in hand after its last ask.
+    in_hand: BTreeMap<(Name, u64), BTreeMap<u64, u64>>,
     /// The counters that were reset lately.
     resets: BTreeMap<Name, Expiring<()>>,
     /// The keys that passed a mark, by whether their window is an odd one.
@@ -297,6 +299,7 @@ impl Counters {
             Change::Refund(cost) => (count.saturating_sub(cost), previous),
             Change::Reset => {
                 self.credits.remove(&credit_name(terms, digest, at));
+                self.in_hand.remove(&credit_name(terms, digest, at));
                 (0, 0)
             }
             Change::Restore(usage) => (count.max(usage.count), previous.max(usage.extra)),
@@ -347,7 +350,13 @@ impl Counters {
         }
         let mut counters: Vec<_> =
             ask.rates.iter().map(|(terms, _)| self.read(terms, digest, at, lead)).collect();
-        let mut answer = Answer { fits: true, kept: true, granted: 0, usages: Vec::new() };
+        let mut answer = Answer {
+            fits: true,
+            fits_but_for_credit: false,
+            kept: true,
+            granted: 0,
+            usages: Vec::new(),
+        };
         let mut writes = ask.lease.is_some();
         let mut switches = ask.switches;
         let (counter_name, mut returned) = (credit_name(&ask.rates[0].0, digest, at), 0);
@@ -380,6 +389,8 @@ impl Counters {
         let free = each.map(|(counter, (terms, own))| counter.free(terms, *own)).min().unwrap_or(0);
         let spare = free - ask.cost as i64;
         answer.fits &= spare >= 0;
+        answer.fits_but_for_credit =
+            writes && spare < 0 && -spare as u64 <= self.unspent(node, ask, &counters[0]);
         let charged = if answer.fits && ask.charges { ask.cost } else { 0 };
         if let Some(lease) = ask.lease.filter(|_| answer.fits && ask.charges) {
             answer.granted = i64::from(lease.want).min(spare / i64::from(lease.steps)) as u32;
@@ -399,6 +410,11 @@ impl Counters {
                     usage.count += charged + u64::from(answer.granted);
                     let change = if switches { Change::Switch } else { Change::Read };
                     self.set_count(terms, Entry { digest, at, own, change }, usage.count, at);
+                    if let Some(lease) = ask.lease {
+                        let kept = if answer.kept { lease.keep } else { 0 };
+                        let held = u64::from(answer.granted) + u64::from(kept);
+                        self.in_hand.entry(counter_name).or_default().insert(node, held);
+                    }
                     if u64::from(answer.granted) != returned {
                         credits.insert(node, credit + u64::from(answer.granted) - returned);
                         let expires = self.now + terms.span(own, at).end - at + self.slack(terms);
@@ -413,6 +429,20 @@ impl Counters {
                 .insert(series, ((caller.sequence, answer.clone()), self.now + 60 * SECOND));
         }
         answer
+    }
+
+    /// The credit that other nodes may not have spent.
+    fn unspent(&self, node: u64, ask: &Ask, counter: &Counter) -> u64 {
+        let (terms, own) = &ask.rates[0];
+        if let Counter::Bucket(bucket) = counter {
+            return bucket.leases.values().map(|lease| u64::from(lease.amount)).sum();
+        }
+        let in_hand =
+            |at| self.in_hand.get(&credit_name(terms, ask.digest, at)).into_iter().flatten();
+        let start = terms.span(*own, ask.at).start;
+        let is_returning = terms.algorithm == SlidingWindow && ask.at < start + CREDIT_RETURNS;
+        let earlier = in_hand(start.saturating_sub(1)).filter(|_| is_returning);
+        in_hand(ask.at).filter(|(holder, _)| **holder != node).chain(earlier).map(|it| it.1).sum()
     }
 
     fn read(&self, terms: &Terms, digest: Digest, at: Micros, lead: Micros) -> Counter {

@@ -98,3 +98,34 @@ fn credit_that_a_refund_recalls_at_the_edge_of_its_window_still_goes_back() {
     fleet.wait(SECOND / 2);
     assert_eq!(fleet.charged(SECOND), 0);
 }
+
+#[test]
+fn a_refund_holds_when_a_refusal_crosses_it() {
+    let moments = (0..=2 * ROUND_TRIP).step_by(ROUND_TRIP as usize / 8);
+    for (algorithm, moment) in moments.flat_map(|at| Algorithm::ALL.map(|by| (by, at))) {
+        for (by, lead) in [(0, 0), (1, ROUND_TRIP)] {
+            let mut fleet = leased(algorithm, 2);
+            fleet.check(1, 0, LIMIT as u32);
+            fleet.wait(3 * ROUND_TRIP);
+            // Node 0 knows nothing of the key, so it asks, and the refund comes at some point.
+            let ask_at = fleet.now() + lead;
+            let refund_at = fleet.now() + moment;
+            let mut events = [(ask_at, false), (refund_at, true)];
+            events.sort();
+            for (at, is_refund) in events {
+                fleet.run_until(at);
+                if is_refund { fleet.refund(by, 0, 500) } else { fleet.check(0, 0, 600) }
+            }
+            // A node's own refund holds at once, and another's when the notice has come.
+            fleet.wait(4 * lead);
+            fleet.check(0, 0, 400);
+            fleet.wait(5 * ROUND_TRIP);
+            let verdicts = fleet.take_verdicts();
+            let last = verdicts.iter().find(|verdict| verdict.cost == 400).unwrap();
+            assert!(last.decision.allowed, "{algorithm}, by node {by}, at {moment} µs");
+            fleet.check(0, 0, 100);
+            fleet.wait(3 * ROUND_TRIP);
+            assert!(fleet.take_verdicts()[0].decision.allowed, "{algorithm}, {by}, {moment} µs");
+        }
+    }
+}

@@ -57,13 +57,6 @@ fn every_seed_keeps_the_promises() {
     }
 }
 
-/// In this seed a node hears of the others' late cost before it has sent its own.
-#[test]
-fn cost_that_drained_in_an_outage_stays_drained_when_other_nodes_are_heard_first() {
-    let scenario = Scenario::new(38970);
-    assert!(promises::check(&scenario, &History::of(&scenario)).contains("stored"));
-}
-
 #[test]
 fn a_seed_always_runs_the_same_way() {
     for seed in 0..20 {

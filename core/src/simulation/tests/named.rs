@@ -146,6 +146,20 @@ fn cost_that_drained_in_an_outage_stays_drained() {
 }
 
 #[test]
+fn cost_that_drained_in_an_outage_stays_drained_when_other_nodes_are_heard_first() {
+    let mut fleet = fleet(limiter("100/2s", TokenBucket, Mode::Eventual), 2);
+    let during = EPOCH..EPOCH + 3 * SECOND;
+    fleet.network.cuts.push(Cut { nodes: 0..1, primaries: 0..1, during, kind: CutKind::Frozen });
+    assert_eq!(fleet.send_each(0..1, 90, MILLISECOND).len(), 90);
+    fleet.run_until(EPOCH + 2500 * MILLISECOND);
+    // The other node keeps the bucket half full while the first comes back and sends its 90.
+    assert_eq!(fleet.send_each(1..2, 50, 0).len(), 50);
+    assert_eq!(fleet.send_each(1..2, 150, 20 * MILLISECOND).len(), 150);
+    assert!(fleet.charged(2 * SECOND) > 280, "the late cost was not sent");
+    assert_eq!(fleet.send_each(1..2, 45, 0).len(), 45);
+}
+
+#[test]
 fn calls_that_wait_their_turn_at_a_distant_store_are_no_outage() {
     for (primaries, round_trip) in [(1, 150 * MILLISECOND), (3, 80 * MILLISECOND)] {
         let settings = Limiter::builder("1000/minute").max_keys(1000).check().unwrap().1;

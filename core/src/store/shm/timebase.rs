@@ -28,7 +28,7 @@ impl Timebase {
     pub(super) fn of(clock: &Clock) -> Self {
         let boot = fs::read("/proc/sys/kernel/random/boot_id");
         let offsets = fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
-        let shift = offsets.split_whitespace().skip_while(|word| *word != "monotonic").skip(1);
+        let shift = offsets.split_whitespace().skip_while(|word| *word != "boottime").skip(1);
         let mut shift = shift.map(|number| number.parse::<i64>().unwrap_or(0) as u64);
         Self {
             boot: boot.map_or(0, |id| Digest::of(&id).0 as u64 | 1),

@@ -69,6 +69,8 @@ static void errors() {
     EXPECT(Limiter(std::string("1/s"), Options().name(std::string("api"))).allow("k"));
     EXPECT(throws("timeout must be above 0", [] { Options().timeout(-1s); }));
     EXPECT(throws("unknown mode 7", [] { Limiter("1/s", Options().mode(7)); }));
+    EXPECT(throws("needs a store", [] { Limiter("1/s", Options().mode(TIDEGATE_MODE_STRICT)); }));
+    EXPECT(throws("1 millisecond", [] { Limiter("1/s").block("k", std::chrono::seconds(0)); }));
     EXPECT(throws("window", [] { Limiter("1/s").set_rate("1/day"); }));
 }
 

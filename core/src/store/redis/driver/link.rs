@@ -34,7 +34,7 @@ static LINKS: PerProcess<Mutex<HashMap<Address, Vec<Arc<Link>>>>> = PerProcess::
 pub(super) struct Link {
     address: Address,
     pub client: Arc<Client>,
-    wire: Wire,
+    pub wire: Wire,
     wakeups: Arc<Wakeups>,
     state: Mutex<State>,
     /// The time for which closing limiters last waited in vain for the whole store.
@@ -184,7 +184,9 @@ impl Link {
                     move |warning: &str| _ = link.input(|node, now| node.complain(warning, now));
                 let _ = contain(|| evictions.tend(&self.client, fleet, warn));
             }
-            std::thread::park_timeout(Duration::from_micros(wake_at.saturating_sub(monotonic())));
+            let sleep = wake_at.saturating_sub(monotonic());
+            self.wire.identity.expect_wake_in(sleep);
+            std::thread::park_timeout(Duration::from_micros(sleep));
         }
     }
 

@@ -8,6 +8,7 @@ mod control_packing;
 mod evictions;
 #[cfg(test)]
 mod fuzz;
+mod identity;
 mod inspector;
 mod link;
 mod log;
@@ -101,7 +102,6 @@ impl Shared for RedisStore {
     fn join(&self, is_child: bool) -> Result<Self::Member, Error> {
         self.rate_set.refusals.tally.iter().filter(|_| is_child).for_each(|tally| tally.clear());
         Link::join(&self.address, &self.settings, &self.rate_set)
-            .inspect_err(|_| self.signals.set_down(ALL_TAGS))
     }
 
     fn catch_up(&self, member: &Self::Member) -> Result<(), Error> {

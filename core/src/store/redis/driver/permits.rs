@@ -3,11 +3,13 @@
 //! It takes a seat on the link as a limiter that counts nothing, and so has the node's outages, its
 //! count of the fleet, its log and its lifecycle.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use redis::Value;
 
+use super::identity::text;
 use super::link::{Link, Membership, Tenant, instant_of};
 use super::names::{self, PERMITS, escape, permits_key};
 use super::wire::unexpected;
@@ -64,15 +66,15 @@ pub(crate) fn open(settings: &Settings) -> Result<Arc<dyn PermitStore>, Error> {
 /// Statements as script calls.
 pub(crate) struct PermitWire {
     name: String,
-    /// This holder, in hexadecimal.
-    id: String,
+    /// This holder.
+    id: AtomicU64,
     script: Script,
 }
 
 impl PermitWire {
     pub(crate) fn new(name: String) -> Result<Self, Error> {
         let script = Script::new(SCRIPT.into());
-        Ok(Self { name, id: format!("{:016x}", random()?), script })
+        Ok(Self { name, id: random()?.into(), script })
     }
 
     /// The request, and the hash slot that it goes to. The keys must have one tag.
@@ -83,7 +85,7 @@ impl PermitWire {
 
     pub(crate) fn arguments(&self, statements: &[Statement]) -> (Args, Args) {
         let (mut keys, mut args) = (Args::default(), Args::default());
-        args.bytes(self.id.as_bytes()).int((LIFE / MILLISECOND) as i64);
+        args.bytes(text(self.id.load(Relaxed)).as_bytes()).int((LIFE / MILLISECOND) as i64);
         for it in statements {
             keys.bytes(permits_key(&self.name, it.digest).as_bytes());
             let numbers = [
@@ -120,6 +122,15 @@ impl Account {
         drop(permits);
         update.inspect(|statements| self.send(tag, statements));
         outcome
+    }
+
+    /// Takes the node's name, unless Redis has permits under the last one.
+    fn follow_identity(&self, permits: &Permits) {
+        if permits.is_empty() {
+            let Membership { link, handle, .. } = &*self.member;
+            // The node may have had an earlier holder of this name, with statements of its own.
+            self.wire.id.store(link.wire.identity.current() ^ u64::from(handle.id), Relaxed);
+        }
     }
 
     fn send(self: &Arc<Self>, tag: usize, statements: &[Statement]) {
@@ -259,8 +270,10 @@ impl Holder for RedisHolder {
         Box::pin(async move {
             let (digest, account) = (Digest::of(claim.key), &self.account);
             let deadline = monotonic() + micros(by.saturating_duration_since(Instant::now()));
-            let mut step =
-                account.change(digest.tag(), |it| it.begin(digest, claim, self.outlook(digest)));
+            let mut step = account.change(digest.tag(), |permits| {
+                account.follow_identity(permits);
+                permits.begin(digest, claim, self.outlook(digest))
+            });
             loop {
                 let ask = match step {
                     Step::Decided(verdict) => return verdict,

@@ -3,6 +3,7 @@
 use redis::Value;
 
 use super::control_packing::{pack_order, pack_refused, unpack_report};
+use super::identity::{Identity, Series, text};
 use super::names::{self, CONTROL, Names, describe, kind, shard_key, store_key};
 use super::packing::{
     judged_by, numbers, pack_notices, push_entry, push_numbers, unpack_notices, unpack_records,
@@ -10,17 +11,16 @@ use super::packing::{
 };
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 use crate::base::error::Error;
-use crate::base::process::random;
+use crate::limit::options::Algorithm;
 use crate::store::redis::client::{Args, Fault, FaultKind, Request, Script};
 use crate::store::redis::protocol::{
-    Answer, Ask, Attempt, Batch, Beat, Call, Change, ControlCall, LONGEST_READ, Listing,
-    POSTS_PER_READ, Post, PostId, Reply, Report, RollReport, SEQUENCE_MEMORY, Section, Tally,
-    Terms,
+    Answer, Ask, Attempt, Batch, Beat, CREDIT_RETURNS, Call, Change, ControlCall, LONGEST_READ,
+    Listing, POSTS_PER_READ, Post, PostId, Reply, Report, RollReport, SEQUENCE_MEMORY, Section,
+    Tally, Terms,
 };
 
 pub(super) struct Wire {
-    /// This node, in hexadecimal.
-    id: String,
+    pub identity: Identity,
     batch: Script,
     ask: Script,
     beat: Script,
@@ -44,9 +44,10 @@ impl Wire {
         ]
         .concat();
         let batch = [&counters, include_str!("lua/marks.lua"), include_str!("lua/batch.lua")];
-        let ask = [include_str!("lua/ask_quickly.lua"), &counters, include_str!("lua/ask.lua")];
+        let ask =
+            [include_str!("lua/ask_quickly.lua"), &counters, FIELDS, include_str!("lua/ask.lua")];
         Ok(Self {
-            id: format!("{:016x}", random()?),
+            identity: Identity::new()?,
             batch: Script::new(batch.concat()).failing_fast(),
             ask: Script::new(ask.concat()).atomic(),
             beat: Script::new([WRITES, FIELDS, include_str!("lua/beat.lua")].concat())
@@ -55,6 +56,10 @@ impl Wire {
             controls: Script::new(controls.concat()).failing_fast(),
             records: Script::new(include_str!("lua/records.lua").into()).failing_fast(),
         })
+    }
+
+    fn id(&self) -> String {
+        text(self.identity.current())
     }
 
     /// The request, and the hash slot that it goes to.
@@ -82,7 +87,7 @@ impl Wire {
             }
             Call::Post(notices) => {
                 keys.bytes(store_key("news").as_bytes()).bytes(store_key("last-post").as_bytes());
-                args.bytes(self.id.as_bytes()).bytes(&pack_notices(notices));
+                args.bytes(self.id().as_bytes()).bytes(&pack_notices(notices));
                 (CONTROL, &self.post)
             }
             Call::Records { name, terms, tags } => {
@@ -108,8 +113,8 @@ impl Wire {
             &mut header,
             &[call.now, call.after.is_some().into(), after.era, after.number],
         );
-        args.bytes(&header).bytes(self.id.as_bytes()).bytes(&pack_notices(&[call.notice()]));
-        args.bytes(format!("{} {}", self.id, call.name).as_bytes());
+        args.bytes(&header).bytes(self.id().as_bytes()).bytes(&pack_notices(&[call.notice()]));
+        args.bytes(format!("{} {}", self.id(), call.name).as_bytes());
         args.bytes(&call.refused.as_ref().map(pack_refused).unwrap_or_default());
         call.orders.iter().for_each(|order| _ = args.bytes(&pack_order(order)));
     }
@@ -127,7 +132,7 @@ impl Wire {
         );
         let host = rustix::system::uname().nodename().to_string_lossy().replace(' ', "_");
         args.bytes(&header)
-            .bytes(self.id.as_bytes())
+            .bytes(self.id().as_bytes())
             .bytes(format!("{} {host}", std::process::id()).as_bytes());
         let seat = |listing: &Listing| {
             format!("{} {}", listing.retention() / MILLISECOND, describe(listing))
@@ -141,7 +146,9 @@ impl Wire {
 
     fn write_batch(&self, batch: &Batch, keys: &mut Args, args: &mut Args) {
         let tag = batch.shard.unwrap_or(CONTROL);
-        keys.bytes(shard_key(tag, &format!("sequence:{}-{}", self.id, batch.series)).as_bytes());
+        let series = Series::Batches { series: batch.series, shard: batch.shard };
+        let id = text(self.identity.of_call(series, batch.sequence));
+        keys.bytes(shard_key(tag, &format!("sequence:{id}-{}", batch.series)).as_bytes());
         keys.bytes(shard_key(tag, "epoch").as_bytes());
         // It is never touched. A store that keeps slots apart refuses even a probe that names it.
         keys.bytes(shard_key(batch.shard.unwrap_or(CONTROL + 1), "unused").as_bytes());
@@ -157,8 +164,7 @@ impl Wire {
                 batch.follows_store.into(),
             ],
         );
-        args.bytes(&packed)
-            .bytes(format!("{}-{}-{}", self.id, batch.series, batch.sequence).as_bytes());
+        args.bytes(&packed).bytes(format!("{id}-{}-{}", batch.series, batch.sequence).as_bytes());
         for Section { name, terms, now, stepped_back, entries } in &batch.sections {
             let mut names = Names::new(name, terms);
             packed.clear();
@@ -241,10 +247,11 @@ impl Wire {
     }
 
     fn posts(&self, reply: Value) -> Result<Vec<Post>, Fault> {
+        let own_id = self.id();
         let post = |post: &Value| {
             let [id, fields] = post.as_sequence()? else { return None };
             let (follows, notices) = match fields.as_sequence()? {
-                [sender, _, _, follows] if bytes(sender) == self.id.as_bytes() => {
+                [sender, _, _, follows] if bytes(sender) == own_id.as_bytes() => {
                     (bytes(follows), &[][..])
                 }
                 [_, notices, _, follows, ..] => (bytes(follows), bytes(notices)),
@@ -272,6 +279,8 @@ impl Wire {
     ) -> (u16, Request) {
         let (mut keys, mut args, mut packed) =
             (Args::default(), Args::default(), Vec::with_capacity(256));
+        let series = Series::Asks { caller: caller.number };
+        let id = text(self.identity.of_call(series, caller.sequence));
         push_numbers(
             &mut packed,
             &[caller.sequence, is_retry.into(), ask.at, ask.cost, ask.charges.into()],
@@ -280,13 +289,18 @@ impl Wire {
         for (number, (terms, own)) in ask.rates.iter().enumerate() {
             let mut names = Names::new(name, terms);
             if number == 0 {
-                keys.bytes(names.caller(ask.digest.tag(), &self.id, caller.number));
+                keys.bytes(names.caller(ask.digest.tag(), &id, caller.number));
             }
             names.push_counters(&mut keys, ask.digest, ask.at);
             if own.is_some() {
                 keys.bytes(names.rate_note(ask.digest));
             }
             if ask.lease.is_some() {
+                // Credit from the window before can still be on its way back.
+                let start = terms.span(*own, ask.at).start;
+                if terms.algorithm == Algorithm::SlidingWindow && ask.at < start + CREDIT_RETURNS {
+                    names.push_credit(&mut keys, ask.digest, start.saturating_sub(1));
+                }
                 names.push_credit(&mut keys, ask.digest, ask.at);
             }
             push_numbers(&mut packed, &numbers_of(terms, follows_store));
@@ -298,7 +312,7 @@ impl Wire {
             let [keep, give_back, want, steps] =
                 [lease.keep, lease.give_back, lease.want, lease.steps].map(u64::from);
             push_numbers(&mut packed, &[lease.number, keep, give_back, want, steps, lease.expires]);
-            args.bytes(&packed).bytes(self.id.as_bytes());
+            args.bytes(&packed).bytes(id.as_bytes());
         }
         (names::slot(ask.digest.tag()), Request::script(&self.ask, &keys, &args))
     }
@@ -306,8 +320,10 @@ impl Wire {
     pub(super) fn answer(ask: &Ask, reply: Value) -> Result<Answer, Fault> {
         let mut numbers = numbers(bytes(&reply));
         let mut answer = || {
+            let verdict = numbers.next()?;
             Some(Answer {
-                fits: numbers.next()? == 1,
+                fits: verdict == 1,
+                fits_but_for_credit: verdict == 2,
                 kept: numbers.next()? == 1,
                 granted: numbers.next()? as u32,
                 usages: ask.rates.iter().map(|_| usage(&mut numbers)).collect::<Option<_>>()?,

@@ -24,6 +24,8 @@ struct Adjusting {
 pub(super) struct Adjustments {
     by_key: BTreeMap<Digest, Adjusting>,
     made: u64,
+    /// By tag, how many adjustments have landed: this node's, and those that it heard of.
+    landed: BTreeMap<usize, u64>,
 }
 
 impl Adjustments {
@@ -44,6 +46,7 @@ impl Adjustments {
 
     /// The store has answered the key's oldest, or it was dropped.
     pub(super) fn settle(&mut self, entry: &Entry) {
+        self.note_landed(entry.digest);
         let Some(mut key) = self.by_key.remove(&entry.digest) else { return };
         key.numbers.start += 1;
         match entry.change {
@@ -53,6 +56,20 @@ impl Adjustments {
         if !key.numbers.is_empty() {
             self.by_key.insert(entry.digest, key);
         }
+    }
+
+    pub(super) fn note_landed(&mut self, digest: Digest) {
+        *self.landed.entry(digest.tag()).or_default() += 1;
+    }
+
+    /// Take it before an ask, for [`Self::may_have_crossed`].
+    pub(super) fn version(&self, digest: Digest) -> u64 {
+        self.landed.get(&digest.tag()).copied().unwrap_or(0)
+    }
+
+    /// Whether the answer to an ask may be from before an adjustment that this node knows of.
+    pub(super) fn may_have_crossed(&self, digest: Digest, version: u64) -> bool {
+        self.has_any(digest) || self.version(digest) != version
     }
 
     /// What a report will be once the key's adjustments have landed, if that can be told. A busy

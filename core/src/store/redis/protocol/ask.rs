@@ -8,8 +8,7 @@ use crate::base::digest::Digest;
 use crate::base::thread::lock;
 use crate::limit::decision::Decision;
 use crate::limit::quota::Quota;
-use crate::limit::state::{Merge, Usage};
-use crate::local::exchange::Mark;
+use crate::limit::state::Usage;
 use crate::local::outcome::Verdict;
 use crate::local::outcome::{Intent, Outcome};
 use crate::local::rate_set::{RateSet, Request};
@@ -86,6 +85,8 @@ pub(crate) struct LeaseAsk {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Answer {
     pub fits: bool,
+    /// For a refusal of an ask with a lease: the cost would fit if no node spent the credit it holds.
+    pub fits_but_for_credit: bool,
     /// False if the store no longer had the lease, so that the kept credit is void.
     pub kept: bool,
     pub granted: u32,
@@ -126,7 +127,7 @@ pub(crate) fn conclude(rate_set: &RateSet, request: &mut Request, answer: &Answe
     decisions.reduce(Verdict::tighter).unwrap_or(Decision::UNLIMITED)
 }
 
-/// Keeps what the store said for an outage or a restore, and describes it.
+/// Describes what the store said.
 pub(super) fn outcome_of<'t>(
     table: &'t RateTable,
     own: Option<Quota>,
@@ -134,15 +135,6 @@ pub(super) fn outcome_of<'t>(
     usage: Usage,
     fits: bool,
 ) -> Outcome<'t> {
-    if request.intent != Intent::Peek
-        && let Some(mut key) = table.track(request.key, own)
-    {
-        // Only raised: an answer from a store that has just lost its data must not erase ours.
-        key.learn(usage, Merge::Raise);
-        if !fits {
-            table.mark(Mark::Refused, key.slot());
-        }
-    }
     let (rule, state) = table.view_of(usage, own);
     Outcome::from_store(rule, state, request.cost, fits)
 }

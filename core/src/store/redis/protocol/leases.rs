@@ -25,6 +25,8 @@ use crate::local::rate_table::RateTable;
 
 /// The store keeps a lease this much longer, to cover the error in nodes' clocks.
 const GRACE: Micros = SECOND;
+/// How long after a grant its credit has been spent or given back, unless a call was lost.
+pub(crate) const CREDIT_RETURNS: Micros = LIFETIME + GRACE;
 /// A grant aims to cover this much of the key's recent demand, and goes back after this long unused.
 const HORIZON: Micros = 500 * MILLISECOND;
 /// A grant is at most this many times what was spent of the last.
@@ -51,6 +53,10 @@ struct Book {
     seen: (u32, Micros),
     /// Refunds that must follow the ask that is out.
     deferred: Vec<Entry>,
+    /// The number of the last ask that kept no credit and has ended, or any from before the book.
+    emptied_by: u64,
+    /// A flush waits for the credit to go back.
+    is_awaited: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -131,13 +137,16 @@ impl Leases {
             asked_at: 0,
             seen: (0, now),
             deferred: Vec::new(),
+            emptied_by: self.asks.load(Relaxed),
+            is_awaited: false,
         }));
         if let Some(number) = book.asking {
             // The ask that is out may bring credit that this rate would not grant.
             if switches && book.own != own {
                 self.recall_from(index, book, Recall::ByRefund);
             }
-            return if book.moves_credit { Begin::Busy(index, number) } else { Begin::Beside };
+            let must_wait = book.moves_credit || !book.deferred.is_empty();
+            return if must_wait { Begin::Busy(index, number) } else { Begin::Beside };
         }
         let charges = request.intent == Intent::Check;
         let ask = self.ask(&mut books, index, request.cost, charges, false);
@@ -184,7 +193,7 @@ impl Leases {
             give_back,
             want: (target.min(u32::MAX.into()) as u32).saturating_sub(keep),
             steps: table.signals().steps(),
-            expires: at + LIFETIME + GRACE,
+            expires: at + CREDIT_RETURNS,
         };
         (book.asking, book.held, book.asked_at) = (Some(lease.number), keep, at);
         book.moves_credit = lease.want > 0 || in_hand > 0;
@@ -200,26 +209,45 @@ impl Leases {
         }
     }
 
-    /// Ends an ask, with its answer if one came.
-    pub(crate) fn finish(&self, index: usize, ask: &Ask, answer: Option<&Answer>) {
+    /// Ends an ask, with its answer if one came. `has_crossed` says that the answer may be from before
+    /// a refund or a reset. Returns whether a flush is waiting for this key.
+    pub(crate) fn finish(
+        &self,
+        index: usize,
+        ask: &Ask,
+        answer: Option<&Answer>,
+        has_crossed: bool,
+    ) -> bool {
         let books = &mut *lock(&self.books);
-        let is_this_ask = |book: &&mut Book| book.asking == ask.lease.map(|lease| lease.number);
-        let Some(book) = books.by_slot.get_mut(&index).filter(is_this_ask) else { return };
+        let Some(lease) = ask.lease else { return false };
+        let is_this_ask = |book: &&mut Book| book.asking == Some(lease.number);
+        let Some(book) = books.by_slot.get_mut(&index).filter(is_this_ask) else { return false };
+        let (has_crossed, was_awaited) =
+            (has_crossed || !book.deferred.is_empty(), book.is_awaited);
         book.asking = None;
         books.owed.append(&mut book.deferred);
+        if lease.keep == 0 {
+            book.emptied_by = lease.number;
+        }
+        book.is_awaited &= book.recall.is_some();
+        if book.is_awaited {
+            books.next_review = 0;
+        }
         // What the ask gave back is gone, whether or not it arrived.
         let kept = |credit: Credit| Credit { amount: credit.amount.min(book.held), ..credit };
         let Some(answer) = answer else {
             self.table.credits().update(index, book.owner, kept);
-            return;
+            return was_awaited;
         };
         let (table, now) = (&self.table, self.table.clock.now());
         let mut key = table.still_at(index, book.digest);
         // A check must see the room that was made before it sees the credit gone.
-        if let Some(key) =
-            key.as_mut().filter(|_| ask.lease.is_some_and(|lease| lease.give_back > 0))
-        {
-            key.learn(answer.usages[0], Merge::Replace);
+        if let Some(key) = key.as_mut().filter(|_| lease.give_back > 0) {
+            let (rule, state) = key.view(now);
+            let known = rule.sent_usage(state, table.clock.unix(now));
+            if !has_crossed || answer.usages[0].count < known.count {
+                key.learn(answer.usages[0], Merge::Replace);
+            }
         }
         let window_ends = ask.rates[0].0.span(book.own, ask.at).end;
         let ends = if book.recall.is_some() { 0 } else { now + window_ends.min(ask.at + LIFETIME) };
@@ -235,9 +263,10 @@ impl Leases {
         let amount = topped_up(self.table.credits().update(index, book.owner, topped_up)).amount;
         book.held = answer.granted.saturating_add(if answer.kept { book.held } else { 0 });
         book.seen = (amount, now);
-        if let Some(mut key) = key {
+        if let Some(mut key) = key.filter(|_| !has_crossed) {
             key.learn(answer.usages[0], Merge::Raise);
         }
+        was_awaited
     }
 
     /// The decision for a check whose ask was answered.
@@ -319,6 +348,25 @@ impl Leases {
         }
     }
 
+    /// Has all credit go back at the next [`Self::poll`]. Returns a number for [`Self::has_returned`].
+    pub(crate) fn recall_all(&self) -> u64 {
+        let books = &mut *lock(&self.books);
+        for (index, book) in &mut books.by_slot {
+            if book.held > 0 || book.asking.is_some() {
+                self.recall_from(*index, book, Recall::ByRefund);
+                book.is_awaited = true;
+            }
+        }
+        books.next_review = 0;
+        self.asks.fetch_add(1, Relaxed) + 1
+    }
+
+    /// Whether the credit of that recall has gone back. Checks may have taken more since.
+    pub(crate) fn has_returned(&self, recall: u64) -> bool {
+        let holds_none = |book: &Book| book.held == 0 && book.asking.is_none();
+        lock(&self.books).by_slot.values().all(|it| it.emptied_by >= recall || holds_none(it))
+    }
+
     fn recall_from(&self, index: usize, book: &mut Book, cause: Recall) {
         book.recall = book.recall.max(Some(cause));
         self.table.credits().suspend(index, book.owner);
@@ -342,7 +390,7 @@ impl Leases {
                 }
                 let unused_for = now.saturating_sub(book.seen.1);
                 let age = self.table.clock.unix(now).saturating_sub(book.asked_at);
-                if book.held > 0 && (closing || unused_for >= HORIZON) {
+                if book.held > 0 && (closing || book.is_awaited || unused_for >= HORIZON) {
                     due.insert(*index, false);
                 } else if book.held > 0 && (age >= LIFETIME / 2 || now >= credit.deadline) {
                     due.insert(*index, true);

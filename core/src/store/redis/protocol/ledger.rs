@@ -488,6 +488,9 @@ impl Ledger {
             self.void_credit(key);
         }
         let merge = if news == News::Raised { Merge::Raise } else { Merge::Replace };
+        if merge == Merge::Replace {
+            self.adjustments.note_landed(digest);
+        }
         let is_usable = match merge {
             // From before the store's clock stepped back, there is no telling a bucket's age.
             Merge::Raise if table.is_bucket() && self.config.follows_store => {

@@ -47,6 +47,7 @@ pub(crate) use ask::Caller;
 pub(crate) use ask::LeaseAsk;
 pub(crate) use ask::{Answer, Ask, Attempt};
 pub(crate) use config::Config;
+pub(crate) use leases::CREDIT_RETURNS;
 #[cfg(all(test, tidegate_loom))]
 pub(crate) use leases::{Begin, Leases};
 

@@ -657,6 +657,13 @@ impl Node {
         })
     }
 
+    /// Looks now for credit that is to go back, and tells those who wait for that.
+    pub(super) fn review_credit(&mut self, id: MemberId) {
+        self.leasing.entry(id).or_default();
+        self.review_at = 0;
+        self.waiters.wake(Topic::Progress);
+    }
+
     /// Starts handing back a limiter's credit and sending what it has not, with no backoff.
     pub(crate) fn begin_closing(&mut self, id: MemberId, now: Micros) {
         if self.members.get(id).is_some() && self.leasing.insert(id, true) != Some(true) {

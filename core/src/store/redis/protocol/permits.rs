@@ -117,6 +117,11 @@ impl Permits {
         Self { on_outage, books: BTreeMap::new(), lanes, numbered: 0, review_at: 0 }
     }
 
+    /// Whether no permit is held and no ask is out.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.books.is_empty()
+    }
+
     /// Decides if the store is not needed, or is out. Otherwise it changes nothing.
     pub(crate) fn try_take(
         &mut self,

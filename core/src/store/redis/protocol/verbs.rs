@@ -21,7 +21,8 @@ use crate::limit::control::EVERY_KEY;
 use crate::limit::decision::Decision;
 use crate::limit::rate::MAX_RATES;
 use crate::limit::rule::Rule;
-use crate::limit::state::Receipt;
+use crate::limit::state::{Merge, Receipt};
+use crate::local::exchange::Mark;
 use crate::local::outcome::{Intent, Verdict};
 use crate::local::rate_set::{RateSet, Request};
 use crate::local::rate_table::RateTable;
@@ -52,7 +53,18 @@ pub(super) struct Unanswered {
     in_doubt: Range<usize>,
 }
 
+/// For each table, [`Adjustments::version`](super::adjustments::Adjustments::version) before an ask.
+type Versions = [u64; MAX_RATES];
+
 const NOT_ASKED: Unanswered = Unanswered { in_doubt: 0..0 };
+
+/// One table's answer in `leased` mode.
+struct Leased {
+    decision: Decision,
+    receipt: Receipt,
+    /// The store refused it, and not just for credit that nodes hold.
+    is_over_limit: bool,
+}
 
 pub(crate) struct Verbs<D>(pub D);
 
@@ -90,6 +102,39 @@ impl<D: Driver> Verbs<D> {
         std::array::from_fn(|table| {
             ledgers.get(table).map_or(0, |it| it.adjustments().mark(digest))
         })
+    }
+
+    fn versions(&self, node: &Node, digest: Digest) -> Versions {
+        let ledgers = self.ledgers(node);
+        std::array::from_fn(|at| ledgers.get(at).map_or(0, |it| it.adjustments().version(digest)))
+    }
+
+    fn may_have_crossed(&self, node: &Node, table: usize, ask: &Ask, before: &Versions) -> bool {
+        let ledger = self.ledgers(node).get(table);
+        ledger.is_some_and(|it| it.adjustments().may_have_crossed(ask.digest, before[table]))
+    }
+
+    /// Keeps an answer for later refusals, an outage or a restore, unless that would undo a refund
+    /// or a reset. Those lower the tables under the node's lock, so this holds it too.
+    fn learn(&self, key: &[u8], first_table: usize, ask: &Ask, answer: &Answer, before: &Versions) {
+        if !ask.switches {
+            return;
+        }
+        self.0.inspect(|node| {
+            for (number, ((_, own), usage)) in
+                (first_table..).zip(ask.rates.iter().zip(&answer.usages))
+            {
+                let table = &self.rate_set().tables[number];
+                let Some(mut key) = table.track(key, *own) else { continue };
+                if !self.may_have_crossed(node, number, ask, before) {
+                    // Only raised: an answer from a store that has lost its data must not erase ours.
+                    key.learn(*usage, Merge::Raise);
+                }
+                if !answer.fits {
+                    table.mark(Mark::Refused, key.slot());
+                }
+            }
+        });
     }
 
     fn has_reached(&self, node: &Node, digest: Digest, marks: &[u64; MAX_RATES]) -> bool {
@@ -158,7 +203,8 @@ impl<D: Driver> Verbs<D> {
         });
         let is_down = || self.is_down(|| Digest::of(request.key));
         match from_credit {
-            Some(Ok(decision)) => Some(decision),
+            // Only the store can tell a key that is over its limit from one whose room is credit.
+            Some(Ok(decision)) if decision.allowed || !request.bans => Some(decision),
             _ => is_down().then(|| self.decide_here(request, true)),
         }
     }
@@ -166,6 +212,7 @@ impl<D: Driver> Verbs<D> {
     /// Decides from the tables alone.
     fn decide_here(&self, request: &mut Request, unreachable: bool) -> Decision {
         let (rate_set, key) = (self.rate_set(), request.key);
+        request.bans &= self.0.handle().leases.is_empty();
         rate_set.decide_undoing(request, unreachable, &mut |table, cost, receipt| {
             if cost > 0 {
                 let entry = refund(&rate_set.tables[table], key, cost, Some(receipt));
@@ -174,8 +221,11 @@ impl<D: Driver> Verbs<D> {
         })
     }
 
-    /// Decides what [`Self::try_decide`] could not.
+    /// Decides what [`Self::try_decide`] could not. A blocked request is judged and not charged.
     pub(crate) async fn decide(&self, request: &mut Request<'_>, deadline: Micros) -> Decision {
+        let mut probe = (request.is_blocked() && request.intent == Intent::Check)
+            .then(|| request.with_intent(Intent::Probe));
+        let request = probe.as_mut().unwrap_or(request);
         match self.ask_store(request, deadline).await {
             Ok(decision) => decision,
             // The store may have this admission already, and none is stored twice.
@@ -197,20 +247,34 @@ impl<D: Driver> Verbs<D> {
         if !self.0.handle().config.checks_wait {
             self.send_unsent(request.key);
         }
-        self.prepare(request, digest, deadline).await?;
         if self.0.handle().leases.is_empty() {
-            let answer = self.ask(0, &strict_ask(rate_set, request, digest), deadline).await?;
+            let before = self.prepare(request, digest, deadline).await?;
+            let ask = strict_ask(rate_set, request, digest);
+            let answer = self.ask(0, &ask, deadline).await?;
+            self.learn(request.key, 0, &ask, &answer, &before);
             return Ok(conclude(rate_set, request, &answer));
         }
+        let (mut asked, mut is_over_limit) = (0, false);
         // A probe would cost a round trip.
-        all_or_nothing! {
+        let mut decided = all_or_nothing! {
             limits: rate_set.tables.len(), intent: request.intent, probes: false,
             decide: |number, intent| {
-                let decided = self.lease(number, &request.with_intent(intent), digest, deadline).await;
-                decided.map(|decided| request.keep_receipt(number, decided))
+                asked += 1;
+                let leased = self.lease(number, &request.with_intent(intent), digest, deadline).await;
+                is_over_limit |= leased.as_ref().is_ok_and(|it| it.is_over_limit);
+                leased.map(|it| request.keep_receipt(number, (it.decision, it.receipt)))
             },
             undo: |charged| self.give_back(request.key, request.cost, Some(&request.receipts[..charged])),
+        }?;
+        // A rate after the one that refused may have a longer wait.
+        for number in asked..rate_set.tables.len() {
+            let probe = request.with_intent(Intent::Probe);
+            let Ok(leased) = self.lease(number, &probe, digest, deadline).await else { break };
+            is_over_limit |= leased.is_over_limit;
+            decided = decided.tighter(leased.decision);
         }
+        request.bans &= is_over_limit;
+        Ok(decided)
     }
 
     /// Sends what this node has admitted by itself ahead of its next ask about the key.
@@ -232,7 +296,7 @@ impl<D: Driver> Verbs<D> {
         request: &Request<'_>,
         digest: Digest,
         deadline: Micros,
-    ) -> Result<(), Unanswered> {
+    ) -> Result<Versions, Unanswered> {
         let mut earlier = None;
         let ready = |node: &mut Node| {
             if self.is_down(|| digest) {
@@ -255,7 +319,7 @@ impl<D: Driver> Verbs<D> {
                     }
                 }
             }
-            Some(Ok(()))
+            Some(Ok(self.versions(node, digest)))
         };
         self.wait_for(Topic::Progress, deadline, ready).await.unwrap_or(Err(NOT_ASKED))
     }
@@ -296,19 +360,19 @@ impl<D: Driver> Verbs<D> {
         request: &Request<'_>,
         digest: Digest,
         deadline: Micros,
-    ) -> Result<(Decision, Receipt), Unanswered> {
+    ) -> Result<Leased, Unanswered> {
         let (leases, own) = (&self.0.handle().leases[table], request.own(table));
         let mut has_waited = false;
-        loop {
-            if let Some(decision) =
-                request.check(table, &leases.table).decide_from_credit(request.intent)
-            {
-                return Ok(decision);
+        let (before, ask, answer) = loop {
+            let before = self.prepare(request, digest, deadline).await?;
+            let known = request.check(table, &leases.table).decide_from_credit(request.intent);
+            if let Some((decision, receipt)) = known.filter(|(it, _)| it.allowed || !request.bans) {
+                return Ok(Leased { decision, receipt, is_over_limit: false });
             }
             match leases.begin(request, own, digest) {
                 Begin::Ask(index, ask) => {
-                    let answer = self.ask_for_lease(table, index, &ask, deadline).await?;
-                    return Ok(leases.conclude(request, own, &ask, &answer));
+                    let answer = self.ask_for_lease(table, index, &ask, &before, deadline).await?;
+                    break (before, ask, answer);
                 }
                 Begin::Busy(index, number) if !has_waited => {
                     has_waited = true;
@@ -322,21 +386,23 @@ impl<D: Driver> Verbs<D> {
                 Begin::Busy(..) | Begin::Beside => {
                     let rates = vec![(Terms::of(&leases.table), own)];
                     let ask = Ask { rates, ..strict_ask(self.rate_set(), request, digest) };
-                    return Ok(leases.conclude(
-                        request,
-                        own,
-                        &ask,
-                        &self.ask(table, &ask, deadline).await?,
-                    ));
+                    let answer = self.ask(table, &ask, deadline).await?;
+                    break (before, ask, answer);
                 }
             }
-        }
+        };
+        self.learn(request.key, table, &ask, &answer, &before);
+        let (decision, receipt) = leases.conclude(request, own, &ask, &answer);
+        // The store looks at the credit only for an ask with a lease.
+        let is_over_limit = ask.lease.is_some() && !answer.fits && !answer.fits_but_for_credit;
+        Ok(Leased { decision, receipt, is_over_limit })
     }
 
     pub(crate) async fn renew(&self, Renewal { table, slot, ask, .. }: Renewal) {
         // A failure is on the node's record, and the credit lapses by itself.
         let deadline = self.0.now() + self.0.handle().config.timeout;
-        let _ = self.ask_for_lease(table, slot, &ask, deadline).await;
+        let before = self.0.inspect(|node| self.versions(node, ask.digest));
+        let _ = self.ask_for_lease(table, slot, &ask, &before, deadline).await;
     }
 
     async fn ask_for_lease(
@@ -344,11 +410,11 @@ impl<D: Driver> Verbs<D> {
         table: usize,
         index: usize,
         ask: &Ask,
+        before: &Versions,
         deadline: Micros,
     ) -> Result<Answer, Unanswered> {
         let (leases, answer) =
             (&self.0.handle().leases[table], self.ask(table, ask, deadline).await);
-        leases.finish(index, ask, answer.as_ref().ok());
         let (number, given_back) = ask.lease.map_or((0, 0), |it| (it.number, it.give_back));
         let returned =
             answer.as_ref().ok().filter(|_| given_back > 0 && ask.cost == 0).map(|answer| {
@@ -359,6 +425,10 @@ impl<D: Driver> Verbs<D> {
                 )
             });
         self.0.input(|node, now| {
+            let has_crossed = self.may_have_crossed(node, table, ask, before);
+            if leases.finish(index, ask, answer.as_ref().ok(), has_crossed) {
+                node.review_credit(self.0.handle().id);
+            }
             leases.take_owed().into_iter().for_each(|owed| self.adjust(node, table, owed));
             node.end_lease_ask(self.ledger_id(table), number, returned, now);
         });
@@ -370,6 +440,7 @@ impl<D: Driver> Verbs<D> {
     /// from taking it first.
     fn decide_and_send(&self, request: &mut Request, in_doubt: Range<usize>) -> Decision {
         let rate_set = self.rate_set();
+        request.bans &= self.0.handle().leases.is_empty();
         let decision = self.0.input(|node, _| {
             let decision = rate_set.decide(request, true);
             let is_charged = decision.allowed || request.intent == Intent::Charge;
@@ -411,16 +482,17 @@ impl<D: Driver> Verbs<D> {
             let leases = self.0.handle().leases.get(number);
             let at = || table.refund_time(table.own_of_key(key), receipt);
             let cost = leases.map_or(cost, |leases| leases.refund(key, cost, at()));
-            if cost == 0
-                || leases.is_some_and(|leases| leases.defer(key, refund(table, key, cost, receipt)))
-            {
+            if cost == 0 {
                 continue;
             }
             // Under the lock, or a reply from before the refund could be taken in after it.
             self.0.input(|node, _| {
                 let sent = table.refund(key, cost, receipt);
                 if sent > 0 {
-                    self.adjust(node, number, refund(table, key, sent, receipt));
+                    let entry = refund(table, key, sent, receipt);
+                    if !leases.is_some_and(|leases| leases.defer(key, entry)) {
+                        self.adjust(node, number, entry);
+                    }
                 }
             });
         }
@@ -472,13 +544,27 @@ impl<D: Driver> Verbs<D> {
         rejection.map_or(Ok(()), |cause| Err(Error::Store(cause)))
     }
 
-    /// Counts that the store refused fail the next flush, once.
+    /// Hands back credit too. Counts that the store refused fail the next flush, once.
     pub(crate) async fn flush(&self, deadline: Micros) -> Result<(), Error> {
         let id = self.0.handle().id;
         let told = self.0.inspect(|node| node.limiter(id).map(|member| member.losses_told()));
+        let has_returned = self.return_credit(deadline).await;
         let flushed = self.flush_since(told, |_| deadline).await;
         self.0.inspect(|node| node.limiter(id).map(|member| member.tell_losses()));
-        flushed
+        flushed?;
+        has_returned.then_some(()).ok_or_else(|| self.failure("credit was not given back in time"))
+    }
+
+    async fn return_credit(&self, deadline: Micros) -> bool {
+        let Handle { id, leases, .. } = self.0.handle();
+        if leases.is_empty() {
+            return true;
+        }
+        let recalls: Vec<_> = leases.iter().map(|leases| (leases, leases.recall_all())).collect();
+        self.0.input(|node, _| node.review_credit(*id));
+        let has_returned =
+            |_: &mut Node| recalls.iter().all(|(it, recall)| it.has_returned(*recall));
+        self.wait_until(|_| deadline, has_returned).await
     }
 
     /// Hands back credit and flushes, for a close. The deadline may move with each reply.

@@ -1,8 +1,8 @@
 -- Charges a cost to all of a key's rates or to none, and settles and renews a lease.
 -- KEYS: the caller's last call, then each rate's counter (for a sliding window, followed by the
 -- window before; for a rate from `with_rate`, then by its note), then for a lease on a window its
--- credit. ARGV: the header and the rates; for a lease, its terms and its holder. A call that fails
--- has changed nothing.
+-- credit, after any that the window before may still have out. ARGV: the header and the rates; for a
+-- lease, its terms and its holder. A call that fails has changed nothing.
 local sequence, is_retry, now, cost, charges, switches, follows_store, stepped_back, position = unpack('<dddddddd', ARGV[1])
 local number, keep, give_back, want, steps, ends = 0, 0, 0, 0, 1, 0
 local holder = ARGV[3]
@@ -68,7 +68,21 @@ while position <= #ARGV[1] do
   rates[#rates + 1], next_key = rate, next_key + 1
 end
 
-if not repeated and cost > free then fits = 0 end
+-- The credit that other nodes may not have spent. A window has that under each one's name and a `+`.
+local function unspent()
+  local sum = rates[1].bucket and rates[1].bucket.held or 0
+  for i = next_key, #KEYS do
+    local fields = call('HGETALL', KEYS[i])
+    for j = 1, #fields, 2 do
+      local is_own = i == #KEYS and fields[j] == holder .. '+'
+      if fields[j]:sub(-1) == '+' and not is_own then sum = sum + (tonumber(fields[j + 1]) or 0) end
+    end
+  end
+  return sum
+end
+
+-- A refusal is 2 if the cost would fit but for credit, and otherwise 0.
+if not repeated and cost > free then fits = holder and cost <= free + unspent() and 2 or 0 end
 local charged = 0
 if fits == 1 and charges == 1 then
   charged, granted = cost, min(want, math.floor((free - cost) / steps))
@@ -99,6 +113,11 @@ local answer, cause = atomically(function()
         call('HINCRBY', KEYS[#KEYS], holder, text(granted - returned))
         on_failure(undo_increment, KEYS[#KEYS], granted - returned, holder)
         call('PEXPIRE', KEYS[#KEYS], text(life))
+      end
+      if holder then
+        local held = granted + kept * keep
+        local former = call('HGET', KEYS[#KEYS], holder .. '+')
+        if held > 0 or former then put(KEYS[#KEYS], holder .. '+', held > 0 and text(held), former) end
       end
       answer = answer .. pack('<ddd', now, rate.count, rate.previous)
     end
