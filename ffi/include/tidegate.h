@@ -1145,9 +1145,29 @@ struct tidegate_routes *tidegate_routes_new(const struct tidegate_route *routes,
 void tidegate_routes_free(struct tidegate_routes *routes);
 
 /**
- * Sets `place` to the index of the most specific route that matches, or to one of
- * TIDEGATE_ROUTE_*. `path` has no query. `is_decoded` says whether the server has already decoded
- * its percent-escapes.
+ * Writes to `places` the limits that a request must pass, most specific first, and sets `count`.
+ * Each is the index of a route, or TIDEGATE_ROUTE_UNLISTED. An exempt request has none, and a path
+ * that can be read in several ways, as "/files/a/../b" can, may have several.
+ *
+ * It fails if there are more than `capacity`. One more than the number of routes is always enough.
+ * `path` has no query. `is_decoded` says whether the server has already decoded its
+ * percent-escapes.
+ *
+ * Ownership: borrows its arguments. Thread safety: any threads at once.
+ */
+enum tidegate_status tidegate_routes_find_all(const struct tidegate_routes *routes,
+                                              const char *method,
+                                              size_t method_len,
+                                              const char *path,
+                                              size_t path_len,
+                                              bool is_decoded,
+                                              ptrdiff_t *places,
+                                              size_t capacity,
+                                              size_t *count);
+
+/**
+ * Sets `place` to the first limit of tidegate_routes_find_all, or to TIDEGATE_ROUTE_EXEMPT. That is
+ * the only limit of a path that has no dot segment, backslash or escaped slash.
  *
  * Ownership: borrows its arguments. Thread safety: any threads at once.
  */

@@ -651,9 +651,22 @@ private:
 class Routes {
 public:
     explicit Routes(const std::vector<tidegate_route> &routes)
-        : handle_(detail::made(tidegate_routes_new(routes.data(), routes.size()))) {}
+        : handle_(detail::made(tidegate_routes_new(routes.data(), routes.size()))),
+          size_(routes.size()) {}
 
-    // The index of the most specific route that matches, or one of TIDEGATE_ROUTE_*.
+    // The limits that a request must pass: indexes of routes, or TIDEGATE_ROUTE_UNLISTED.
+    std::vector<ptrdiff_t> find_all(std::string_view method, std::string_view path,
+                                    bool is_decoded = false) const {
+        std::vector<ptrdiff_t> places(size_ + 1);
+        size_t count = 0;
+        detail::require(tidegate_routes_find_all(get(), detail::bytes(method), method.size(),
+                                                 detail::bytes(path), path.size(), is_decoded,
+                                                 places.data(), places.size(), &count));
+        places.resize(count);
+        return places;
+    }
+
+    // The first of those, or TIDEGATE_ROUTE_EXEMPT.
     ptrdiff_t find(std::string_view method, std::string_view path, bool is_decoded = false) const {
         ptrdiff_t place = 0;
         detail::require(tidegate_routes_find(get(), detail::bytes(method), method.size(),
@@ -665,6 +678,7 @@ public:
 
 private:
     std::unique_ptr<tidegate_routes, detail::Free<tidegate_routes_free>> handle_;
+    size_t size_;
 };
 
 // Stands for a key in any call of Admin. `top` and `controls` give the digits.

@@ -257,9 +257,53 @@ pub extern "C" fn tidegate_routes_free(routes: Option<Box<tidegate_routes>>) {
     free(routes);
 }
 
-/// Sets `place` to the index of the most specific route that matches, or to one of
-/// TIDEGATE_ROUTE_*. `path` has no query. `is_decoded` says whether the server has already decoded
-/// its percent-escapes.
+/// Writes to `places` the limits that a request must pass, most specific first, and sets `count`.
+/// Each is the index of a route, or TIDEGATE_ROUTE_UNLISTED. An exempt request has none, and a path
+/// that can be read in several ways, as "/files/a/../b" can, may have several.
+///
+/// It fails if there are more than `capacity`. One more than the number of routes is always enough.
+/// `path` has no query. `is_decoded` says whether the server has already decoded its
+/// percent-escapes.
+///
+/// Ownership: borrows its arguments. Thread safety: any threads at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tidegate_routes_find_all(
+    routes: Option<&tidegate_routes>,
+    method: *const c_char,
+    method_len: usize,
+    path: *const c_char,
+    path_len: usize,
+    is_decoded: bool,
+    places: *mut isize,
+    capacity: usize,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> tidegate_status {
+    status(|| {
+        let (places, count) =
+            (required("places", NonNull::new(places))?, required("count", count)?);
+        // SAFETY: the caller passes `method_len` and `path_len` bytes.
+        let routed = unsafe { route(routes, (method, method_len), (path, path_len), is_decoded) }?;
+        let limits: &[Option<&usize>] = match &routed {
+            Routed::Listed(place) => &[Some(place)],
+            Routed::Unlisted => &[None],
+            Routed::Exempt => &[],
+            Routed::Several(limits) => limits,
+        };
+        if limits.len() > capacity {
+            let needed = limits.len();
+            return Err(Failure::invalid(format!("capacity is {capacity}, and it needs {needed}")));
+        }
+        for (at, limit) in limits.iter().enumerate() {
+            // SAFETY: the caller passes room for `capacity` places.
+            unsafe { places.add(at).write(place_of(*limit)) };
+        }
+        count.write(limits.len());
+        Ok(())
+    })
+}
+
+/// Sets `place` to the first limit of tidegate_routes_find_all, or to TIDEGATE_ROUTE_EXEMPT. That is
+/// the only limit of a path that has no dot segment, backslash or escaped slash.
 ///
 /// Ownership: borrows its arguments. Thread safety: any threads at once.
 #[unsafe(no_mangle)]
@@ -273,19 +317,38 @@ pub unsafe extern "C" fn tidegate_routes_find(
     place: Option<&mut MaybeUninit<isize>>,
 ) -> tidegate_status {
     status(|| {
-        let (routes, place) = (&required("routes", routes)?.0, required("place", place)?);
+        let place = required("place", place)?;
         // SAFETY: the caller passes `method_len` and `path_len` bytes.
-        let (method, path) = unsafe {
-            (array("method", method.cast(), method_len)?, array("path", path.cast(), path_len)?)
-        };
-        let find = if is_decoded { RouteMap::find } else { RouteMap::find_encoded };
-        place.write(match find(routes, method, &String::from_utf8_lossy(path)) {
+        let routed = unsafe { route(routes, (method, method_len), (path, path_len), is_decoded) }?;
+        place.write(match routed {
             Routed::Listed(place) => place.cast_signed(),
             Routed::Unlisted => TIDEGATE_ROUTE_UNLISTED,
             Routed::Exempt => TIDEGATE_ROUTE_EXEMPT,
+            Routed::Several(limits) => place_of(limits[0]),
         });
         Ok(())
     })
+}
+
+fn place_of(limit: Option<&usize>) -> isize {
+    limit.map_or(TIDEGATE_ROUTE_UNLISTED, |place| place.cast_signed())
+}
+
+/// # Safety
+/// The method and the path are each null or valid for their length.
+unsafe fn route(
+    routes: Option<&tidegate_routes>,
+    (method, method_len): (*const c_char, usize),
+    (path, path_len): (*const c_char, usize),
+    is_decoded: bool,
+) -> Result<Routed<&usize>, Failure> {
+    let routes = &required("routes", routes)?.0;
+    // SAFETY: by the caller's promise.
+    let (method, path) = unsafe {
+        (array("method", method.cast(), method_len)?, array("path", path.cast(), path_len)?)
+    };
+    let find = if is_decoded { RouteMap::find } else { RouteMap::find_encoded };
+    Ok(find(routes, method, &String::from_utf8_lossy(path)))
 }
 
 /// Which headers describe the limit: one of TIDEGATE_HEADERS_*. A refusal has Retry-After in each.

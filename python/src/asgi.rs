@@ -48,8 +48,8 @@ impl Entrance {
         }
         let not_set_up = || PyRuntimeError::new_err("the middleware's __init__ was not called");
         let gate = this.get().gate.get().ok_or_else(not_set_up)?.bind(py);
-        let step =
-            Gate::start(gate, Visit { request: scope, raw: scope, ledger: scope }, true, false)?;
+        let visit = Visit { request: scope, raw: scope, ledger: scope, is_repeated: false };
+        let step = Gate::start(gate, visit, true, false)?;
         let verdict = match step.cast_exact::<Verdict>() {
             Ok(verdict) if verdict.get().is_plain_admission() => Some(verdict.clone().unbind()),
             _ if step.is_none() => None,

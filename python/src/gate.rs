@@ -1,7 +1,7 @@
 //! From a request to a verdict, by the options of one middleware or decorator.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict};
+use pyo3::types::{PyBytes, PyDict, PyList};
 use pyo3::{PyTraverseError, PyVisit, intern};
 use tidegate::Key as _;
 use tidegate::http::{self, Bill, HeaderStyle, Methods, RequestKey, RouteMap, Routed};
@@ -12,7 +12,7 @@ use crate::decision::Decision;
 use crate::error::exception;
 use crate::hooks::{Answers, Stop, call};
 use crate::http::{Verdict, bytes_of};
-use crate::ledger::{self, Entry, Place};
+use crate::ledger::{self, Bridge, Entry, Place};
 use crate::limit::{Limit, Setting, in_flight_with_store, with_store};
 use crate::limiter::Limiter;
 use crate::request::{Paths, Reader};
@@ -29,6 +29,7 @@ pub(crate) struct Gate {
     exempt: Option<Setting<Py<Paths>>>,
     /// Is called with each refusal.
     observe: Py<PyAny>,
+    bridge: Py<Bridge>,
 }
 
 /// A request: as its functions are given it, as a scope or environ, and its ledger.
@@ -37,12 +38,14 @@ pub(crate) struct Visit<'a, 'py> {
     pub(crate) request: &'a Bound<'py, PyAny>,
     pub(crate) raw: &'a Bound<'py, PyDict>,
     pub(crate) ledger: &'a Bound<'py, PyDict>,
+    /// Whether this gate has just checked it for another reading of its path.
+    pub(crate) is_repeated: bool,
 }
 
 #[pymethods]
 impl Gate {
     #[new]
-    #[pyo3(signature = (reader, *, is_middleware, headers, limit, routes, methods, exempt, observe))]
+    #[pyo3(signature = (reader, *, is_middleware, headers, limit, routes, methods, exempt, observe, bridge))]
     #[expect(clippy::too_many_arguments)]
     fn new(
         reader: Py<Reader>,
@@ -53,7 +56,9 @@ impl Gate {
         methods: Option<Vec<String>>,
         exempt: Option<Bound<'_, PyAny>>,
         observe: Py<PyAny>,
+        bridge: Py<Bridge>,
     ) -> PyResult<Self> {
+        bridge.get().add_gate(reader.get().is_asgi);
         let style = headers.parse().map_err(exception)?;
         let mut routes = RouteMap::new(routes).map_err(exception)?;
         routes.set_methods(methods.map_or(Ok(Methods::ALL), Methods::new).map_err(exception)?);
@@ -66,11 +71,13 @@ impl Gate {
             routes,
             exempt: exempt.transpose()?,
             observe,
+            bridge,
         })
     }
 
     /// The verdict, `None` for an exempt request, or a `Claim` for one that still needs a permit.
-    /// It may block on the store.
+    /// It may block on the store. A path with several readings gets a list of limits instead, for
+    /// `check_one`.
     #[pyo3(signature = (request, raw, ledger, /))]
     fn check<'py>(
         this: &Bound<'py, Self>,
@@ -78,7 +85,7 @@ impl Gate {
         raw: &Bound<'py, PyDict>,
         ledger: &Bound<'py, PyDict>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        Self::start(this, Visit { request, raw, ledger }, false, false)
+        Self::start(this, Visit { request, raw, ledger, is_repeated: false }, false, false)
     }
 
     /// `check` for async code, which gets a `Pause` where there is something to await and, if it
@@ -91,7 +98,21 @@ impl Gate {
         ledger: &Bound<'py, PyDict>,
         needs_key: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
-        Self::start(this, Visit { request, raw, ledger }, true, needs_key)
+        Self::start(this, Visit { request, raw, ledger, is_repeated: false }, true, needs_key)
+    }
+
+    /// `check` on WSGI or `begin` on ASGI, for one of the limits in such a list.
+    #[pyo3(signature = (limit, request, is_repeated, /))]
+    fn check_one<'py>(
+        this: &Bound<'py, Self>,
+        limit: Py<Limit>,
+        request: &Bound<'py, PyDict>,
+        is_repeated: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let reader = this.get().reader.get();
+        let visit = Visit { request, raw: request, ledger: request, is_repeated };
+        let answers = Answers::new(reader.is_asgi);
+        Self::run(this, &limit, visit, &reader.method(request)?, answers, false)
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -111,7 +132,16 @@ impl Gate {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, gate) = (this.py(), this.get());
         let method = gate.reader.get().method(visit.raw)?;
-        match gate.limit_for(visit.raw, bytes_of(&method))? {
+        let limit = match gate.route(visit.raw, bytes_of(&method))? {
+            Routed::Listed(limit) => Some(limit),
+            Routed::Unlisted => gate.limit.as_ref(),
+            Routed::Exempt => None,
+            Routed::Several(limits) => {
+                let limits = limits.into_iter().filter_map(|it| it.or(gate.limit.as_ref()));
+                return Ok(PyList::new(py, Vec::from_iter(limits))?.into_any());
+            }
+        };
+        match limit {
             Some(limit) => {
                 Self::run(this, limit, visit, &method, Answers::new(may_await), needs_key)
             }
@@ -120,20 +150,15 @@ impl Gate {
     }
 
     #[inline]
-    fn limit_for(&self, raw: &Bound<'_, PyDict>, method: &[u8]) -> PyResult<Option<&Py<Limit>>> {
+    fn route(&self, raw: &Bound<'_, PyDict>, method: &[u8]) -> PyResult<Routed<&Py<Limit>>> {
         let find = |path: &str| match &self.exempt {
             Some(Setting::Fixed(paths)) if paths.get().0.contains(path) => Routed::Exempt,
             _ => self.routes.find(method, path),
         };
-        let routed = match &self.exempt {
-            None | Some(Setting::Asked(_)) if self.routes.is_empty() => find(""),
-            _ => self.reader.get().with_path(raw, find)?,
-        };
-        Ok(match routed {
-            Routed::Listed(limit) => Some(limit),
-            Routed::Unlisted => self.limit.as_ref(),
-            Routed::Exempt => None,
-        })
+        match &self.exempt {
+            None | Some(Setting::Asked(_)) if self.routes.is_empty() => Ok(find("")),
+            _ => self.reader.get().with_path(raw, find),
+        }
     }
 
     #[inline]
@@ -166,6 +191,7 @@ impl Gate {
             request: visit.request.clone().unbind(),
             raw: visit.raw.clone().unbind(),
             ledger: visit.ledger.clone().unbind(),
+            is_repeated: visit.is_repeated,
             answers: answers.keep(),
         };
         Ok(Bound::new(py, pause)?.into_any())
@@ -175,7 +201,7 @@ impl Gate {
     fn decide<'py>(
         &self,
         limit: &Limit,
-        Visit { request, raw, ledger }: Visit<'_, 'py>,
+        Visit { request, raw, ledger, is_repeated }: Visit<'_, 'py>,
         method: &[u8],
         answers: &mut Answers<'py>,
         needs_key: bool,
@@ -231,7 +257,10 @@ impl Gate {
         } else if method == b"OPTIONS" {
             key.register_with(limiter.get().core());
         }
-        let middleware_id = self.is_middleware.then(|| std::ptr::from_ref(self).addr());
+        let (bridge, is_asgi) = (self.bridge.get(), self.reader.get().is_asgi);
+        bridge.receive(ledger, is_asgi)?;
+        let is_entering = self.is_middleware && !is_repeated;
+        let middleware_id = is_entering.then(|| std::ptr::from_ref(self).addr());
         let place = Place::next(ledger, key, middleware_id)?;
         let (charge, reservation) = charge(&limiter, &place, cost, may_refund, answers)?;
         let refund_if = limit.refund_if.as_ref().map(|hook| hook.clone_ref(py));
@@ -242,6 +271,9 @@ impl Gate {
             return Ok(verdict.into_any());
         }
         ledger::record(ledger, &verdict)?;
+        if self.is_middleware {
+            bridge.offer(&verdict, is_asgi)?;
+        }
         finish(Some(verdict))
     }
 }
@@ -300,6 +332,7 @@ pub(crate) struct Pause {
     request: Py<PyAny>,
     raw: Py<PyDict>,
     ledger: Py<PyDict>,
+    is_repeated: bool,
     answers: Vec<Py<PyAny>>,
     needs_key: bool,
 }
@@ -312,7 +345,8 @@ impl Pause {
         let earlier = self.answers.iter().map(|earlier| earlier.bind(py).clone());
         let answers = Answers::replay(earlier.chain(self.awaitable.is_some().then_some(answer)));
         let (request, raw) = (self.request.bind(py), self.raw.bind(py));
-        let visit = Visit { request, raw, ledger: self.ledger.bind(py) };
+        let visit =
+            Visit { request, raw, ledger: self.ledger.bind(py), is_repeated: self.is_repeated };
         let method = self.gate.get().reader.get().method(raw)?;
         Gate::run(self.gate.bind(py), &self.limit, visit, &method, answers, self.needs_key)
     }

@@ -31,6 +31,8 @@ pub(crate) struct Verdict {
     pub(crate) entry: Option<Entry>,
     refund_if: Option<Py<PyAny>>,
     is_concluded: AtomicBool,
+    /// Whether a limit behind an adapter to the other protocol may still count it as paid.
+    pub(crate) is_on_offer: AtomicBool,
     /// The decision's, until a refund raises it.
     remaining: AtomicU64,
 }
@@ -85,6 +87,7 @@ impl Verdict {
     #[inline]
     #[pyo3(signature = (status, /))]
     pub(crate) fn conclude(&self, py: Python<'_>, status: u16) -> PyResult<()> {
+        self.is_on_offer.store(false, Relaxed);
         if let Some(refund_if) = &self.refund_if
             && self.decision.allowed
             && !self.is_concluded.swap(true, Relaxed)
@@ -178,8 +181,16 @@ fn name_of(py: Python<'_>, header: Header) -> &'static Name {
 impl Verdict {
     #[inline]
     fn plain(source: Source, decision: tidegate::Decision, style: HeaderStyle) -> Self {
-        let (is_concluded, remaining) = (false.into(), decision.remaining.into());
-        Self { source, decision, style, entry: None, refund_if: None, is_concluded, remaining }
+        Self {
+            source,
+            decision,
+            style,
+            entry: None,
+            refund_if: None,
+            is_concluded: false.into(),
+            is_on_offer: false.into(),
+            remaining: decision.remaining.into(),
+        }
     }
 
     #[inline]

@@ -54,6 +54,7 @@ fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<http::Verdict>()?;
     module.add_class::<in_flight::InFlight>()?;
     module.add_class::<in_flight::Permit>()?;
+    module.add_class::<ledger::Bridge>()?;
     module.add_class::<limit::Limit>()?;
     module.add_class::<limiter::Limiter>()?;
     module.add_class::<reporter::Reporter>()?;

@@ -16,7 +16,7 @@ use crate::http::{bytes_of, is_named, pair};
 /// Reads the requests of one protocol, behind some proxies.
 #[pyclass(frozen, module = "tidegate._tidegate")]
 pub(crate) struct Reader {
-    is_asgi: bool,
+    pub(crate) is_asgi: bool,
     proxies: TrustedProxies,
     ipv6_prefix: Ipv6Prefix,
     /// What an ASGI application puts in place of the scope's `root_path`.

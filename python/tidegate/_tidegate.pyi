@@ -355,11 +355,17 @@ class Gate:
         methods: Sequence[str] | None,
         exempt: Paths | Callable[[Any], Any] | None,
         observe: Callable[[Verdict], None],
+        bridge: Bridge,
     ) -> Self: ...
+    def check_one(self, limit: Limit, request: Any, is_repeated: bool, /) -> Any: ...
     def check(self, request: Any, raw: Any, ledger: Any, /) -> Verdict | Any | None: ...
     def begin(
         self, request: Any, raw: Any, ledger: Any, needs_key: bool = False, /
     ) -> Verdict | Pause | Any | None: ...
+
+@final
+class Bridge:
+    def __new__(cls, wsgi: object, asgi: object) -> Self: ...
 
 @final
 class Claim:

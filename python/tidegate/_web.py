@@ -2,12 +2,15 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, replace
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Any, Literal, TypeAlias, TypeVar
 from uuid import UUID
 
 from tidegate._tidegate import (
+    Bridge,
+    Claim,
     Decision,
     Gate,
     InFlight,
@@ -41,6 +44,10 @@ Headers: TypeAlias = Literal["x-ratelimit"] | Literal["ietf-draft-10"] | Literal
 PLAIN_TEXT = "text/plain; charset=utf-8"
 
 refusal_observers: list[Callable[[Verdict], None]] = []
+
+_BRIDGE = Bridge(
+    ContextVar("tidegate.wsgi", default=None), ContextVar("tidegate.asgi", default=None)
+)
 
 
 @dataclass(frozen=True)
@@ -136,6 +143,7 @@ class Guard:
             methods=None if methods is None else words("methods", methods),
             exempt=exempt if exempt is None or callable(exempt) else paths(exempt),
             observe=_observe,
+            bridge=_BRIDGE,
         )
 
     def _limit(self, route: Route, route_of: object, is_middleware: bool) -> Limit:
@@ -171,6 +179,30 @@ class Guard:
         for option, hook in self._hooks:
             if inspect.iscoroutinefunction(hook):
                 raise TypeError(f"{option} is async, which {caller} cannot await")
+
+
+class Readings:
+    """The limits of a path that can be read in several ways, which stack as middleware does."""
+
+    def __init__(self, gate: Gate, limits: list[Limit]) -> None:
+        self._gate = gate
+        self._limits = limits
+        self._checked = 0
+        self._claimed: list[tuple[InFlight, bytes]] = []
+
+    def has_next(self) -> bool:
+        return self._checked < len(self._limits)
+
+    def check_next(self, request: Any) -> Any:
+        self._checked += 1
+        return self._gate.check_one(self._limits[self._checked - 1], request, self._checked > 1)
+
+    def without_second_permit(self, outcome: Any) -> Any:
+        if isinstance(outcome, Claim):
+            if (outcome.in_flight, outcome.key) in self._claimed:
+                return outcome.verdict
+            self._claimed.append((outcome.in_flight, outcome.key))
+        return outcome
 
 
 async def finish(step: object, put_off: Callable[[], bool] | None = None) -> Verdict | Any | None:

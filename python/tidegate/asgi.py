@@ -1,6 +1,7 @@
 """Rate limiting for any ASGI application."""
 
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, TypeAlias
 
@@ -66,6 +67,7 @@ class RateLimitMiddleware(Entrance):
             per_route=per_route,
             route_finder=lambda: _app_routes.finder(app, reader),
         )
+        self._gate = guard.gate
         self._set_up(guard.gate)
 
         async def call(scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,19 +79,32 @@ class RateLimitMiddleware(Entrance):
 
     async def _finish(self, step: object, scope: Scope, receive: Receive, send: Send) -> None:
         """Takes over a request that needs more than headers on its response."""
-        verdict = await _web.finish(step)
+        if isinstance(step, list):
+            return await self._check_each(_web.Readings(self._gate, step), scope, receive, send)
+        await self._enter(self.app, await _web.finish(step), scope, receive, send)
+
+    async def _check_each(
+        self, readings: _web.Readings, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        verdict = readings.without_second_permit(await _web.finish(readings.check_next(scope)))
+        app = functools.partial(self._check_each, readings) if readings.has_next() else self.app
+        await self._enter(app, verdict, scope, receive, send)
+
+    async def _enter(
+        self, app: App, verdict: Verdict | Claim | None, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         if not isinstance(verdict, Claim):
-            return await self._answer(verdict, scope, receive, send)
+            return await self._answer(app, verdict, scope, receive, send)
         permit = await verdict.in_flight.aacquire(verdict.key)
         with contextlib.closing(_holding.Connection(permit, receive, send)) as client:
-            await self._answer(verdict.settle(permit), scope, client.receive, client.send)
+            await self._answer(app, verdict.settle(permit), scope, client.receive, client.send)
 
     async def _answer(
-        self, verdict: Verdict | None, scope: Scope, receive: Receive, send: Send
+        self, app: App, verdict: Verdict | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
         if verdict is not None and not verdict.allowed:
             return await self._send_refusal(verdict, scope, receive, send)
-        await _web.serve(self.app, scope, receive, Sender(scope, send, verdict))
+        await _web.serve(app, scope, receive, Sender(scope, send, verdict))
 
     async def _send_refusal(
         self, verdict: Verdict, scope: Scope, receive: Receive, send: Send

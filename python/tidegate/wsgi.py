@@ -65,26 +65,43 @@ class RateLimitMiddleware:
             route_finder=lambda: _app_routes.finder(app, reader),
         )
         guard.require_plain_hooks("WSGI middleware")
+        self._gate = guard.gate
         self._check = guard.gate.check
 
     def __call__(self, environ: Environ, start_response: Any) -> Iterable[bytes]:
         verdict = self._check(environ, environ, environ)
-        if type(verdict) is not Claim:
-            return self._answer(verdict, environ, start_response)
+        if type(verdict) is Verdict:
+            return self._answer(self.app, verdict, environ, start_response)
+        if isinstance(verdict, list):
+            return self._check_each(_web.Readings(self._gate, verdict), environ, start_response)
+        return self._enter(self.app, verdict, environ, start_response)
+
+    def _check_each(
+        self, readings: _web.Readings, environ: Environ, start_response: Any
+    ) -> Iterable[bytes]:
+        verdict = readings.without_second_permit(readings.check_next(environ))
+        app = functools.partial(self._check_each, readings) if readings.has_next() else self.app
+        return self._enter(app, verdict, environ, start_response)
+
+    def _enter(
+        self, app: App, verdict: Verdict | Claim | None, environ: Environ, start_response: Any
+    ) -> Iterable[bytes]:
+        if not isinstance(verdict, Claim):
+            return self._answer(app, verdict, environ, start_response)
         permit = verdict.in_flight.acquire(verdict.key)
-        answer = functools.partial(self._answer, verdict.settle(permit))
+        answer = functools.partial(self._answer, app, verdict.settle(permit))
         return _holding.Body(permit, answer, environ, start_response)
 
     def _answer(
-        self, verdict: Verdict | None, environ: Environ, start_response: Any
+        self, app: App, verdict: Verdict | None, environ: Environ, start_response: Any
     ) -> Iterable[bytes]:
         if verdict is None:
-            return self.app(environ, start_response)
+            return app(environ, start_response)
         if not verdict.allowed:
             return self._refuse(verdict, environ, start_response)
         try:
             # A lambda, because annotations would be evaluated for each request.
-            return self.app(
+            return app(
                 environ,
                 lambda status, headers, exc_info=None: start_response(
                     status, verdict.wsgi_headers(status, headers), exc_info

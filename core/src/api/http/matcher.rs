@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 
 use matchit::{InsertError, Match, Router};
-use percent_encoding::percent_decode_str;
 
 use super::methods::Methods;
 use super::pattern::Pattern;
@@ -79,9 +78,4 @@ pub(super) fn canonical(path: &str) -> Cow<'_, str> {
     }
     let segments = path.trim_end_matches(['/', '\n']).split('/').filter(|it| !it.is_empty());
     format!("/{}", Vec::from_iter(segments).join("/")).into()
-}
-
-/// Whether a path has a `..` segment, by which whatever resolves it could leave a pattern.
-pub(super) fn climbs(path: &str) -> bool {
-    percent_decode_str(path).decode_utf8_lossy().split(['/', '\\']).any(|segment| segment == "..")
 }

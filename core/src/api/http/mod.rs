@@ -25,6 +25,7 @@ mod methods;
 mod paths;
 mod pattern;
 mod proxies;
+mod readings;
 mod request_key;
 mod response;
 mod route_map;

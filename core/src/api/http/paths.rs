@@ -1,8 +1,9 @@
 //! Patterns of request paths.
 
-use super::matcher::{Matcher, climbs};
+use super::matcher::Matcher;
 use super::methods::Methods;
 use super::pattern::Pattern;
+use super::readings::{Escapes, climbs, may_have_others, other_readings};
 use crate::base::error::Error;
 use crate::base::text::quoted;
 
@@ -15,25 +16,35 @@ use crate::base::text::quoted;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct Paths(Matcher);
+pub struct Paths {
+    matcher: Matcher,
+    /// The segments of the longest pattern.
+    depth: usize,
+}
 
 impl Paths {
     /// In a pattern, `{name}` is any one segment, and `*` at the end is the rest of the path.
     /// `{name:path}` and `{*name}` mean `*`. A pattern in any other syntax is an error.
     pub fn new(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, Error> {
-        let mut matcher = Matcher::default();
+        let mut paths = Self::default();
         for (number, text) in patterns.into_iter().enumerate() {
             let text = text.as_ref();
             let invalid = |problem| Error::Invalid(format!("path {} {problem}", quoted(text)));
-            matcher.add(Methods::ALL, &Pattern::parse(text).map_err(invalid)?, number);
+            let pattern = Pattern::parse(text).map_err(invalid)?;
+            paths.matcher.add(Methods::ALL, &pattern, number);
+            paths.depth = paths.depth.max(pattern.segments());
         }
-        Ok(Self(matcher))
+        Ok(paths)
     }
 
-    /// Whether a pattern matches. A path with a `..` segment never does, since whatever resolves it
-    /// later could leave the pattern.
+    /// Whether patterns match the path as it is written, and also as a file server may read it. A
+    /// path with a `..` segment never does.
     #[inline]
     pub fn contains(&self, path: &str) -> bool {
-        self.0.find(Methods::ALL, path).is_some() && !climbs(path)
+        let matches = |path: &str| self.matcher.find(Methods::ALL, path).is_some();
+        let others = || other_readings(path, Escapes::Kept, self.depth);
+        matches(path)
+            && (!may_have_others(path, Escapes::Kept)
+                || !climbs(path) && others().iter().all(|reading| matches(reading)))
     }
 }

@@ -47,6 +47,10 @@ impl Pattern {
         Self(segments.collect())
     }
 
+    pub(super) fn segments(&self) -> usize {
+        self.0.len()
+    }
+
     pub(super) fn parameters(&self) -> usize {
         self.0.iter().filter(|segment| **segment == Segment::Parameter).count()
     }

@@ -2,11 +2,10 @@
 
 use std::collections::HashMap;
 
-use percent_encoding::percent_decode_str;
-
-use super::matcher::{Matcher, canonical, climbs};
+use super::matcher::{Matcher, canonical};
 use super::methods::Methods;
 use super::pattern::{Pattern, decode_within_segments};
+use super::readings::{Escapes, climbs, may_have_others, other_readings};
 use crate::base::error::Error;
 use crate::base::text::{quoted, trim};
 
@@ -29,17 +28,18 @@ pub struct RouteMap<T> {
     limited: Matcher,
     exempt: Matcher,
     methods: Methods,
+    /// The segments of the longest pattern.
+    depth: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Ranked {
     value: usize,
     names_method: bool,
-    is_wildcard: bool,
 }
 
 /// What a [`RouteMap`] says of a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Routed<T> {
     /// The value of the most specific route that matches.
     Listed(T),
@@ -47,12 +47,16 @@ pub enum Routed<T> {
     Unlisted,
     /// The request is not to be checked.
     Exempt,
+    /// The path can be read in several ways, as `/files/a/../b` can, and the request must pass the
+    /// limit of each. The most specific comes first, and `None` stands for the default limit.
+    Several(Vec<Option<T>>),
 }
 
 impl<T> Default for RouteMap<T> {
     fn default() -> Self {
         let (limited, exempt) = Default::default();
-        Self { values: Vec::new(), ranked: Vec::new(), limited, exempt, methods: Methods::ALL }
+        let (values, ranked) = Default::default();
+        Self { values, ranked, limited, exempt, methods: Methods::ALL, depth: 0 }
     }
 }
 
@@ -81,8 +85,8 @@ impl<T> RouteMap<T> {
         }
         entries.sort_by(|one, other| (&one.0, one.1.breadth()).cmp(&(&other.0, other.1.breadth())));
         for (number, (pattern, method, spelled, value)) in entries.into_iter().enumerate() {
-            let (names_method, is_wildcard) = (method != Methods::ALL, pattern.ends_in_wildcard());
-            map.ranked.push(Ranked { value, names_method, is_wildcard });
+            map.ranked.push(Ranked { value, names_method: method != Methods::ALL });
+            map.depth = map.depth.max(spelled.segments());
             match map.values[value] {
                 Some(_) => map.limited.add_canonical(method, &pattern, number),
                 None => map.exempt.add(method, &spelled, number),
@@ -118,56 +122,63 @@ impl<T> RouteMap<T> {
     /// route matches only as it is spelled, and never with a `..` segment.
     #[inline]
     pub fn find(&self, method: &[u8], path: &str) -> Routed<&T> {
-        self.route(method, path, |method| self.find_limited(method, path))
+        self.route(method, path, Escapes::Decoded)
     }
 
     /// [`find`](Self::find) for a path as the client sent it, without its query.
     #[inline]
     pub fn find_encoded(&self, method: &[u8], path: &str) -> Routed<&T> {
-        self.route(method, path, |method| {
-            let find = |path: &str| self.find_limited(method, path);
-            if !path.as_bytes().contains(&b'%') {
-                return find(path);
+        self.route(method, path, Escapes::Kept)
+    }
+
+    #[inline]
+    fn route(&self, method: &[u8], path: &str, escapes: Escapes) -> Routed<&T> {
+        if self.is_empty() {
+            return self.routed(method, None);
+        }
+        if may_have_others(path, escapes) {
+            return self.route_each_reading(method, path, escapes);
+        }
+        self.routed(method, self.best(method, path, path))
+    }
+
+    #[inline(never)]
+    fn route_each_reading(&self, method: &[u8], path: &str, escapes: Escapes) -> Routed<&T> {
+        let others = other_readings(path, escapes, self.depth);
+        let best = |reading: &str| match escapes {
+            Escapes::Kept => self.best(method, reading, &decode_within_segments(reading)),
+            Escapes::Decoded => self.best(method, reading, reading),
+        };
+        let mut ranks = Vec::from_iter(others.iter().map(|it| best(it)).chain([best(path)]));
+        ranks.sort_unstable_by_key(|rank| rank.unwrap_or(usize::MAX));
+        // One route can have a rank for each of its methods.
+        ranks.dedup_by_key(|rank| rank.map(|rank| self.ranked[rank].value));
+        let mut limits = Vec::new();
+        for rank in ranks {
+            match self.routed(method, rank) {
+                Routed::Listed(value) => limits.push(Some(value)),
+                Routed::Unlisted => limits.push(None),
+                Routed::Exempt | Routed::Several(_) => {}
             }
-            // To a router `%2F` is part of a segment, and to a file server it is a slash.
-            let as_file = || find(&percent_decode_str(path).decode_utf8_lossy());
-            self.or_as_file(find(&decode_within_segments(path)), as_file)
-        })
-    }
-
-    #[inline]
-    fn find_limited(&self, method: Methods, path: &str) -> Option<usize> {
-        let find = |path: &str| self.limited.find(method, &canonical(path));
-        let without_dots = || Vec::from_iter(path.split('/').filter(|it| *it != ".")).join("/");
-        self.or_as_file(find(path), || path.contains("/.").then(|| find(&without_dots()))?)
-    }
-
-    /// Unless a router would take the whole path as it is, a file server's reading of it counts too.
-    #[inline]
-    fn or_as_file(
-        &self,
-        routed: Option<usize>,
-        as_file: impl FnOnce() -> Option<usize>,
-    ) -> Option<usize> {
-        match routed {
-            Some(exact) if !self.ranked[exact].is_wildcard => routed,
-            _ => routed.into_iter().chain(as_file()).min(),
+        }
+        match limits[..] {
+            [] => Routed::Exempt,
+            [only] => only.map_or(Routed::Unlisted, Routed::Listed),
+            _ => Routed::Several(limits),
         }
     }
 
+    /// The rank of the most specific route for one reading of a path.
     #[inline]
-    fn route(
-        &self,
-        method: &[u8],
-        path: &str,
-        find_limited: impl FnOnce(Methods) -> Option<usize>,
-    ) -> Routed<&T> {
-        let mut best = None;
-        if !self.is_empty() {
-            let method = Methods::covering(method);
-            let exempt = self.exempt.find(method, path).filter(|_| !climbs(path));
-            best = find_limited(method).into_iter().chain(exempt).min().map(|it| self.ranked[it]);
-        }
+    fn best(&self, method: &[u8], spelled: &str, decoded: &str) -> Option<usize> {
+        let method = Methods::covering(method);
+        let exempt = self.exempt.find(method, spelled).filter(|_| !climbs(spelled));
+        self.limited.find(method, &canonical(decoded)).into_iter().chain(exempt).min()
+    }
+
+    #[inline]
+    fn routed(&self, method: &[u8], rank: Option<usize>) -> Routed<&T> {
+        let best = rank.map(|rank| self.ranked[rank]);
         if !best.is_some_and(|best| best.names_method) && !self.methods.contains(method) {
             return Routed::Exempt;
         }

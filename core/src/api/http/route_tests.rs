@@ -11,11 +11,14 @@ fn map<'t>(routes: &[&'t str]) -> Result<RouteMap<&'t str>, Error> {
     }))
 }
 
-fn named<'t>(routed: Routed<&&'t str>) -> &'t str {
+fn named(routed: Routed<&&str>) -> String {
     match routed {
-        Routed::Listed(route) => route,
-        Routed::Unlisted => "unlisted",
-        Routed::Exempt => "exempt",
+        Routed::Listed(route) => route.to_string(),
+        Routed::Unlisted => "unlisted".into(),
+        Routed::Exempt => "exempt".into(),
+        Routed::Several(all) => {
+            Vec::from_iter(all.into_iter().map(|it| *it.unwrap_or(&"unlisted"))).join(" and ")
+        }
     }
 }
 
@@ -54,10 +57,14 @@ fn no_spelling_slips_past_a_limit_or_into_an_exemption() {
     for request in ["HEAD /login", "get /login", "GET /login/", "GET //login", "GET /login\n"] {
         expect(&routes, &[(request, "GET /login")]);
     }
-    for request in ["GET /health/", "GET /s/../login", "GET /u//pic", "GET /%6Cogin"] {
+    for request in ["GET /health/", "GET /u/./pic", "GET /u//pic", "GET /%6Cogin"] {
         expect(&routes, &[(request, "unlisted")]);
     }
-    expect(&routes, &[("GET /list", "/list/"), ("GET /s//big/", "/s/big"), ("GET /f/..", "/f/*")]);
+    expect(&routes, &[("GET /list", "/list/"), ("GET /s//big/", "/s/big")]);
+    expect(&routes, &[("GET /f/..", "/f/* and unlisted"), ("GET /s/./a", "exempt")]);
+    expect(&routes, &[("GET /s/../login", "GET /login and unlisted")]);
+    let paths = Paths::new(["/u/{id}/pic", "/s/*"]).unwrap();
+    assert!(paths.contains("/s/./a%2Fb") && !paths.contains("/u/./pic"));
 }
 
 #[test]
@@ -75,23 +82,82 @@ fn a_file_under_a_broader_route_is_limited_however_it_is_spelled() {
         assert_eq!(named(one_file.find_encoded(b"GET", path)), "/static/big.iso", "{path}");
     }
     for path in ["/files/big%2Fv.mp4", "/files/%2e/big/v.mp4", "/files/.%2Fbig/v.mp4"] {
-        assert_eq!(named(routes.find_encoded(b"GET", path)), "/files/big/*", "{path}");
+        assert_eq!(named(routes.find_encoded(b"GET", path)), "/files/big/* and /files/*", "{path}");
     }
+    for path in [
+        "/static/x/../big/a",
+        "/static/x/%2e%2E/big/a",
+        "/static/x%2f..%2fbig/a",
+        "/static/x%2Fy/../big/a",
+        "/static/x\\y/../big/a",
+        "/static/x\\..%5Cbig/a",
+        "/other/../static/big/a",
+        "/static/../public/big/a",
+        "/static/../../../../srv/public/big/a",
+        "/static/big/../small",
+    ] {
+        let found = named(routes.find_encoded(b"GET", path));
+        assert!(found.starts_with("/static/big/*"), "{path}: {found}");
+    }
+}
+
+/// A server at `/m` for the folder `/srv/www`, which resolves a path on its disk.
+fn file_served(path: &[&str]) -> Option<String> {
+    let mut place = vec!["srv", "www"];
+    for segment in path {
+        match *segment {
+            "" | "." => {}
+            ".." => drop(place.pop()),
+            name => place.push(name),
+        }
+    }
+    Some(format!("/m/{}", place.strip_prefix(&["srv", "www"][..])?.join("/")))
+}
+
+#[test]
+fn a_random_spelling_of_a_file_has_the_limit_of_its_plain_path() {
+    let routes = map(&["!/m/*", "/m/a/*", "/m/a/b", "/m/{x}/a", "/m/b*", "!/m/a/a/*"]).unwrap();
+    for mut random in seeds() {
+        for _ in 0..10 {
+            let path = pieces(&mut random, &["a", "b", "..", "..", ".", "", "srv", "www"], 8);
+            // `/m/a/a/` is exempt by its own spelling, since that pattern names a folder.
+            let Some(plain) = file_served(&path).filter(|_| path.last() != Some(&"")) else {
+                continue;
+            };
+            let (limit, spelled) = (named(routes.find(b"GET", &plain)), path.join("/"));
+            let encoded = spelled.replace('/', "%2f").replace('.', "%2E");
+            for found in [
+                routes.find(b"GET", &format!("/m/{spelled}")),
+                routes.find_encoded(b"GET", &format!("/m/{encoded}")),
+            ] {
+                let found = named(found);
+                let has_limit = found.split(" and ").any(|route| route == limit);
+                assert!(limit == "exempt" || has_limit, "{spelled}: {found}, and not {limit}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_long_path_has_few_and_short_readings() {
+    let path = ["/a".repeat(5000), "/..".repeat(10_000), "/b%2Fc\\".repeat(5000)].concat();
+    let readings = readings::other_readings(&path, readings::Escapes::Kept, 4);
+    assert!(readings.concat().len() < 10_000);
 }
 
 #[test]
 fn an_encoded_path_is_decoded_once() {
     let routes = map(&["/login", "/café", "/a%20b", "/items/{id}", "/files/big", "!/s/*"]).unwrap();
     for (path, expected) in [
-        ("/%6cogin%2F", "/login"),
+        ("/%6cogin%2F", "/login and unlisted"),
         ("/%256cogin", "unlisted"),
         ("/caf%C3%A9", "/café"),
         ("/a%20b", "/a%20b"),
-        ("/items/a%2Fb", "/items/{id}"),
+        ("/items/a%2Fb", "/items/{id} and unlisted"),
         ("/items/%ff", "/items/{id}"),
-        ("/files%2fbig", "/files/big"),
+        ("/files%2fbig", "/files/big and unlisted"),
         ("/%73/a", "unlisted"),
-        ("/s/%2e%2e/login", "unlisted"),
+        ("/s/%2e%2e/login", "/login and unlisted"),
     ] {
         assert_eq!(named(routes.find_encoded(b"GET", path)), expected, "{path}");
     }
@@ -211,7 +277,7 @@ fn random_text_is_a_route_or_an_error_and_never_a_panic() {
         for _ in 0..20 {
             let path = text(6);
             let found = [routes.find(b"GET", &path), routes.find_encoded(b"GET", &path[1..])];
-            assert!(!matcher::climbs(&path) || found[0] != Routed::Exempt, "{texts:?} {path:?}");
+            assert!(!readings::climbs(&path) || found[0] != Routed::Exempt, "{texts:?} {path:?}");
         }
         for plain in texts.iter().filter(|it| it.starts_with('/') && !it.contains(['*', '{'])) {
             let found = routes.find_encoded(b"POST", plain.trim());

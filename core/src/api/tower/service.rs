@@ -63,60 +63,24 @@ impl<S: Clone> RateLimit<S> {
             }
             _ => policy.route_of(&head),
         };
-        let listed = match routed {
-            Routed::Listed(place) => Some(*place),
-            Routed::Unlisted => None,
-            Routed::Exempt => return Stage::unchecked(&mut self.inner, head, body),
-        };
-        let (route, own) = (policy.route(listed), &policy.own);
-        let chosen = route.limiter_for.as_ref().and_then(|choose| choose(&head));
-        if let Some(Err(error)) = chosen.as_ref().map(require_store) {
-            return Stage::answered(misconfigured(&error.to_string()));
-        }
-        let limiter = chosen.as_ref().or(route.limiter.as_ref());
-        if limiter.is_none() && !policy.names_holders {
-            return Stage::unchecked(&mut self.inner, head, body);
-        }
-
-        let key = route.key.as_ref().or(own.key.as_ref()).and_then(|key| key(&head));
-        let Some(mut key) = key.or_else(|| policy.client_key(&head).map(RequestKey::Client)) else {
-            return Stage::answered(misconfigured(NO_PEER));
-        };
-        if is_preflight(&head) {
-            key = key.for_preflight();
-            if let Some(limiter) = limiter {
-                key.register_with(limiter);
+        let (listed, others) = match routed {
+            Routed::Listed(place) => (Some(*place), None),
+            Routed::Unlisted => (None, None),
+            Routed::Exempt => return Stage::serve(&mut self.inner, (head, body), None),
+            Routed::Several(places) => {
+                let mut to_check = Vec::from_iter(places.iter().rev().map(|it| it.copied()));
+                (to_check.pop().flatten(), Some(Box::new(Others { to_check, admitted: None })))
             }
-        }
-        if policy.names_holders {
-            head.extensions.insert(Holder(key.clone()));
-        }
-        let Some(limiter) = limiter else { return Stage::unchecked(&mut self.inner, head, body) };
-        #[cfg(feature = "axum")]
-        if route.is_per_route {
-            key = key.for_route(limiter, super::request::matched_route(&head));
-        }
-        let cost = route.cost.as_ref().or(own.cost.as_ref()).map_or(1, |cost| cost(&head));
-
-        let earlier = Counted::find(&head.extensions, limiter, &key);
-        let bill = Bill::new(cost, earlier);
-        let may_refund = policy.names_holders || policy.refund_if(listed).is_some();
-        let at_once = || if may_refund { None } else { limiter.try_check(&key, bill.due()) };
-        if let Some(decision) = bill.standing(limiter, earlier).or_else(at_once) {
-            let limit = Limit { layer: self.layer.clone(), listed, chosen };
-            return Stage::after(limit, key, bill, (decision, None), &mut self.inner, (head, body));
-        }
-        let question = match may_refund {
-            true => Question::Reserve(Box::new(limiter.reserve_async(&key, bill.due()))),
-            false => Question::Check(limiter.check_async(&key, bill.due())),
         };
-        // The instance that `poll_ready` readied is the one that must be called.
-        let spare = self.inner.clone();
-        let inner = std::mem::replace(&mut self.inner, spare);
-        let limit = Limit { layer: self.layer.clone(), listed, chosen };
-        let held = Held { limit, key, bill, inner, request: (head, body) };
-        Stage::Checking { question, held: Some(Box::new(held)) }
+        Stage::check(&self.layer, listed, others, &mut self.inner, (head, body))
     }
+}
+
+/// The other limits on a request whose path can be read in several ways.
+struct Others {
+    /// Places among the layer's routes, the next one last.
+    to_check: Vec<Option<usize>>,
+    admitted: Option<Admitted>,
 }
 
 /// The key of a request, in its extensions, for the inner service that takes its permit.
@@ -132,6 +96,7 @@ struct Limit {
     layer: RateLimitLayer,
     listed: Option<usize>,
     chosen: Option<Limiter>,
+    others: Option<Box<Others>>,
 }
 
 impl Limit {
@@ -157,27 +122,28 @@ struct Admitted {
 impl Admitted {
     #[inline]
     fn finish<B>(&mut self, mut response: Option<&mut Response<B>>) {
-        let limiter = self.limit.limiter();
+        let not_served = response.as_deref_mut().filter(|_| self.refundable.is_some());
+        let is_served =
+            not_served.and_then(|it| it.extensions_mut().remove::<NotServed>()).is_none();
+        let mut next = Some(self);
+        while let Some(admitted) = next {
+            admitted.conclude(response.as_deref_mut(), is_served);
+            next = admitted.limit.others.as_mut().and_then(|others| others.admitted.as_mut());
+        }
+    }
+
+    #[inline]
+    fn conclude<B>(&mut self, response: Option<&mut Response<B>>, is_served: bool) {
         if let Some((reservation, charge)) = self.refundable.take().map(|boxed| *boxed) {
-            let is_not_served = |it: &mut Response<B>| it.extensions_mut().remove::<NotServed>();
-            if response.as_deref_mut().and_then(is_not_served).is_some() {
-                let _ = charge.after_refund(reservation.settle(0));
-                return;
-            }
             let status =
                 response.as_ref().map_or(StatusCode::INTERNAL_SERVER_ERROR, |it| it.status());
-            if self
-                .limit
-                .layer
-                .0
-                .refund_if(self.limit.listed)
-                .is_some_and(|is_free| is_free(status))
-            {
+            let refund_if = self.limit.layer.0.refund_if(self.limit.listed);
+            if !is_served || refund_if.is_some_and(|is_free| is_free(status)) {
                 self.decision = charge.after_refund(reservation.settle(0));
             }
         }
-        if let Some(response) = response {
-            add_headers(self.limit.options(), limiter, &self.decision, response);
+        if let Some(response) = response.filter(|_| is_served) {
+            add_headers(self.limit.options(), self.limit.limiter(), &self.decision, response);
         }
     }
 }
@@ -227,14 +193,78 @@ pin_project! {
     }
 }
 
-impl<S: Service<Request<In>>, In> Stage<S, In> {
+impl<S: Service<Request<In>> + Clone, In> Stage<S, In> {
     fn answered(response: Response<String>) -> Self {
         Self::Answered { response: Some(Box::new(response)) }
     }
 
     #[inline]
-    fn unchecked(inner: &mut S, head: Parts, body: In) -> Self {
-        Self::Serving { future: inner.call(Request::from_parts(head, body)), admitted: None }
+    fn serve(inner: &mut S, (head, body): (Parts, In), admitted: Option<Admitted>) -> Self {
+        Self::Serving { future: inner.call(Request::from_parts(head, body)), admitted }
+    }
+
+    /// Checks the request against the route at this place, or else the layer's own limit.
+    #[inline]
+    fn check(
+        layer: &RateLimitLayer,
+        listed: Option<usize>,
+        others: Option<Box<Others>>,
+        inner: &mut S,
+        (mut head, body): (Parts, In),
+    ) -> Self {
+        let policy = &*layer.0;
+        let (route, own) = (policy.route(listed), &policy.own);
+        let chosen = route.limiter_for.as_ref().and_then(|choose| choose(&head));
+        if let Some(Err(error)) = chosen.as_ref().map(require_store) {
+            return Self::answered(misconfigured(&error.to_string()));
+        }
+        let limiter = chosen.as_ref().or(route.limiter.as_ref());
+        if limiter.is_none() && !policy.names_holders {
+            return Self::serve(inner, (head, body), others.and_then(|others| others.admitted));
+        }
+
+        let key = route.key.as_ref().or(own.key.as_ref()).and_then(|key| key(&head));
+        let Some(mut key) = key.or_else(|| policy.client_key(&head).map(RequestKey::Client)) else {
+            return Self::answered(misconfigured(NO_PEER));
+        };
+        if is_preflight(&head) {
+            key = key.for_preflight();
+            if let Some(limiter) = limiter {
+                key.register_with(limiter);
+            }
+        }
+        // A request takes one permit, under the key of its most specific route.
+        if policy.names_holders && others.as_ref().is_none_or(|it| it.admitted.is_none()) {
+            head.extensions.insert(Holder(key.clone()));
+        }
+        // Only the layer's own limit can lack a limiter, and it comes last.
+        let Some(limiter) = limiter else {
+            return Self::serve(inner, (head, body), others.and_then(|others| others.admitted));
+        };
+        #[cfg(feature = "axum")]
+        if route.is_per_route {
+            key = key.for_route(limiter, super::request::matched_route(&head));
+        }
+        let cost = route.cost.as_ref().or(own.cost.as_ref()).map_or(1, |cost| cost(&head));
+
+        let earlier = Counted::find(&head.extensions, limiter, &key);
+        let bill = Bill::new(cost, earlier);
+        let may_refund = policy.names_holders || policy.refund_if(listed).is_some();
+        let at_once = || if may_refund { None } else { limiter.try_check(&key, bill.due()) };
+        if let Some(decision) = bill.standing(limiter, earlier).or_else(at_once) {
+            let limit = Limit { layer: layer.clone(), listed, chosen, others };
+            return Self::after(limit, key, bill, (decision, None), inner, (head, body));
+        }
+        let question = match may_refund {
+            true => Question::Reserve(Box::new(limiter.reserve_async(&key, bill.due()))),
+            false => Question::Check(limiter.check_async(&key, bill.due())),
+        };
+        // The instance that `poll_ready` readied is the one that must be called.
+        let spare = inner.clone();
+        let inner = std::mem::replace(inner, spare);
+        let limit = Limit { layer: layer.clone(), listed, chosen, others };
+        let held = Held { limit, key, bill, inner, request: (head, body) };
+        Self::Checking { question, held: Some(Box::new(held)) }
     }
 
     #[inline]
@@ -252,19 +282,31 @@ impl<S: Service<Request<In>>, In> Stage<S, In> {
             return Self::answered(refusal(limit.options(), limit.limiter(), &head, decision));
         }
         let refundable = reservation.map(|reservation| Box::new((*reservation, charge)));
-        if limit.layer.0.records_charges {
+        let has_next = limit.others.as_ref().is_some_and(|others| !others.to_check.is_empty());
+        if limit.layer.0.records_charges || has_next {
             Counted { key, charge }.record(&mut head.extensions);
         }
-        Self::Serving {
-            future: inner.call(Request::from_parts(head, body)),
-            admitted: Some(Admitted { limit, decision, refundable }),
+        let admitted = Admitted { limit, decision, refundable };
+        match has_next {
+            true => Self::check_next(admitted, inner, (head, body)),
+            false => Self::serve(inner, (head, body), Some(admitted)),
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn check_next(mut admitted: Admitted, inner: &mut S, request: (Parts, In)) -> Self {
+        let (layer, others) = (admitted.limit.layer.clone(), admitted.limit.others.as_mut());
+        let mut to_check = others.map(|it| std::mem::take(&mut it.to_check)).unwrap_or_default();
+        let listed = to_check.pop().flatten();
+        let others = Box::new(Others { to_check, admitted: Some(admitted) });
+        Self::check(&layer, listed, Some(others), inner, request)
     }
 }
 
 impl<S, In, Out> Future for ResponseFuture<S, In>
 where
-    S: Service<Request<In>, Response = Response<Out>>,
+    S: Service<Request<In>, Response = Response<Out>> + Clone,
     Out: From<String>,
 {
     type Output = Result<Response<Out>, S::Error>;

@@ -1,5 +1,7 @@
 //! Limits by route and method, and refunds by status.
 
+use std::io::Write;
+use std::net::TcpStream;
 use std::time::Duration;
 
 use axum::extract::Path;
@@ -46,11 +48,50 @@ fn a_route_applies_in_place_of_the_layers_limiter_however_it_is_spelled() {
         let refused = get(&format!("{url}/export"), &[]);
         assert_eq!(refused.body(), "Too many requests. The limit `api` is 4/day.\n");
         for user in ["ada", "bo"] {
-            assert_eq!(passed(3, |n| get(&format!("{url}/items/a%2F{n}"), &[("x-user", user)])), 2);
+            assert_eq!(passed(3, |n| get(&format!("{url}/items/a%20{n}"), &[("x-user", user)])), 2);
         }
         let others = ["/static/a", "/export", "/static/a", "/other", "/static/%2e%2e/a"];
         assert_eq!(others.map(|path| passes("POST", path)), [1, 1, 1, 0, 0]);
     }
+}
+
+/// The client here would resolve `..` before it sent the path.
+fn status_of_raw(url: &str, path: &str) -> u16 {
+    let mut stream = TcpStream::connect(url.trim_start_matches("http://")).unwrap();
+    write!(stream, "GET {path} HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n").unwrap();
+    std::io::read_to_string(stream).unwrap()[9..12].parse().unwrap()
+}
+
+#[test]
+fn a_path_that_can_be_read_in_two_ways_must_pass_both_limits() {
+    // With `refund_if`, each check is a reservation, which takes the path of one that waits.
+    for (big, files) in [(2, 9), (9, 2)] {
+        for may_refund in [false, true] {
+            let routed = || {
+                let routes = [("/files/big/*", Some(daily(big))), ("/files/*", Some(daily(files)))];
+                let layer = RateLimitLayer::without_limiter().routes(routes).unwrap();
+                if may_refund { layer.refund_if(|status| status == 404) } else { layer }
+            };
+            for path in ["/files/x/../big/a", "/files/big/../a", "/files/big%2Fa"] {
+                for url in both_ways(routed, anything()) {
+                    assert_eq!([(); 3].map(|()| status_of_raw(&url, path)), [200, 200, 429]);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn two_readings_charge_one_limiter_once_and_each_refund_their_own() {
+    let (shared, other) = (daily(5), daily(5));
+    let routes = [("/a/*", &shared), ("/b/*", &shared), ("/c/*", &other)];
+    let routes = routes.map(|(pattern, limiter)| (pattern, Some(limiter.clone())));
+    let layer = RateLimitLayer::without_limiter().routes(routes).unwrap();
+    let app = anything().route("/a/{x}/c/1", routing::get(async || StatusCode::IM_A_TEAPOT));
+    let url = start(app.layer(layer.refund_if(|status| status == 418)));
+    let paths = ["/a/../b/1", "/a/../c/1", "/a/../c/2"];
+    assert_eq!(paths.map(|path| status_of_raw(&url, path)), [200, 418, 200]);
+    assert_eq!([shared, other].map(|limiter| limiter.peek("127.0.0.1", 0).remaining), [3, 4]);
 }
 
 #[test]

@@ -144,6 +144,16 @@ static void routes(void) {
     EXPECT(find(routes, "/%65xport/", false) == 1 && find(routes, "/items/\377", true) == 2);
     EXPECT(find(routes, "/%65xport/", true) == TIDEGATE_ROUTE_UNLISTED);
     EXPECT(find(routes, "/static/a.css", false) == TIDEGATE_ROUTE_EXEMPT);
+    const char *climbing = "/static/../export";
+    EXPECT(find(routes, climbing, false) == 1);
+    ptrdiff_t all[4];
+    size_t count = 99;
+    OK(tidegate_routes_find_all(routes, "GET", 3, climbing, strlen(climbing), true, all, 4, &count));
+    EXPECT(count == 2 && all[0] == 1 && all[1] == TIDEGATE_ROUTE_UNLISTED);
+    OK(tidegate_routes_find_all(routes, "GET", 3, "/static/a", 9, true, all, 4, &count));
+    EXPECT(count == 0);
+    EXPECT(tidegate_routes_find_all(routes, "GET", 3, climbing, strlen(climbing), true, all, 1,
+                                    &count) == TIDEGATE_INVALID);
     ptrdiff_t place;
     EXPECT(tidegate_routes_find(NULL, "GET", 3, "/", 1, true, &place) == TIDEGATE_INVALID);
     EXPECT(tidegate_routes_find(routes, "GET", 3, NULL, 1, true, &place) == TIDEGATE_INVALID);

@@ -44,6 +44,7 @@ static void verbs() {
     EXPECT(moved.allow("k") && !route.allow("k"));
     moved.close();
     EXPECT(tidegate::Routes({{"/a", true}, {"POST /b", false}}).find("POST", "/%62") == 1);
+    EXPECT(tidegate::Routes({{"/a/*", false}}).find_all("GET", "/a/../b").size() == 2);
     EXPECT(tidegate::TrustedProxies("", 32).client_key("2001:db8:1::1") == "2001:db8::/32");
     EXPECT(tidegate::TrustedProxies("10.0.0.1").client_key("10.0.0.1:80", {"192.0.2.1"}) ==
            "192.0.2.1");
