@@ -47,7 +47,6 @@ fn unpack(word: u128, owner: u64) -> Credit {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Credits {
     words: Column<AtomicU128>,
     running_low: Marks,
@@ -56,6 +55,15 @@ pub(crate) struct Credits {
 }
 
 impl Credits {
+    /// For a table of this many slots at most.
+    pub(super) fn new(slots: usize) -> Self {
+        Self {
+            words: Column::flat(slots),
+            running_low: Marks::default(),
+            notify: Notify::default(),
+        }
+    }
+
     pub(super) fn reserve(&self, slots: usize) -> bool {
         self.words.map(slots).is_ok() && self.running_low.reserve(slots)
     }

@@ -51,17 +51,18 @@ pub(super) struct Feed {
 
 impl Feed {
     pub(super) fn new(signals: Arc<Signals>, remote_usage: Table, seed: u64, leases: bool) -> Self {
+        let slots = Table::most_slots(remote_usage.max_keys());
         Self {
             signals,
-            changed: Marks::default(),
+            changed: Marks::flat(slots),
             urgent: Marks::default(),
-            refused: Marks::default(),
+            refused: Marks::flat(slots),
             arrived: Marks::default(),
             notes: Column::default(),
             dropped: 0.into(),
             remote_usage,
             aliases: Hasher::new(seed),
-            credits: leases.then(Credits::default),
+            credits: leases.then(|| Credits::new(slots)),
         }
     }
 

@@ -111,10 +111,11 @@ impl RateTable {
     ) -> Result<Self, Error> {
         require_lock_free_words()?;
         let no_memory = || Error::Invalid("cannot map memory for a limiter's table".into());
-        let table = || Table::create(Memory::Private, max_keys).map_err(|_| no_memory());
-        let mut this = Self::over(table()?, spec);
+        let table = Table::create(Memory::Private, max_keys).map_err(|_| no_memory())?;
+        let mut this = Self::over(table, spec);
         if let Some(Remote { signals, leases }) = remote {
-            let feed = Feed::new(signals, table()?, this.fingerprint(b"aliases"), leases);
+            let remote = Table::create_aside(Memory::Private, max_keys).map_err(|_| no_memory())?;
+            let feed = Feed::new(signals, remote, this.fingerprint(b"aliases"), leases);
             feed.reserve(this.table.reserved()).then_some(()).ok_or_else(no_memory)?;
             this.feed = Some(Box::new(feed));
         }

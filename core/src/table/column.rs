@@ -1,4 +1,5 @@
-//! An array that grows without moving, by adding segments that double in size.
+//! An array that grows without moving, by adding segments that double in size. In a *flat* one they
+//! lie end to end, so that an item is found as in any array.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
@@ -9,11 +10,23 @@ use crate::base::atomic::AtomicU64;
 
 const MAX_LEN: usize = u32::MAX as usize - FIRST;
 
+/// Beyond this many items a flat column has separate segments, as a miss of the cache then costs
+/// far more than finding the segment does.
+const MOST_FLAT: usize = 1 << 24;
+
 pub(crate) struct Column<T: Atomics> {
+    /// Where item 0 is, and how many from there on are mapped in this process.
+    flat: *const T,
+    flat_len: std::sync::atomic::AtomicUsize,
     /// Items below this are mapped in this process.
     mapped: AtomicU64,
     segments: Levels<T>,
 }
+
+// SAFETY: the pointer leads into `segments`, whose items are `Sync`.
+unsafe impl<T: Atomics> Send for Column<T> {}
+// SAFETY: as above.
+unsafe impl<T: Atomics> Sync for Column<T> {}
 
 /// The segment of an index, and its place there.
 #[inline(always)]
@@ -31,7 +44,18 @@ impl<T: Atomics> Default for Column<T> {
 
 impl<T: Atomics> Column<T> {
     pub(super) fn over(segments: Levels<T>) -> Self {
-        Self { mapped: AtomicU64::new(0), segments }
+        let flat = segments.run().0.wrapping_add(FIRST);
+        Self { flat, flat_len: 0.into(), mapped: AtomicU64::new(0), segments }
+    }
+
+    /// For a column that checks read, and that will have about this many items at most.
+    pub(super) fn flat_over(segments: Levels<T>, most: usize) -> Self {
+        Self::over(segments.in_run(locate(most.min(MOST_FLAT)).0))
+    }
+
+    /// [`Self::flat_over`] in private memory.
+    pub(crate) fn flat(most: usize) -> Self {
+        Self::flat_over(Levels::new(Memory::Private, |_| 0), most)
     }
 
     pub(super) fn segments(&self) -> &Levels<T> {
@@ -41,6 +65,18 @@ impl<T: Atomics> Column<T> {
     /// `None` if the item is beyond what [`Self::map`] was asked for.
     #[inline(always)]
     pub(crate) fn get(&self, index: usize) -> Option<&T> {
+        self.get_flat(index).or_else(|| self.get_in_segment(index))
+    }
+
+    /// [`Self::get`] with no call, which misses the items that are not flat.
+    #[inline(always)]
+    pub(crate) fn get_flat(&self, index: usize) -> Option<&T> {
+        // SAFETY: `map` raises `flat_len` only over segments that it has mapped in the run.
+        (index < self.flat_len.load(Acquire)).then(|| unsafe { &*self.flat.add(index) })
+    }
+
+    #[cold]
+    fn get_in_segment(&self, index: usize) -> Option<&T> {
         if index as u64 >= self.mapped.load(Acquire) {
             return None;
         }
@@ -60,6 +96,7 @@ impl<T: Atomics> Column<T> {
             self.segments.get_or_map(level)?;
         }
         self.mapped.fetch_max(len as u64, AcqRel);
+        self.flat_len.fetch_max(len.min(self.segments.run().1.saturating_sub(FIRST)), AcqRel);
         Ok(())
     }
 

@@ -37,7 +37,7 @@ pub(super) struct Bounds {
 
 impl Bounds {
     /// While at most `max_keys` are live, the sixteenth to spare lets a sample find a lapsed key.
-    fn of(max_keys: usize) -> Self {
+    pub(super) fn of(max_keys: usize) -> Self {
         let protected = max_keys + if max_keys <= SEARCHED { 0 } else { max_keys / 16 };
         let full = max_keys + (max_keys / 8).max(1);
         Self { protected, full, end: full + EMERGENCY }
@@ -119,7 +119,7 @@ impl Table {
     }
 
     /// An index is replaced when half full, unless it will never be much fuller. A small one is kept
-    /// emptier, so that more keys are in their own entry.
+    /// emptier, so that hardly any key is outside its own group.
     fn grow_index_if_due(&self, slots: usize) {
         let (protected, growth) = (self.bounds().protected, self.growth());
         let due_at = match entries(growth.level) {

@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::memory::FIRST;
-use crate::base::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicU128, rarely};
+use crate::base::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicU128};
 
 pub(super) const PER_GROUP: usize = 4;
 
@@ -38,12 +38,6 @@ impl Group {
         let places = (0..).zip(self.entries());
         let matches = places.fold(0, |set, (at, found)| set | u32::from(found & !1 == entry) << at);
         (matches != 0).then(|| matches.trailing_zeros())
-    }
-
-    #[inline(always)]
-    fn free_place(self, preferred: u32) -> Option<u32> {
-        let is_free = self.entries()[preferred as usize % PER_GROUP] & !1 == 0;
-        if is_free { Some(preferred) } else { self.place_of(0) }
     }
 
     #[inline(always)]
@@ -85,16 +79,10 @@ impl Index<'_> {
         fingerprint as u32 & !self.low_bits()
     }
 
-    /// The shift that leaves of a fingerprint the number of its own entry. Its home is that entry's
-    /// group.
-    #[inline(always)]
-    fn shift(self) -> u32 {
-        64 - (self.groups.len() * PER_GROUP).trailing_zeros()
-    }
-
     #[inline(always)]
     fn group(&self, fingerprint: u64, distance: usize) -> &AtomicU128 {
-        let home = (fingerprint >> self.shift()) as usize / PER_GROUP;
+        // The fingerprint's top bits, as many as number the groups.
+        let home = ((u128::from(fingerprint) * self.groups.len() as u128) >> 64) as usize;
         &self.groups[(home + distance) & (self.groups.len() - 1)]
     }
 
@@ -174,8 +162,7 @@ impl Index<'_> {
     #[inline(always)]
     pub(super) fn add(self, fingerprint: u64, slot: usize) -> bool {
         let entry = self.entry(fingerprint, slot);
-        let own = (fingerprint >> self.shift()) as u32 % PER_GROUP as u32;
-        let change = |group: Group, distance| match group.free_place(own) {
+        let change = |group: Group, distance| match group.place_of(0) {
             Some(place) => {
                 if distance >= NEAR {
                     self.farthest.fetch_max(distance as u64, AcqRel);
@@ -219,16 +206,32 @@ impl Index<'_> {
 /// The index that this process last saw to be complete, in the form that is quickest to read. It
 /// may be behind, which only makes a guess wrong.
 pub(super) struct IndexHint {
-    /// The first group, with [`Index::shift`] in the low bits of the address.
+    /// The first group. The low bits of the address are the shift that leaves of a fingerprint the
+    /// number of its home.
     groups: AtomicPtr<AtomicU128>,
     tag_mask: AtomicU32,
 }
 
 const SHIFT_BITS: usize = 63;
 
+#[repr(align(64))]
+struct EmptyIndex([AtomicU128; 2]);
+
+fn empty_index() -> &'static [AtomicU128; 2] {
+    #[cfg(tidegate_loom)]
+    return &Box::leak(Box::new(EmptyIndex(Default::default()))).0;
+    #[cfg(not(tidegate_loom))]
+    {
+        static EMPTY: EmptyIndex = EmptyIndex([const { AtomicU128::zero() }; 2]);
+        &EMPTY.0
+    }
+}
+
 impl IndexHint {
+    /// It starts at an empty index, so that a guess need not ask whether there is one.
     pub(super) fn new() -> Self {
-        Self { groups: AtomicPtr::new(std::ptr::null_mut()), tag_mask: AtomicU32::new(0) }
+        let groups = empty_index().as_ptr().cast_mut().map_addr(|address| address | SHIFT_BITS);
+        Self { groups: AtomicPtr::new(groups), tag_mask: AtomicU32::new(0) }
     }
 
     /// Returns whether it pointed elsewhere.
@@ -237,7 +240,11 @@ impl IndexHint {
     /// The index must be aligned to 64 bytes, and stay mapped for as long as this is used.
     #[inline]
     pub(super) unsafe fn point_at(&self, index: Index) -> bool {
-        let shift = index.shift() as usize;
+        let shift = 64 - index.groups.len().ilog2() as usize;
+        // Only a model has an index of one group, whose shift would not fit.
+        if shift > SHIFT_BITS {
+            return false;
+        }
         let groups = index.groups.as_ptr().cast_mut().map_addr(|address| address | shift);
         if self.groups.load(Relaxed) != groups || self.tag_mask.load(Relaxed) != !index.low_bits() {
             self.groups.store(groups, Release);
@@ -247,29 +254,18 @@ impl IndexHint {
         false
     }
 
-    /// Offers the slot in the key's own entry, and then the likeliest in its group. An entry with
-    /// another tag gives a number that is past every slot.
+    /// The likeliest slot in the key's home group, with no branch. If no entry has the key's tag, the
+    /// number is past every slot.
     #[inline(always)]
-    pub(super) fn guess<T>(
-        &self,
-        fingerprint: u64,
-        slot: impl Fn(usize) -> Option<T>,
-    ) -> Option<T> {
-        let groups = std::ptr::NonNull::new(self.groups.load(Acquire))?.as_ptr();
-        let own = fingerprint.wrapping_shr(groups.addr() as u32) as usize;
+    pub(super) fn guess(&self, fingerprint: u64) -> usize {
+        let groups = self.groups.load(Acquire);
+        let home = fingerprint.wrapping_shr(groups.addr() as u32) as usize;
         let groups = groups.map_addr(|address| address & !SHIFT_BITS);
         let tag = fingerprint as u32 & self.tag_mask.load(Relaxed);
-        let number = |untagged: u32| ((untagged >> 1) as usize).wrapping_sub(FIRST);
-        // SAFETY: `point_at` stored the start of an index together with a shift that keeps any
-        // fingerprint within it.
-        let (entry, group) =
-            unsafe { (AtomicU128::load_quarter(groups, own), &*groups.add(own / PER_GROUP)) };
-        if let Some(found) = slot(number(entry ^ tag)) {
-            return Some(found);
-        }
-        rarely();
+        // SAFETY: the start of an index is stored together with a shift that keeps any fingerprint
+        // within it.
+        let least = unsafe { &*groups.add(home) }.least_quarter(tag);
         // With the right tag taken out, the matching entry is the least.
-        let [a, b, c, d] = Group(group.load_halves()).entries();
-        slot(number((a ^ tag).min(b ^ tag).min((c ^ tag).min(d ^ tag))))
+        ((least >> 1) as usize).wrapping_sub(FIRST)
     }
 }

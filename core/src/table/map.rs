@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use rustix::io::Errno;
 
 use super::column::{Column, locate};
+use super::growth::Bounds;
 use super::header::{Growth, Header, header_offset, index_offset, segment_offset};
 use super::index::{Index, IndexHint, LEVELS};
 use super::memory::{FIRST, Levels, Memory};
@@ -12,6 +13,9 @@ use super::slot::{Entry, LIVE, Slot, Swap};
 use crate::base::atomic::{AtomicU32, AtomicU64, AtomicU128};
 
 pub(crate) const MAX_KEYS: usize = 1_000_000_000;
+
+/// A table that is opened has yet to say how large it may grow.
+const USUAL_SLOTS: usize = 2_000_000;
 
 pub(crate) struct Table {
     hint: IndexHint,
@@ -28,7 +32,22 @@ pub(crate) struct Table {
 impl Table {
     /// Makes an empty table in private memory or an empty file.
     pub(crate) fn create(memory: Memory, max_keys: usize) -> Result<Self, Errno> {
-        let table = Self::open(memory)?;
+        let slots = Levels::new(memory.clone(), segment_offset);
+        Self::create_with(Column::flat_over(slots, Self::most_slots(max_keys)), memory, max_keys)
+    }
+
+    /// For a table that most checks do not read. It reserves no addresses.
+    pub(crate) fn create_aside(memory: Memory, max_keys: usize) -> Result<Self, Errno> {
+        let slots = Levels::new(memory.clone(), segment_offset);
+        Self::create_with(Column::over(slots), memory, max_keys)
+    }
+
+    pub(crate) fn most_slots(max_keys: usize) -> usize {
+        Bounds::of(max_keys).end
+    }
+
+    fn create_with(slots: Column<Slot>, memory: Memory, max_keys: usize) -> Result<Self, Errno> {
+        let table = Self::open_with(slots, memory)?;
         let level = *LEVELS.start();
         table.header.reserve(0, 0..1)?;
         table.indexes.reserve(level, 0..1 << level)?;
@@ -44,13 +63,18 @@ impl Table {
 
     /// Maps a table that exists. Nothing in a file may be touched until it has passed an audit.
     pub(crate) fn open(memory: Memory) -> Result<Self, Errno> {
+        let slots = Levels::new(memory.clone(), segment_offset);
+        Self::open_with(Column::flat_over(slots, USUAL_SLOTS), memory)
+    }
+
+    fn open_with(slots: Column<Slot>, memory: Memory) -> Result<Self, Errno> {
         let header = Levels::new(memory.clone(), header_offset);
         header.get_or_map(0)?;
         Ok(Self {
             hint: IndexHint::new(),
             level_seen: AtomicU32::new(0),
-            indexes: Levels::new(memory.clone(), index_offset),
-            slots: Column::over(Levels::new(memory, segment_offset)),
+            indexes: Levels::new(memory, index_offset),
+            slots,
             header,
             has_run_short: false.into(),
             clear_until: AtomicU64::new(0),
@@ -119,11 +143,8 @@ impl Table {
     /// Finds most keys, with no loop.
     #[inline(always)]
     pub(crate) fn guess(&self, fingerprint: u64) -> Option<Entry<'_>> {
-        let (slot, index) = self.hint.guess(
-            fingerprint,
-            #[inline(always)]
-            |index| Some((self.slots.get(index)?, index)),
-        )?;
+        let index = self.hint.guess(fingerprint);
+        let slot = self.slots.get(index)?;
         Entry::of(slot, index, slot.word.load_halves(), fingerprint)
     }
 

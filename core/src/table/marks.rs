@@ -13,6 +13,11 @@ use crate::base::atomic::AtomicU64;
 pub(crate) struct Marks(Column<AtomicU64>);
 
 impl Marks {
+    /// For marks that checks read, in a table of about this many slots at most.
+    pub(crate) fn flat(slots: usize) -> Self {
+        Self(Column::flat(slots.div_ceil(64)))
+    }
+
     /// Finds memory for this many slots, before any of them is marked.
     pub(crate) fn reserve(&self, slots: usize) -> bool {
         self.0.map(slots.div_ceil(64)).is_ok()

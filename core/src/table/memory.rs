@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
+use super::run::Run;
 use crate::base::atomic::{AtomicPtr, AtomicU64, AtomicU128};
 
 /// The length of a column's first segment.
@@ -90,11 +91,33 @@ pub(super) struct Levels<T: Atomics> {
     memory: Memory,
     /// Where a level starts in a file.
     offset_of: fn(u32) -> u64,
+    /// Holds the levels that fit, each `2^n` items from its start, and so one after another.
+    run: Option<Run>,
 }
 
 impl<T: Atomics> Levels<T> {
     pub(super) fn new(memory: Memory, offset_of: fn(u32) -> u64) -> Self {
-        Self { arrays: std::array::from_fn(|_| AtomicPtr::new(null_mut())), memory, offset_of }
+        let arrays = std::array::from_fn(|_| AtomicPtr::new(null_mut()));
+        Self { arrays, memory, offset_of, run: None }
+    }
+
+    /// Lays out the levels up to `last` one after another, if a run of addresses can be had.
+    pub(super) fn in_run(mut self, last: u32) -> Self {
+        let is_in_whole_pages = (size_of::<T>() * FIRST).is_multiple_of(rustix::param::page_size());
+        if is_in_whole_pages || matches!(self.memory, Memory::Private) {
+            self.run = Run::reserve(size_of::<T>() << (last + 1));
+        }
+        self
+    }
+
+    /// The start of the run and how many items it has room for, which may be none.
+    pub(super) fn run(&self) -> (*mut T, usize) {
+        let of = |run: &Run| (run.start().cast(), run.len() / size_of::<T>());
+        self.run.as_ref().map_or((null_mut(), 0), of)
+    }
+
+    fn run_for(&self, level: u32) -> Option<&Run> {
+        self.run.as_ref().filter(|run| size_of::<T>() << level < run.len())
     }
 
     /// The array, if this process has mapped it.
@@ -127,9 +150,11 @@ impl<T: Atomics> Levels<T> {
     fn map(&self, level: u32) -> Result<&[T], Errno> {
         let file = self.memory.file()?;
         let file = file.as_deref().map(|file| (file, (self.offset_of)(level)));
-        let fresh = match self.heap_layout(level) {
-            Some(layout) => allocate(layout)?,
-            None => map_pages(file, 1 << level)?,
+        let bytes = size_of::<T>() << level;
+        let fresh = match (self.run_for(level), self.heap_layout(level)) {
+            (Some(run), _) => advise(run.open(bytes..2 * bytes, file)?, bytes).cast(),
+            (None, Some(layout)) => allocate(layout)?,
+            (None, None) => advise(map_pages(file, bytes)?, bytes).cast(),
         };
         let place = &self.arrays[level as usize];
         if place.compare_exchange(null_mut(), fresh, AcqRel, Acquire).is_err() {
@@ -154,6 +179,7 @@ impl<T: Atomics> Levels<T> {
         // SAFETY: the caller's promise.
         unsafe {
             match self.heap_layout(level) {
+                _ if self.run_for(level).is_some() => {}
                 Some(layout) => std::alloc::dealloc(first.cast(), layout),
                 None => _ = mm::munmap(first.cast(), size_of::<T>() << level),
             }
@@ -189,8 +215,8 @@ impl<T: Atomics> Drop for Levels<T> {
     }
 }
 
-fn map_pages<T>(file: Option<(&File, u64)>, len: usize) -> Result<*mut T, Errno> {
-    let (bytes, access) = (len * size_of::<T>(), ProtFlags::READ | ProtFlags::WRITE);
+fn map_pages(file: Option<(&File, u64)>, bytes: usize) -> Result<*mut u8, Errno> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the kernel chooses the address, so no memory in use is touched.
     let first = unsafe {
         match file {
@@ -198,15 +224,20 @@ fn map_pages<T>(file: Option<(&File, u64)>, len: usize) -> Result<*mut T, Errno>
             None => mm::mmap_anonymous(null_mut(), bytes, access, MapFlags::PRIVATE),
         }?
     };
-    // Huge pages spare a large table most of its faults and TLB misses, and would bloat a small one.
+    Ok(first.cast())
+}
+
+/// Huge pages spare a large table most of its faults and TLB misses, and would bloat a small one.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+fn advise(first: *mut u8, bytes: usize) -> *mut u8 {
     #[cfg(target_os = "linux")]
     {
         use mm::Advice::{LinuxHugepage, LinuxNoHugepage};
         let advice = if bytes >= 2 << 20 { LinuxHugepage } else { LinuxNoHugepage };
-        // SAFETY: the range is the new mapping, and this advice changes no contents.
-        let _ = unsafe { mm::madvise(first, bytes, advice) };
+        // SAFETY: this advice changes no contents.
+        let _ = unsafe { mm::madvise(first.cast(), bytes, advice) };
     }
-    Ok(first.cast())
+    first
 }
 
 /// `layout` is that of an array of `T` with at least one item.

@@ -1,7 +1,8 @@
 //! A lock-free map from keyed fingerprints to 128-bit states. It knows nothing of rates.
 //!
 //! Slots are handed out in order and never move, so a slot's number names its key for as long as
-//! the key lives. An open-addressed index leads from a fingerprint to its slot. An index entry is
+//! the key lives. They lie in one run of addresses, so a number leads to its slot by a shift and an
+//! addition. An open-addressed index leads from a fingerprint to its slot. An index entry is
 //! only a pointer to look at: the slot's own word and fingerprint say what it holds, so a stale or
 //! repeated entry is harmless.
 //!
@@ -38,4 +39,5 @@ pub(crate) mod map;
 pub(crate) mod marks;
 pub(crate) mod memory;
 mod pinned;
+mod run;
 pub(crate) mod slot;

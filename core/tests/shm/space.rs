@@ -114,8 +114,11 @@ fn a_limit_on_file_size_is_like_max_keys() {
 fn a_limit_on_address_space_is_like_max_keys() {
     in_own_process(|| {
         for room in [0, 30, 100] {
-            assert_is_as_at_max_keys(&Store::new(), |flood| {
-                with_limit(Resource::As, memory_in_use("VmSize") + (room << 10), flood);
+            // Under any limit, a table reserves no addresses ahead.
+            with_limit(Resource::As, 1 << 46, || {
+                assert_is_as_at_max_keys(&Store::new(), |flood| {
+                    with_limit(Resource::As, memory_in_use("VmSize") + (room << 10), flood);
+                });
             });
         }
     });

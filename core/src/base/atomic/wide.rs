@@ -8,6 +8,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 pub(crate) struct AtomicU128(portable_atomic::AtomicU128);
 
 impl AtomicU128 {
+    pub(crate) const fn zero() -> Self {
+        Self(portable_atomic::AtomicU128::new(0))
+    }
+
     /// Nothing else here may be used unless this is true. The fallback would be a lock, which a
     /// stopped thread could hold and another process would not see.
     pub(crate) fn is_lock_free() -> bool {
@@ -33,18 +37,18 @@ impl AtomicU128 {
         return self.load() as u64;
     }
 
-    /// Of the 32-bit quarters of an array of words, lowest first, the one with this number.
-    ///
-    /// # Safety
-    /// The array must reach that far.
+    /// The least of its four 32-bit quarters, each XORed with `mask`. They may be from different
+    /// moments.
     #[inline(always)]
-    pub(crate) unsafe fn load_quarter(first: *const Self, number: usize) -> u32 {
-        // SAFETY: the caller's promise.
+    pub(crate) fn least_quarter(&self, mask: u32) -> u32 {
         #[cfg(target_arch = "x86_64")]
-        return unsafe { super::x86::load_quarter(first.cast(), number) };
-        // SAFETY: the caller's promise.
+        let [a, b, c, d] = super::x86::xor_quarters(&self.0, mask);
         #[cfg(not(target_arch = "x86_64"))]
-        return (unsafe { &*first.add(number / 4) }.load() >> (number % 4 * 32)) as u32;
+        let [a, b, c, d] = {
+            let word = self.load();
+            [0, 32, 64, 96].map(|shift| (word >> shift) as u32 ^ mask)
+        };
+        a.min(b).min(c.min(d))
     }
 
     /// The low half and then the high, which may be from different moments.

@@ -40,14 +40,9 @@ impl AtomicU128 {
         self.load() as u64
     }
 
-    /// Of the 32-bit quarters of an array of words, lowest first, the one with this number.
-    ///
-    /// # Safety
-    /// The array must reach that far.
-    #[inline(always)]
-    pub(crate) unsafe fn load_quarter(first: *const Self, number: usize) -> u32 {
-        // SAFETY: the caller's promise.
-        (unsafe { &*first.add(number / 4) }.load() >> (number % 4 * 32)) as u32
+    pub(crate) fn least_quarter(&self, mask: u32) -> u32 {
+        let word = self.load_halves();
+        [0, 32, 64, 96].map(|shift| (word >> shift) as u32 ^ mask).into_iter().fold(!0, u32::min)
     }
 
     pub(crate) fn load_halves(&self) -> u128 {

@@ -26,22 +26,26 @@ pub(super) fn load_half<const OFFSET: usize>(word: &AtomicU128) -> u64 {
     half
 }
 
-/// # Safety
-/// The quarter must be within an array of words that starts at `first`.
+/// The word's four 32-bit quarters, each XORed with `mask`.
 #[inline(always)]
-pub(super) unsafe fn load_quarter(first: *const AtomicU128, number: usize) -> u32 {
-    let quarter;
-    // SAFETY: the caller's promise, and as for `load_half`.
+pub(super) fn xor_quarters(word: &AtomicU128, mask: u32) -> [u32; 4] {
+    let [mut a, mut b, mut c, mut d] = [mask; 4];
+    // SAFETY: as for `load_half`.
     unsafe {
         asm!(
-            "mov {:e}, [{} + 4 * {}]",
-            lateout(reg) quarter,
-            in(reg) first,
-            in(reg) number,
-            options(nostack, preserves_flags),
+            "xor {a:e}, [{word}]",
+            "xor {b:e}, [{word} + 4]",
+            "xor {c:e}, [{word} + 8]",
+            "xor {d:e}, [{word} + 12]",
+            word = in(reg) word.as_ptr(),
+            a = inout(reg) a,
+            b = inout(reg) b,
+            c = inout(reg) c,
+            d = inout(reg) d,
+            options(nostack),
         );
     }
-    quarter
+    [a, b, c, d]
 }
 
 #[inline(always)]
