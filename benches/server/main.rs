@@ -4,6 +4,7 @@
 //! comparison take turns, so that a change in the machine's speed meets both.
 
 mod client;
+mod many_rules;
 mod server;
 
 use std::thread;
@@ -38,8 +39,12 @@ fn rules(mode: &str) -> String {
 }
 
 fn request(key: usize) -> Vec<u8> {
-    let entries = [("route", format!("r{}", key % RULES)), ("user", format!("user-{key}"))];
-    let entries = entries.map(|(key, value)| Entry { key: key.into(), value }).into();
+    encode(&[("route", format!("r{}", key % RULES)), ("user", format!("user-{key}"))])
+}
+
+fn encode(entries: &[(&str, String)]) -> Vec<u8> {
+    let entry = |(key, value): &(&str, String)| Entry { key: (*key).into(), value: value.clone() };
+    let entries = entries.iter().map(entry).collect();
     let descriptors = vec![RateLimitDescriptor { entries, ..Default::default() }];
     RateLimitRequest { domain: "bench".into(), descriptors, hits_addend: 0 }.encode_to_vec()
 }
@@ -158,15 +163,26 @@ fn compare_latency(requests: &[Vec<u8>], cpus: [&[usize]; 2]) -> f64 {
     p99 / strict_p99
 }
 
+fn verdict(target: &str, is_met: bool) {
+    println!("{target}: {}", if is_met { "yes" } else { "NO" });
+}
+
 fn main() {
+    let named: Vec<_> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
+    let is_wanted = |part| named.is_empty() || named.iter().any(|it| it == part);
     let (requests, cpus) = ((0..KEYS).map(request).collect::<Vec<_>>(), cpus());
     assert!(cpus.len() >= 2, "it needs two CPUs");
+    if is_wanted("rules") {
+        many_rules::measure();
+    }
     // In production neither the callers nor Redis share the server's CPU.
     let apart = [&cpus[..1], &cpus[1..]];
-    let throughput = compare_throughput("server on a CPU of its own", &requests, apart, 11);
-    compare_throughput("all on the same two CPUs", &requests, [&cpus[..2]; 2], 5);
-    let latency = compare_latency(&requests, apart);
-    let verdict = |is_met| if is_met { "yes" } else { "NO" };
-    println!("throughput at least 0.9 of no limiter's: {}", verdict(throughput >= 0.9));
-    println!("p99 at most 0.5 of strict's: {}", verdict(latency <= 0.5));
+    if is_wanted("throughput") {
+        let ratio = compare_throughput("server on a CPU of its own", &requests, apart, 11);
+        compare_throughput("all on the same two CPUs", &requests, [&cpus[..2]; 2], 5);
+        verdict("throughput at least 0.9 of no limiter's", ratio >= 0.9);
+    }
+    if is_wanted("latency") {
+        verdict("p99 at most 0.5 of strict's", compare_latency(&requests, apart) <= 0.5);
+    }
 }

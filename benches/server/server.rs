@@ -1,7 +1,8 @@
 //! The program under test, and the CPUs that it and its neighbours run on.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 use std::{mem, thread};
 
@@ -10,7 +11,8 @@ use tempfile::TempDir;
 pub struct Server {
     process: Child,
     pub address: String,
-    _folder: TempDir,
+    http_address: String,
+    folder: TempDir,
 }
 
 impl Server {
@@ -19,19 +21,40 @@ impl Server {
         fs::write(folder.path().join("rules.yaml"), config).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate-server"));
         command.env_clear().arg("--config").arg(folder.path()).stderr(Stdio::piped());
+        // The servers of a comparison stand for different hosts.
+        command.env("TIDEGATE_NODE", "process");
         let arguments = ["--store", store, "--grpc", "0", "--http", "0"];
         let mut process = command.args(arguments).spawn().unwrap();
         let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
-        let address = log.find_map(|line| {
-            let address = line.split_once("gRPC on ").and_then(|(_, rest)| rest.split(' ').next());
-            address.map(String::from).or_else(|| {
-                eprintln!("{line}");
-                None
-            })
+        let listening =
+            log.by_ref().inspect(|it| eprintln!("{it}")).find(|it| it.contains("gRPC on"));
+        let listening = listening.expect("the server starts");
+        let [address, http_address] = ["gRPC on ", "HTTP on "].map(|before| {
+            listening.split_once(before).unwrap().1.split([' ', ';']).next().unwrap().to_owned()
         });
-        let address = address.expect("the server starts");
         thread::spawn(|| log.for_each(|line| eprintln!("{line}")));
-        Self { process, address, _folder: folder }
+        Self { process, address, http_address, folder }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        let (mut socket, mut answer) =
+            (TcpStream::connect(&self.http_address).unwrap(), String::new());
+        socket.write_all(b"GET /healthcheck HTTP/1.0\r\n\r\n").unwrap();
+        socket.read_to_string(&mut answer).unwrap();
+        answer.ends_with("\r\nOK")
+    }
+
+    pub fn replace_rules(&self, config: &str) {
+        let draft = self.folder.path().join(".draft");
+        fs::write(&draft, config).unwrap();
+        fs::rename(draft, self.folder.path().join("rules.yaml")).unwrap();
+    }
+
+    /// A field of the kernel's `status`, such as `VmRSS`.
+    pub fn megabytes(&self, field: &str) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let kibibytes = status.split_once(field).unwrap().1.split_whitespace().nth(1).unwrap();
+        kibibytes.parse::<f64>().unwrap() * 1024.0 / 1e6
     }
 
     /// The CPU time of all its threads so far.

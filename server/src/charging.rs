@@ -7,11 +7,11 @@
 use std::borrow::Cow;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tidegate::{Decision, Error, Limiter, Mode, Pending, Reason};
+use tidegate::{Decision, Error, Mode, Pending, Reason};
 
 use crate::config::Rule;
+use crate::counter::{Counter, InUse};
 use crate::metrics::Outcome;
-use crate::rules::Counter;
 
 /// One descriptor that a limit applies to.
 pub struct Check<'r> {
@@ -21,7 +21,7 @@ pub struct Check<'r> {
     pub rule: Option<&'r Rule>,
     pub counter: &'r Counter,
     /// `None` if the rule is unlimited.
-    pub limiter: Option<Cow<'r, Limiter>>,
+    pub limiter: Option<InUse<'r>>,
     pub key: Cow<'r, str>,
     pub cost: u64,
     pub role: Role,

@@ -1,13 +1,15 @@
 //! Seeded random input for what reads users' and clients' text. `TIDEGATE_FUZZ_ROUNDS` sets how much.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use envoy_types::pb::envoy::extensions::common::ratelimit::v3::rate_limit_descriptor::Entry;
 use fastrand::Rng;
 
 use crate::config::{Config, Files, Loading, tree};
+use crate::counter::Common;
 use crate::response::Extras;
-use crate::rules::{Common, Rules};
+use crate::rules::Rules;
 use crate::service::{Behaviour, Service};
 use crate::{Result, http, names};
 
@@ -68,11 +70,14 @@ fn mutated(sample: &str, rng: &mut Rng) -> Vec<u8> {
 
 fn parsed(text: &str) -> Result<Config> {
     let files = Files { texts: vec![("rules.yaml".into(), text.into())], ignored: Vec::new() };
-    Config::parse(&files, &Loading::default())
+    Config::parse(files, &Loading::default())
 }
 
 fn rules() -> Rules {
-    let empty = Rules::empty(Loading::default(), Common::default());
+    let empty = Rules::empty(
+        Loading::default(),
+        Common { store: Some("memory://".into()), ..Common::default() },
+    );
     empty.followed_by(parsed(RULES).unwrap()).unwrap()
 }
 
@@ -97,7 +102,7 @@ async fn mangled_json_is_refused_or_gets_a_status_for_each_descriptor() {
     let mut answered = 0;
     for mut rng in rounds() {
         let Ok(request) = http::read_request(&mutated(REQUEST, &mut rng)) else { continue };
-        let Ok(response) = service.answer(&request).await else { continue };
+        let Ok(response) = service.answer(&request, Duration::MAX).await else { continue };
         assert_eq!(response.statuses.len(), request.descriptors.len());
         let is_explained = response.statuses.iter().any(|it| it.code == response.overall_code);
         assert!(is_explained, "{request:?} got {response:?}");

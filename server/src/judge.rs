@@ -1,17 +1,23 @@
 //! Finding the limits that apply to a request's descriptors.
 
 use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
 
 use envoy_types::pb::envoy::extensions::common::ratelimit::v3::RateLimitDescriptor;
 use envoy_types::pb::envoy::extensions::common::ratelimit::v3::rate_limit_descriptor::{
     Entry, RateLimitOverride,
 };
 use envoy_types::pb::envoy::service::ratelimit::v3::RateLimitRequest;
-use tidegate::{Error, Limiter};
+use tidegate::Error;
+use tokio::time::Instant;
 
 use crate::charging::{Check, Progress, Role, charge};
+use crate::config::tree::Node;
+use crate::counter::{Counter, InUse};
 use crate::names;
-use crate::rules::{Counter, Rules};
+use crate::rules::Rules;
+use crate::service::Behaviour;
 use crate::units::{self, Unit};
 
 /// Descriptors in `quota_mode` that agree in these entries are one choice.
@@ -25,22 +31,23 @@ pub struct Verdict<'r> {
     pub unmatched: u64,
 }
 
+/// `patience` is how long the caller can wait for a limiter to be built.
 pub async fn judge<'r>(
     rules: &'r Rules,
     request: &'r RateLimitRequest,
-    all_are_quotas: bool,
-    spares_others: bool,
+    behaviour: &Behaviour,
+    patience: Duration,
 ) -> Result<Verdict<'r>, Error> {
-    let mut checks = find_limits(rules, request).await?;
+    let mut checks = find_limits(rules, request, patience).await?;
     let unmatched = (request.descriptors.len() - checks.len()) as u64;
     drop_replaced(&mut checks);
-    let groups = group_quotas(&mut checks, request, all_are_quotas);
-    let is_admitted = charge(&mut checks, groups, spares_others).await?;
+    let groups = group_quotas(&mut checks, request, behaviour.is_quota);
+    let is_admitted = charge(&mut checks, groups, behaviour.spares_others).await?;
     for check in &checks {
         let entries = &request.descriptors[check.position].entries;
         let shown = check.rule.map(|rule| &rule.in_metrics).filter(|shown| !shown.is_empty());
         let values = shown.map(|shown| names::path_of(shown.iter().map(|at| &entries[*at])));
-        check.counter.hits.count(check.outcome(), check.cost, values);
+        check.counter.hits().count(check.outcome(), check.cost, values);
     }
     Ok(Verdict { is_admitted, checks, unmatched })
 }
@@ -48,22 +55,29 @@ pub async fn judge<'r>(
 async fn find_limits<'r>(
     rules: &'r Rules,
     request: &'r RateLimitRequest,
+    patience: Duration,
 ) -> Result<Vec<Check<'r>>, Error> {
     let mut checks = Vec::new();
     let Some(domain) = rules.config.domains.get(&request.domain) else { return Ok(checks) };
     checks.reserve_exact(request.descriptors.len());
+    let mut finder = Finder { rules, request, domain, patience, deadline: None };
     for (position, descriptor) in request.descriptors.iter().enumerate() {
         let found = domain.find(&descriptor.entries);
         let (rule, limiter, counter, key) = match (descriptor.limit, found) {
             (Some(limit), _) => {
-                let found = Box::pin(overridden(rules, &request.domain, descriptor, limit, found));
-                let (limiter, counter, key) = found.await?;
-                (None, Some(Cow::Owned(limiter)), counter, key)
+                let (limiter, counter, key) =
+                    Box::pin(finder.overridden(descriptor, limit, found)).await?;
+                (None, Some(limiter), counter, key)
             }
             (None, Some(number)) => {
                 let (rule, counter) = (&rules.config.rules[number], &rules.counters[number]);
                 let key = names::key(&descriptor.entries, &rule.in_key);
-                (Some(rule), counter.limiter.as_ref().map(Cow::Borrowed), counter, key)
+                let limiter = match counter.limiter() {
+                    Some(limiter) => Some(limiter.into()),
+                    None if rule.limit.is_none() => None,
+                    None => Some(Box::pin(finder.limiter(counter, &key)).await?),
+                };
+                (Some(rule), limiter, &**counter, key)
             }
             (None, None) => continue,
         };
@@ -75,30 +89,66 @@ async fn find_limits<'r>(
         };
         let cost = descriptor.hits_addend.map_or(request.hits_addend.max(1).into(), |it| it.value);
         let progress = Progress::default();
-        checks.push(Check { position, rule, limiter, counter, key, cost, role, progress });
+        checks.push(Check { position, rule, counter, limiter, key, cost, role, progress });
     }
     Ok(checks)
 }
 
-/// A descriptor's own limit applies to the counts of the rule that it matches, if that has the
-/// same window.
-async fn overridden<'r>(
+/// Gets one request the limiters that are not at hand.
+struct Finder<'r> {
     rules: &'r Rules,
-    domain: &str,
-    descriptor: &'r RateLimitDescriptor,
-    limit: RateLimitOverride,
-    found: Option<usize>,
-) -> Result<(Limiter, &'r Counter, Cow<'r, str>), Error> {
-    let unit = Unit::try_from(limit.unit).unwrap_or_default();
-    let rate = units::rate(limit.requests_per_unit, unit, rules.loading.calendar_month);
-    if let Some(number) = found
-        && let (rule, counter) = (&rules.config.rules[number], &rules.counters[number])
-        && let Some(Ok(limiter)) = counter.limiter.as_ref().map(|it| it.with_rate(&rate))
-    {
-        return Ok((limiter, counter, names::key(&descriptor.entries, &rule.in_key)));
+    request: &'r RateLimitRequest,
+    domain: &'r Node,
+    patience: Duration,
+    /// The one deadline of all its waits, once the first has begun.
+    deadline: Option<Option<Instant>>,
+}
+
+impl<'r> Finder<'r> {
+    async fn limiter(&mut self, counter: &'r Arc<Counter>, key: &str) -> Result<InUse<'r>, Error> {
+        if let Some(limiter) = counter.limiter() {
+            return Ok(limiter.into());
+        }
+        let Self { rules, request, domain, patience, .. } = *self;
+        let deadline = *self.deadline.get_or_insert_with(|| {
+            // All that the request needs are built side by side.
+            let found = request.descriptors.iter().filter_map(|it| domain.find(&it.entries));
+            for number in found.filter(|number| rules.config.rules[*number].limit.is_some()) {
+                rules.counters[number].start_building(&rules.common);
+            }
+            rules.building_deadline(patience)
+        });
+        counter.start_building(&rules.common);
+        counter.wait(key, deadline).await
     }
-    let (limiter, counter) = rules.for_overrides(domain, unit).await?;
-    Ok((limiter.with_rate(&rate)?, counter, names::path_of(&descriptor.entries).into()))
+
+    /// A descriptor's own limit applies to the counts of the rule that it matches, if that has the
+    /// same window.
+    async fn overridden(
+        &mut self,
+        descriptor: &'r RateLimitDescriptor,
+        limit: RateLimitOverride,
+        found: Option<usize>,
+    ) -> Result<(InUse<'r>, &'r Counter, Cow<'r, str>), Error> {
+        let (rules, unit) = (self.rules, Unit::try_from(limit.unit).unwrap_or_default());
+        let rate = units::rate(limit.requests_per_unit, unit, rules.loading.calendar_month);
+        let of_rule = found.filter(|number| rules.config.rules[*number].limit.is_some());
+        if let Some(number) = of_rule {
+            let key = names::key(&descriptor.entries, &rules.config.rules[number].in_key);
+            let mut limiter = self.limiter(&rules.counters[number], &key).await?;
+            if limiter.apply_rate(&rate) {
+                return Ok((limiter, &rules.counters[number], key));
+            }
+        }
+        if let Some(counter) = rules.for_overrides(&self.request.domain, unit) {
+            let key = names::path_of(&descriptor.entries);
+            let mut limiter = self.limiter(counter, &key).await?;
+            if limiter.apply_rate(&rate) {
+                return Ok((limiter, counter, key.into()));
+            }
+        }
+        Err(Error::Invalid(format!("no limiter can apply the limit `{rate}`")))
+    }
 }
 
 fn drop_replaced(checks: &mut Vec<Check>) {

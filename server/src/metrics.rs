@@ -7,7 +7,9 @@ use std::sync::{PoisonError, RwLock};
 use ahash::HashMap;
 use metrics::{Label, counter, describe_counter, describe_gauge, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
-use tidegate::Limiter;
+
+use crate::prometheus;
+use crate::service::Service;
 
 /// Clients choose the values, so a rule shows only so many, of so many bytes.
 const MAX_VALUES: usize = 1000;
@@ -53,13 +55,18 @@ impl Hits {
         add(if known.len() < MAX_VALUES { known.entry(values).or_default() } else { &self.rest });
     }
 
-    fn record(&self, name: &str) {
+    /// The counts by [`Outcome`] under each set of values, and then those of the rest.
+    pub fn series(&self) -> Vec<(Option<String>, [u64; OUTCOMES.len()])> {
         let read = |counts: &Counts| counts.each_ref().map(|count| count.load(Relaxed));
         let known = self.by_values.read().unwrap_or_else(PoisonError::into_inner);
         let mut series: Vec<_> = known.iter().map(|it| (Some(it.0.clone()), read(it.1))).collect();
         drop(known);
         series.push((None, read(&self.rest)));
-        for (values, counts) in series {
+        series
+    }
+
+    fn record(&self, name: &str) {
+        for (values, counts) in self.series() {
             for (number, (outcome, count)) in OUTCOMES.into_iter().zip(counts).enumerate() {
                 if count > 0 || (values.is_none() && number <= Outcome::OverLimit as usize) {
                     let mut labels = vec![Label::new("limiter", name.to_owned())];
@@ -81,6 +88,10 @@ pub enum Answer {
     Error,
 }
 
+impl Answer {
+    pub const ALL: [Self; 4] = [Self::Ok, Self::OverLimit, Self::Shadow, Self::Error];
+}
+
 const ANSWERS: [&str; 4] = ["ok", "over_limit", "shadow", "error"];
 
 #[derive(Default)]
@@ -88,13 +99,18 @@ pub struct Totals {
     requests: [AtomicU64; ANSWERS.len()],
     pub unmatched: AtomicU64,
     pub reloads: AtomicU64,
-    /// Whether the files on disk were refused.
+    pub failed_loads: AtomicU64,
+    /// Whether the latest rules were refused.
     pub is_stale: AtomicBool,
 }
 
 impl Totals {
     pub fn count(&self, answer: Answer) {
         self.requests[answer as usize].fetch_add(1, Relaxed);
+    }
+
+    pub fn requests(&self, answer: Answer) -> u64 {
+        self.requests[answer as usize].load(Relaxed)
     }
 
     fn record(&self) {
@@ -109,7 +125,7 @@ impl Totals {
             describe_counter!(name, help);
             counter!(name).absolute(total.load(Relaxed));
         }
-        describe_gauge!(STALE, "1 if the files were refused and older rules are in force.");
+        describe_gauge!(STALE, "1 if the latest rules were refused and older ones are in force.");
         gauge!(STALE).set(u8::from(self.is_stale.load(Relaxed)));
     }
 }
@@ -119,18 +135,24 @@ const REQUESTS: &str = "tidegate_server_requests_total";
 const STALE: &str = "tidegate_server_config_stale";
 
 /// Each scrape has a recorder of its own, so a rule that is removed takes its series with it.
-pub fn render<'r>(
-    totals: &Totals,
-    rules: impl Iterator<Item = (&'r str, Option<&'r Limiter>, &'r Hits)>,
-) -> String {
-    let recorder = PrometheusBuilder::new().build_recorder();
+pub fn render(service: &Service) -> String {
+    let (recorder, rules) = (PrometheusBuilder::new().build_recorder(), service.rules.load_full());
     metrics::with_local_recorder(&recorder, || {
-        totals.record();
+        service.totals.record();
         describe_counter!(HITS, "Hits on a rule, by what became of them.");
-        for (name, limiter, hits) in rules {
-            hits.record(name);
-            limiter.into_iter().for_each(tidegate::metrics::record);
+        for counter in rules.active() {
+            counter.hits().record(&counter.name);
+            if let Some(limiter) = counter.limiter() {
+                tidegate::metrics::record(limiter);
+            }
+        }
+        if service.response_times.is_some() {
+            prometheus::record(&service.totals, &rules);
         }
     });
-    recorder.handle().render()
+    let mut text = recorder.handle().render();
+    if let Some(times) = &service.response_times {
+        times.render(&mut text);
+    }
+    text
 }

@@ -1,73 +1,43 @@
-//! A configuration in force: its rules with their limiters.
+//! A configuration in force: its rules with their counters.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use ahash::HashMap;
-use tidegate::{Algorithm, Builder, Error, Limiter};
-use tokio::sync::OnceCell;
+use ahash::{HashMap, HashSet};
+use tidegate::Limiter;
+use tidegate::admin::Admin;
+use tokio::time::Instant;
 
-use crate::config::{Config, Loading, Rule};
-use crate::metrics::Hits;
+use crate::config::{Config, Limit, Loading, Rule};
+use crate::counter::{Common, Counter};
 use crate::units::{self, Unit};
 use crate::{Result, names};
+
+/// The most limiters that are built ahead of their first call. Each takes tens of kilobytes.
+const MAX_BUILT_AHEAD: usize = 2000;
 
 /// Each `build` waits for the store, so many wait at once.
 const BUILDERS: usize = 64;
 
-/// The options that every limiter gets.
-#[derive(Clone, Default)]
-pub struct Common {
-    pub store: Option<String>,
-    pub timeout: Option<Duration>,
-    pub sync_interval: Option<Duration>,
-    pub max_keys: Option<usize>,
-    pub reveal_keys: bool,
-}
+/// The least time that the store gets to list its limiters.
+const LISTING_TIME: Duration = Duration::from_secs(2);
 
-impl Common {
-    fn build(&self, mut builder: Builder, name: &str) -> std::result::Result<Limiter, Error> {
-        builder = self.store.iter().fold(builder, Builder::store);
-        builder = self.timeout.into_iter().fold(builder, Builder::timeout);
-        builder = self.sync_interval.into_iter().fold(builder, Builder::sync_interval);
-        builder = self.max_keys.into_iter().fold(builder, Builder::max_keys);
-        builder.name(name).reveal_keys(self.reveal_keys).build()
-    }
-}
-
-/// What is counted under one name.
-pub struct Counter {
-    /// `None` for an unlimited rule.
-    pub limiter: Option<Limiter>,
-    pub hits: Arc<Hits>,
-    /// Whether the rate is one fixed window, as every rate of envoyproxy/ratelimit is.
-    pub is_fixed_window: bool,
-    /// Whether it has been asked with 0 hits, which shows that costs are reported afterwards.
-    pub is_postpaid: AtomicBool,
-}
-
-impl Counter {
-    fn new(limiter: Option<Limiter>, hits: Arc<Hits>) -> Self {
-        let is_fixed = |it: &Limiter| matches!(it.rates()[..], [(_, Algorithm::FixedWindow)]);
-        let is_fixed_window = limiter.as_ref().is_none_or(is_fixed);
-        Self { limiter, hits, is_fixed_window, is_postpaid: AtomicBool::new(false) }
-    }
-}
-
-/// A domain's limiters for descriptors that bring their own limit, by unit. Each is built when
-/// first needed.
-type Overrides = [OnceCell<(Limiter, Counter)>; units::COUNT];
+/// A domain's counters for descriptors that bring their own limit, by unit.
+type Overrides = [OnceLock<Arc<Counter>>; units::COUNT];
 
 #[derive(Default)]
 pub struct Rules {
     pub config: Config,
     /// In the order of the configuration's rules.
-    pub counters: Vec<Counter>,
+    pub counters: Vec<Arc<Counter>>,
     overrides: HashMap<String, Arc<Overrides>>,
+    /// Any rule's limiter, which shows how the store is doing.
+    pub sample: Option<Limiter>,
+    /// False until there has been a configuration.
+    pub is_loaded: bool,
     pub loading: Loading,
-    common: Common,
+    pub common: Common,
 }
 
 impl Rules {
@@ -78,17 +48,30 @@ impl Rules {
     /// The rules that follow these. A rule that stays keeps its limiter, and so its counts. On an
     /// error nothing has changed.
     pub fn followed_by(&self, config: Config) -> Result<Self> {
+        let needs_store = |rule: &&Rule| rule.limit.as_ref().is_some_and(|it| !it.is_eventual());
+        if let (None, Some(rule)) = (&self.common.store, config.rules.iter().find(needs_store)) {
+            return Err(format!(
+                "the `mode` of the rule `{}` needs a store; give --store, or set REDIS_URL",
+                rule.limiter_name
+            ));
+        }
         let old = self.config.rules.iter().zip(&self.counters);
-        let old: HashMap<_, _> = old.map(|old| (&old.0.limiter_name, old)).collect();
-        let counter = |rule: &Rule| self.counter(rule, old.get(&rule.limiter_name).copied());
-        let counters = in_parallel(&config.rules, counter)?;
+        let old: HashMap<_, _> = old.map(|old| (&*old.0.limiter_name, old)).collect();
+        let (mut counters, mut unbuilt) = (Vec::with_capacity(config.rules.len()), Vec::new());
+        for rule in &config.rules {
+            let old = old.get(&*rule.limiter_name).copied();
+            let kept = old.filter(|(before, counter)| self.can_keep(before, counter, rule));
+            counters.push(kept.map(|(_, counter)| counter.clone()).unwrap_or_else(|| {
+                let (name, replaced) = (rule.limiter_name.clone(), old.map(|old| &**old.1));
+                let counter = Arc::new(Counter::new(name, rule.limit.clone(), replaced));
+                unbuilt.extend(rule.limit.as_ref().map(|_| counter.clone()));
+                counter
+            }));
+        }
+        let sample = self.build_ahead(&counters, unbuilt)?;
         for (rule, counter) in config.rules.iter().zip(&counters) {
-            if let (Some(limit), Some(limiter)) = (&rule.limit, &counter.limiter)
-                && let Some((before, _)) = old.get(&rule.limiter_name)
-                && before.limit.as_ref().is_some_and(|before| before.rate != limit.rate)
-            {
-                // It cannot fail: the limiter was built with this rate, or has been tried with it.
-                let _ = limiter.set_rate(&limit.rate);
+            if let Some(limit) = &rule.limit {
+                counter.set_limit(limit);
             }
         }
         let carry = |domain: &String| {
@@ -96,68 +79,96 @@ impl Rules {
         };
         let overrides = config.domains.keys().map(carry).collect();
         let (loading, common) = (self.loading.clone(), self.common.clone());
-        Ok(Self { config, counters, overrides, loading, common })
+        Ok(Self { config, counters, overrides, sample, is_loaded: true, loading, common })
     }
 
-    fn counter(&self, rule: &Rule, old: Option<(&Rule, &Counter)>) -> Result<Counter> {
-        let hits = old.map(|(_, counter)| counter.hits.clone()).unwrap_or_default();
-        let Some(limit) = &rule.limit else { return Ok(Counter::new(None, hits)) };
-        let old = old.and_then(|(rule, counter)| rule.limit.as_ref().zip(counter.limiter.as_ref()));
-        let limiter = match old.filter(|(old, limiter)| limit.can_take_over(old, limiter)) {
-            Some((_, limiter)) => Ok(limiter.clone()),
-            None => self.common.build(limit.builder(), &rule.limiter_name),
+    fn can_keep(&self, before: &Rule, counter: &Counter, rule: &Rule) -> bool {
+        let (Some(before), Some(limit)) = (&before.limit, &rule.limit) else {
+            return before.limit.is_none() && rule.limit.is_none();
         };
-        let limiter =
-            limiter.map_err(|error| format!("{error} (for the rule at {})", rule.place))?;
-        Ok(Counter::new(Some(limiter), hits))
+        limit.can_take_over(before, self.sample.as_ref().is_some_and(Limiter::is_remote))
+            && counter.limiter().is_none_or(|limiter| limiter.with_rate(&limit.rate).is_ok())
     }
 
-    /// The limiter for a configured domain's overrides in a known unit.
-    pub async fn for_overrides(
+    /// Builds the limiters that should not wait for their first call, and returns one limiter.
+    fn build_ahead(
         &self,
-        domain: &str,
-        unit: Unit,
-    ) -> std::result::Result<&(Limiter, Counter), Error> {
-        let cell = self.overrides.get(domain).zip(units::position(unit));
-        let (cells, position) = cell.ok_or_else(|| Error::Invalid("no such limiter".into()))?;
-        let build = async || {
-            let name = names::of_overrides(&self.loading.prefix, domain, unit);
-            let rate = units::rate(u32::MAX, unit, self.loading.calendar_month);
-            let builder = Limiter::builder(&rate).algorithm(Algorithm::FixedWindow);
-            let common = self.common.clone();
-            let built = tokio::task::spawn_blocking(move || common.build(builder, &name)).await;
-            let limiter = built.map_err(|error| Error::Store(error.to_string()))??;
-            Ok((limiter.clone(), Counter::new(Some(limiter), Arc::default())))
+        all: &[Arc<Counter>],
+        mut unbuilt: Vec<Arc<Counter>>,
+    ) -> Result<Option<Limiter>> {
+        let build = |counter: &Arc<Counter>| {
+            let built = counter.build(&self.common);
+            built.map_err(|error| format!("{error} (for the rule `{}`)", counter.name))
         };
-        cells[position].get_or_try_init(build).await
+        let any_limiter = || all.iter().find_map(|counter| counter.limiter().cloned());
+        // One limiter is always built, so a bad store or login shows now.
+        if any_limiter().is_none() && !unbuilt.is_empty() {
+            build(&unbuilt.remove(0))?;
+        }
+        let Some(sample) = any_limiter() else { return Ok(None) };
+        // On gossip, a node has only what its own limiters have heard.
+        let is_gossip = sample.is_remote() && !is_on_redis(&sample);
+        if all.len() > MAX_BUILT_AHEAD && !is_gossip && !unbuilt.is_empty() {
+            let listed = self.listed_in_store(&sample);
+            unbuilt.retain(|counter| listed.contains(&*counter.name));
+            unbuilt.truncate(MAX_BUILT_AHEAD);
+        }
+        in_parallel(&unbuilt, build)?;
+        Ok(Some(sample))
     }
 
-    /// Every name that is counted under, with its limiter and its hits.
-    pub fn all(&self) -> impl Iterator<Item = (&str, Option<&Limiter>, &Hits)> {
-        let rules = self.config.rules.iter().zip(&self.counters);
-        let rules = rules.map(|(rule, it)| (&*rule.limiter_name, it.limiter.as_ref(), &*it.hits));
-        let built = self.overrides.values().flat_map(|cells| cells.iter().flat_map(OnceCell::get));
-        rules.chain(
-            built.map(|(it, counter)| (it.name().unwrap_or_default(), Some(it), &*counter.hits)),
-        )
+    /// The limiters that Redis may have counts for. None if it does not say.
+    fn listed_in_store(&self, sample: &Limiter) -> HashSet<String> {
+        let is_answering = is_on_redis(sample) && sample.stats().connected;
+        let Some(url) = self.common.store.as_ref().filter(|_| is_answering) else {
+            return HashSet::default();
+        };
+        let listed = Admin::open(url, sample.timeout().max(LISTING_TIME)).and_then(|it| it.list());
+        listed.into_iter().flatten().map(|limiter| limiter.name).collect()
+    }
+
+    /// How long a call may wait for limiters to be built, if its caller has this much patience.
+    /// `None` where a build waits for no network.
+    pub fn building_deadline(&self, patience: Duration) -> Option<Instant> {
+        let wait = match &self.sample {
+            Some(sample) if is_on_redis(sample) && sample.stats().connected => sample.timeout(),
+            Some(sample) if is_on_redis(sample) => Duration::ZERO,
+            _ => return None,
+        };
+        Some(Instant::now() + wait.min(patience))
+    }
+
+    /// The counter for a configured domain's overrides in a known unit.
+    pub fn for_overrides(&self, domain: &str, unit: Unit) -> Option<&Arc<Counter>> {
+        Some(self.overrides.get(domain)?[units::position(unit)?].get_or_init(|| {
+            let name = names::of_overrides(&self.loading.prefix, domain, unit);
+            let limit = Limit::fixed(units::rate(u32::MAX, unit, self.loading.calendar_month));
+            Arc::new(Counter::new(name.into(), limit.map(Arc::new), None))
+        }))
+    }
+
+    /// The counters of rules and overrides, but for those that have been idle from the start.
+    pub fn active(&self) -> impl Iterator<Item = &Arc<Counter>> {
+        let cells = self.overrides.values().flat_map(|cells| cells.iter().flat_map(OnceLock::get));
+        self.counters.iter().chain(cells).filter(|counter| counter.is_active())
     }
 }
 
-fn in_parallel<T: Sync, U: Send>(
-    items: &[T],
-    work: impl Fn(&T) -> Result<U> + Sync,
-) -> Result<Vec<U>> {
+pub fn is_on_redis(limiter: &Limiter) -> bool {
+    let is_gossip = |url: String| url.to_ascii_lowercase().starts_with("gossip");
+    limiter.is_remote() && !limiter.store().is_some_and(is_gossip)
+}
+
+fn in_parallel<T: Sync>(items: &[T], work: impl Fn(&T) -> Result + Sync) -> Result {
     thread::scope(|scope| {
         let mut workers = Vec::new();
         for share in items.chunks(items.len().div_ceil(BUILDERS).max(1)) {
-            let work = || share.iter().map(&work).collect::<Result<Vec<_>>>();
+            let work = || share.iter().try_for_each(&work);
             let worker = thread::Builder::new().spawn_scoped(scope, work);
             workers.push(worker.map_err(|error| format!("cannot start a thread: {error}"))?);
         }
-        let mut done = Vec::with_capacity(items.len());
-        for worker in workers {
-            done.extend(worker.join().map_err(|_| "building a limiter panicked")??);
-        }
-        Ok(done)
+        workers
+            .into_iter()
+            .try_for_each(|it| it.join().map_err(|_| "building a limiter panicked")?)
     })
 }

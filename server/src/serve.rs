@@ -3,49 +3,49 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
-use tokio::task::JoinSet;
-use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
-use tonic_health::ServingStatus;
-use tonic_health::server::HealthReporter;
 
-use crate::config::{Config, Files};
+use crate::connections::Connections;
+use crate::health::{Health, State};
 use crate::log::log;
 use crate::rules::Rules;
 use crate::service::Service;
-use crate::settings::Settings;
+use crate::settings::{Address, Settings};
+use crate::tls::Acceptor;
 use crate::{Result, grpc, http, reload};
 
 /// How long calls that have begun get to finish, once no more are accepted.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// Calls on one connection. A client queues the rest or opens another.
-const MAX_STREAMS: u32 = 1024;
+/// How long limiters that are still being built get to take over their counts.
+const BUILDING_GRACE: Duration = Duration::from_secs(1);
 
-/// Finds out peers that went away without a word.
-const KEEPALIVE: Duration = Duration::from_secs(120);
-
-pub fn run(settings: Settings, files: Files, config: Config) -> Result {
+pub fn run(settings: Settings) -> Result {
+    // Each worker of each Envoy has a connection, and a container may start with 1,024 descriptors.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
     let rules = Rules::empty(settings.loading.clone(), settings.common.clone());
-    let service = Arc::new(Service::new(rules.followed_by(config)?, settings.behaviour.clone()));
-    reload::start(service.clone(), settings.config.clone(), files)?;
+    let service = Arc::new(Service::new(rules, settings.behaviour.clone()));
+    reload::start(service.clone(), settings.source.clone())?;
     let runtime = tokio::runtime::Runtime::new().map_err(|error| error.to_string())?;
     let outcome = runtime.block_on(serve(service, settings));
-    runtime.shutdown_background();
+    runtime.shutdown_timeout(BUILDING_GRACE);
     outcome
 }
 
-async fn listen(protocol: &str, address: &str) -> Result<(TcpListener, SocketAddr)> {
-    let bound = TcpListener::bind(address).await.and_then(|it| Ok((it.local_addr()?, it)));
+async fn listen(protocol: &str, address: &Address) -> Result<(TcpListener, SocketAddr)> {
+    let bound = match address {
+        Address::One(address) => TcpListener::bind(address).await,
+        // `::` takes IPv4 too. The second is for a host that has no IPv6.
+        Address::Every { port } => {
+            let wildcards = [SocketAddr::from(([0; 16], *port)), ([0; 4], *port).into()];
+            TcpListener::bind(&wildcards[..]).await
+        }
+    };
     let failed = |error: io::Error| format!("cannot listen for {protocol} on `{address}`: {error}");
-    bound.map(|(address, listener)| (listener, address)).map_err(failed)
+    bound.and_then(|it| it.local_addr().map(|address| (it, address))).map_err(failed)
 }
 
 async fn serve(service: Arc<Service>, settings: Settings) -> Result {
@@ -55,59 +55,38 @@ async fn serve(service: Arc<Service>, settings: Settings) -> Result {
     // Operators send it to reload, which needs no signal here. It must not end the process.
     let _hangup = catch(SignalKind::hangup())?;
 
-    let (grpc_listener, grpc_address) = listen("gRPC", &settings.grpc).await?;
-    let (http_listener, http_address) = listen("HTTP", &settings.http).await?;
-    let (health, is_healthy) = (HealthReporter::new(), Arc::new(AtomicBool::new(true)));
-    grpc::report(&health, ServingStatus::Serving).await;
-    let stop = watch::Sender::new(());
-    let stopped = || {
-        let mut stop = stop.subscribe();
-        async move { _ = stop.changed().await }
-    };
+    let (health, connections) = (Arc::new(Health::new(&service).await), Connections::default());
+    let tls = settings.tls.map(Acceptor::new).transpose()?;
+    let (listener, grpc_address) = listen("gRPC", &settings.grpc).await?;
+    connections.serve_grpc(listener, grpc::routes(service.clone(), &health), tls, settings.max_age);
 
-    let mut servers = JoinSet::new();
-    let grpc = Server::builder()
-        .max_concurrent_streams(MAX_STREAMS)
-        .http2_keepalive_interval(Some(KEEPALIVE))
-        .add_routes(grpc::routes(service.clone(), &health));
-    if let Some(tls) = settings.tls {
-        let serving = grpc.serve_with_incoming_shutdown(tls.accept(grpc_listener)?, stopped());
-        servers.spawn(async { serving.await.map_err(|error| error.to_string()) });
-    } else {
-        let incoming = TcpIncoming::from(grpc_listener).with_nodelay(Some(true));
-        let serving = grpc.serve_with_incoming_shutdown(incoming, stopped());
-        servers.spawn(async { serving.await.map_err(|error| error.to_string()) });
+    let (listener, http_address) = listen("HTTP", &settings.http).await?;
+    if matches!(settings.json, http::Json::Open) && !http_address.ip().is_loopback() {
+        log("whoever reaches the HTTP port can charge or refund any key; to prevent that, set \
+             TIDEGATE_JSON=false or TIDEGATE_JSON_TOKEN");
     }
-    let http_listener = http_listener.tap_io(|socket| _ = socket.set_nodelay(true));
-    let serving = axum::serve(http_listener, http::routes(service.clone(), is_healthy.clone()));
-    let serving = serving.with_graceful_shutdown(stopped());
-    servers.spawn(async { serving.await.map_err(|error| error.to_string()) });
-    log(format!(
-        "listening for gRPC on {grpc_address} and HTTP on {http_address}; {}",
-        summary(&service)
-    ));
+    connections.serve_http(listener, http::routes(service.clone(), health.clone(), settings.json));
+
+    let mut listening = format!("listening for gRPC on {grpc_address} and HTTP on {http_address}");
+    if let Some((address, path)) = &settings.prometheus {
+        let (listener, address) = listen("Prometheus", address).await?;
+        connections.serve_http(listener, http::prometheus_routes(service.clone(), path));
+        listening += &format!("; Prometheus on {address}");
+    }
+    log(format!("{listening}; {}", service.summary()));
 
     let drain = tokio::select! {
         _ = terminate.recv() => settings.drain,
         _ = interrupt.recv() => Duration::ZERO,
-        ended = servers.join_next() => return Err(format!("a listener stopped: {ended:?}")),
+        () = health.follow(&service) => unreachable!(),
     };
-    is_healthy.store(false, Relaxed);
-    grpc::report(&health, ServingStatus::NotServing).await;
+    health.set(State::Stopping).await;
     log("stopping");
     tokio::select! {
         () = tokio::time::sleep(drain) => {}
         _ = interrupt.recv() => {}
     }
-    stop.send_replace(());
-    grpc::end_watches(health).await;
-    let _ = tokio::time::timeout(GRACE, servers.join_all()).await;
+    health.end_watches().await;
+    let _ = tokio::time::timeout(GRACE, connections.close()).await;
     Ok(())
-}
-
-fn summary(service: &Service) -> String {
-    let rules = service.rules.load();
-    let limiter = rules.all().find_map(|(_, limiter, _)| limiter);
-    let store = limiter.map(|it| format!("; store: {}", it.store().unwrap_or("memory://".into())));
-    format!("rules: {}{}", rules.config.rules.len(), store.unwrap_or_default())
 }

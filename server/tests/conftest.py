@@ -2,7 +2,10 @@ import contextlib
 import itertools
 
 import pytest
-from program import Redis, Server
+from certificates import Authority
+from control_plane import ControlPlane
+from envoy_proxy import Envoy
+from program import PROGRAMS, Redis, Server
 
 
 @pytest.fixture
@@ -25,8 +28,8 @@ def start_redis(tmp_path, running):
 def launch(tmp_path, running):
     """Starts a server with just these arguments and environment variables."""
 
-    def start(*arguments, **env):
-        server = Server(tmp_path, arguments, env)
+    def start(*arguments, command=(PROGRAMS / "tidegate-server",), **env):
+        server = Server(tmp_path, [*command, *arguments], env)
         running.callback(lambda: print(server.log()))
         running.callback(server.stop)
         server.wait_until_listening()
@@ -47,5 +50,28 @@ def serve(tmp_path, launch):
         server = launch("--config", config, "--timeout", timeout, *ports, *arguments, **env)
         server.config = config
         return server
+
+    return start
+
+
+@pytest.fixture
+def authority(tmp_path):
+    return Authority(tmp_path / "ours")
+
+
+@pytest.fixture
+def start_control_plane(running):
+    def start(**options):
+        plane = ControlPlane(**options)
+        running.callback(plane.stop)
+        return plane
+
+    return start
+
+
+@pytest.fixture
+def start_envoy(tmp_path, running):
+    def start(server, manager):
+        return running.enter_context(Envoy(tmp_path, server, manager))
 
     return start

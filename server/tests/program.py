@@ -11,6 +11,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 from protocol import OK, ROOT, SERVICE, Request, Response, request
 
@@ -21,7 +22,7 @@ __all__ = ["PATIENCE", "Redis", "free_port", "until"]
 
 PROGRAMS = Path(os.environ.get("TIDEGATE_TEST_PROGRAMS", ROOT / "target/debug"))
 SPARING = {"STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT": "true"}
-LISTENING = re.compile(r"listening for gRPC on (\S+) and HTTP on (\S+);")
+LISTENING = re.compile(r"listening for gRPC on (\S+) and HTTP on (\S+);(?: Prometheus on (\S+);)?")
 
 
 def rules(*descriptors, domain="edge"):
@@ -50,20 +51,29 @@ def replace(path, text):
     draft.replace(path)
 
 
+def reachable(address):
+    """A server on every interface is reached at an address that one on 127.0.0.1 would not be."""
+    return address and re.sub(r"^(\[::\]|0\.0\.0\.0):", "127.0.0.2:", address)
+
+
 class Server:
-    def __init__(self, folder, arguments, env):
+    def __init__(self, folder, command, env):
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         self._channels = []
         with self._log.open("w") as log:
-            command = [PROGRAMS / "tidegate-server", *map(str, arguments)]
-            self.process = subprocess.Popen(command, env=env, cwd=folder, stderr=log)
+            # Servers on this machine stand for a fleet.
+            env = {"TIDEGATE_NODE": "process", **env}
+            self.process = subprocess.Popen(
+                list(map(str, command)), env=env, cwd=folder, stderr=log
+            )
 
     def wait_until_listening(self):
         def listening():
             assert self.process.poll() is None, self.log()
             return LISTENING.search(self.log())
 
-        self.grpc_address, self.http_address = until(listening, "the server to listen").groups()
+        addresses = until(listening, "the server to listen").groups()
+        self.grpc_address, self.http_address, self.prometheus_address = map(reachable, addresses)
         self.channel = self.connect()
 
     def connect(self, credentials=None):
@@ -86,18 +96,26 @@ class Server:
         """How many of so many requests are admitted."""
         return sum(self.ask(*descriptors, **options).overall_code == OK for _ in range(times))
 
-    def http(self, path, body=None):
-        connection = HTTPConnection(self.http_address, timeout=PATIENCE)
+    def http(self, path, body=None, headers=None, address=None):
+        connection = HTTPConnection(address or self.http_address, timeout=PATIENCE)
         try:
-            connection.request("GET" if body is None else "POST", path, body)
+            connection.request("GET" if body is None else "POST", path, body, headers or {})
             response = connection.getresponse()
             return response.status, response.read().decode()
         finally:
             connection.close()
 
+    def is_healthy(self):
+        """By HTTP and by gRPC alike."""
+        check = health_pb2_grpc.HealthStub(self.channel).Check
+        answer = check(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
+        return answer.status == answer.SERVING and self.http("/healthcheck")[0] == 200
+
     def samples(self, name):
         """A metric's labels and values, as Prometheus's own parser reads them."""
-        families = text_string_to_metric_families(self.http("/metrics")[1])
+        families = text_string_to_metric_families(
+            self.http("/metrics", address=self.prometheus_address)[1]
+        )
         return [(it.labels, it.value) for f in families for it in f.samples if it.name == name]
 
     def metric(self, name, **labels):

@@ -7,9 +7,11 @@ import subprocess
 import grpc
 import pytest
 import redis as redis_client
+from certificates import Authority
 from program import free_port, rule, rules, run, until
 
 EXACT = rules(rule("a", 2, {"mode": "strict"}))
+PLAIN = rules(rule("a", 2))
 
 
 def assert_counts_in(redis, server):
@@ -23,7 +25,7 @@ def fails(tmp_path):
     """The message of a server that must not start."""
 
     def fails(*arguments, **env):
-        (tmp_path / "rules.yaml").write_text(EXACT)
+        (tmp_path / "rules.yaml").write_text(PLAIN)
         config = ("--config", tmp_path / "rules.yaml")
         done = run(
             "tidegate-server", *config, *arguments, env={"PORT": "0", "GRPC_PORT": "0"} | env
@@ -35,7 +37,7 @@ def fails(tmp_path):
 
 
 def test_it_listens_on_loopback_unless_told_otherwise(serve, launch):
-    server = serve(EXACT)
+    server = serve(PLAIN)
     assert [it[:10] for it in (server.grpc_address, server.http_address)] == ["127.0.0.1:"] * 2
     env = {"GRPC_HOST": "127.0.0.2", "GRPC_PORT": "0", "HOST": "127.0.0.3", "PORT": "0"}
     moved = launch("--config", server.config, "--http", "127.0.0.4:0", **env)
@@ -43,14 +45,20 @@ def test_it_listens_on_loopback_unless_told_otherwise(serve, launch):
 
 
 def test_an_address_in_use_is_named(serve, fails):
-    address = serve(EXACT).grpc_address
+    address = serve(PLAIN).grpc_address
     assert f"cannot listen for gRPC on `{address}`" in fails("--grpc", address)
 
 
 def test_with_no_redis_url_it_counts_in_memory_and_says_so(serve):
-    server = serve(EXACT, REDIS_SOCKET_TYPE="unix")
+    server = serve(PLAIN, REDIS_SOCKET_TYPE="unix")
     assert "REDIS_URL is not, so counts stay in memory" in server.log()
     assert "store: memory://" in server.log()
+
+
+def test_a_mode_with_no_store_stops_the_start(tmp_path):
+    (tmp_path / "rules.yaml").write_text(EXACT)
+    done = run("tidegate-server", "--config", tmp_path, "--grpc", 0, "--http", 0)
+    assert done.returncode == 1 and "the `mode` of the rule `edge:a` needs a store" in done.stderr
 
 
 @pytest.mark.parametrize("user", ["", "app:"])
@@ -82,6 +90,8 @@ def test_redis_cluster(serve, start_redis):
     redis.client.execute_command("CLUSTER ADDSLOTS", *range(16384))
     until(lambda: redis.client.cluster("info")["cluster_state"] == "ok", "the cluster")
     assert_counts_in(redis, serve(EXACT, REDIS_TYPE="CLUSTER", REDIS_URL=f"127.0.0.1:{redis.port}"))
+    as_urls = serve(EXACT, REDIS_TYPE="cluster", REDIS_URL=f"{redis.url},{redis.url}")
+    assert [as_urls.admits(it) for it in ["a=1", "a=2"]] == [0, 1]
 
 
 def test_redis_sentinel(serve, start_redis, tmp_path, running):
@@ -100,8 +110,17 @@ def test_redis_sentinel(serve, start_redis, tmp_path, running):
             return redis_client.Redis("127.0.0.1", port, password="watch", retry=None).ping()
 
     until(answers, "the sentinel")
-    env = {"REDIS_TYPE": "sentinel", "REDIS_URL": f"main, 127.0.0.1:{port}"}
-    assert_counts_in(redis, serve(EXACT, **env, REDIS_AUTH="primary", REDIS_SENTINEL_AUTH="watch"))
+    for number, (address, env) in enumerate(
+        [
+            (f"main, 127.0.0.1:{port}", {"REDIS_SENTINEL_AUTH": "watch"}),
+            (f"main,redis://127.0.0.1:{port}/0,127.0.0.1:{port}", {"REDIS_SENTINEL_AUTH": "watch"}),
+            (f"main,redis://:w%61tch@127.0.0.1:{port}", {}),
+            (f"redis+sentinel://127.0.0.1:{port}/main", {"REDIS_SENTINEL_AUTH": "watch"}),
+        ]
+    ):
+        server = serve(EXACT, REDIS_TYPE="sentinel", REDIS_URL=address, REDIS_AUTH="primary", **env)
+        assert server.admits(f"a={number}", times=2) == 2
+        assert redis.count("*") == 2 * (number + 1)
 
 
 def test_the_store_argument_comes_first(serve, start_redis):
@@ -122,13 +141,13 @@ def test_check_does_not_reach_the_store(start_redis, tmp_path):
 
 def test_an_unsupported_variable_is_warned_of_by_name(serve):
     unsupported = {
-        "CONFIG_TYPE": "GRPC_XDS_SOTW",
+        "PROMETHEUS_MAPPER_YAML": "/etc/mapping.yaml",
         "REDIS_PERSECOND_AUTH": "hush",
         "USE_STATSD": "1",
     }
     harmless = {"BACKEND_TYPE": "redis", "TRACING_ENABLED": "false", "RUNTIME_WATCH_ROOT": "false"}
     links = {"REDIS_SERVICE_HOST": "a", "REDIS_PORT_6379_TCP": "b"}
-    *warnings, _ = serve(EXACT, **unsupported, **harmless, **links).log().splitlines()
+    *warnings, _ = serve(PLAIN, **unsupported, **harmless, **links).log().splitlines()
     assert warnings == [
         f"tidegate-server: {it} is not supported, and is ignored" for it in unsupported
     ]
@@ -152,6 +171,10 @@ def test_a_calendar_month(tmp_path):
             {"LIMIT_RESPONSE_HEADERS_ENABLED": "1", "LIMIT_RESET_HEADER": "a b"},
             "LIMIT_RESET_HEADER",
         ),
+        ({"CONFIG_TYPE": "etcd"}, "CONFIG_TYPE must be FILE or GRPC_XDS_SOTW"),
+        ({"GRPC_MAX_CONNECTION_AGE": "30"}, "GRPC_MAX_CONNECTION_AGE must be a time"),
+        ({"USE_PROMETHEUS": "true", "PROMETHEUS_ADDR": "metrics"}, "PROMETHEUS_ADDR must be"),
+        ({"TIDEGATE_JSON_TOKEN": " "}, "TIDEGATE_JSON_TOKEN is empty"),
         ({"GRPC_SERVER_USE_TLS": "true"}, "needs GRPC_SERVER_TLS_CERT"),
         ({"GRPC_SERVER_USE_TLS": "1", "GRPC_CLIENT_TLS_SAN": "a"}, "needs GRPC_"),
     ],
@@ -162,40 +185,6 @@ def test_a_bad_variable_is_named(fails, env, cause):
 
 def test_with_no_configuration_it_says_what_to_give():
     assert "give --config, or set RUNTIME_ROOT" in run("tidegate-server", "--check").stderr
-
-
-class Authority:
-    def __init__(self, folder):
-        folder.mkdir()
-        self._folder = folder
-        self.certificate, self._key = self._make("authority")
-
-    def _make(self, name, *options):
-        certificate, key = self._folder / f"{name}.crt", self._folder / f"{name}.key"
-        command = ["openssl", "req", "-x509", "-nodes", "-subj", f"/CN={name}", "-newkey", "ec"]
-        command += ["-pkeyopt", "ec_paramgen_curve:P-256", "-out", certificate, "-keyout", key]
-        subprocess.run([*command, *options], check=True, capture_output=True)
-        return certificate, key
-
-    def issue(self, name, address="IP:127.0.0.1"):
-        signed = (
-            "-CA",
-            self.certificate,
-            "-CAkey",
-            self._key,
-            "-addext",
-            "basicConstraints=CA:FALSE",
-        )
-        return self._make(name, *signed, "-addext", f"subjectAltName=DNS:{name},{address}")
-
-    def trusted_by(self, client=()):
-        chain_and_key = [path.read_bytes() for path in reversed(client)]
-        return grpc.ssl_channel_credentials(self.certificate.read_bytes(), *chain_and_key)
-
-
-@pytest.fixture
-def authority(tmp_path):
-    return Authority(tmp_path / "ours")
 
 
 @pytest.fixture
@@ -217,7 +206,7 @@ def gets_through(server, credentials):
 
 
 def test_tls_with_a_certificate_that_is_renewed_in_place(serve, authority, tls, tmp_path):
-    server = serve(EXACT, **tls)
+    server = serve(PLAIN, **tls)
     assert gets_through(server, authority.trusted_by())
     assert not gets_through(server, None)
     renewed = Authority(tmp_path / "renewed")
@@ -238,7 +227,7 @@ def test_client_certificates(serve, authority, tls, tmp_path):
     clients = [authority.issue("envoy"), authority.issue("other"), stranger, ()]
     tls["GRPC_CLIENT_TLS_CACERT"] = authority.certificate
     for env, admitted in [({}, 2), ({"GRPC_CLIENT_TLS_SAN": "envoy"}, 1)]:
-        server = serve(EXACT, **tls, **env)
+        server = serve(PLAIN, **tls, **env)
         results = [gets_through(server, authority.trusted_by(client)) for client in clients]
         assert results == [True] * admitted + [False] * (4 - admitted)
 
@@ -249,7 +238,7 @@ def test_bad_tls_files_are_named(fails, tls):
 
 
 def test_certificates_without_the_switch_are_warned_of(serve, tls):
-    assert "gRPC is in clear" in serve(EXACT, **tls | {"GRPC_SERVER_USE_TLS": "false"}).log()
+    assert "gRPC is in clear" in serve(PLAIN, **tls | {"GRPC_SERVER_USE_TLS": "false"}).log()
 
 
 def test_redis_over_tls(serve, start_redis, authority):

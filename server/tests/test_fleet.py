@@ -62,6 +62,22 @@ def test_answers_go_on_through_a_frozen_redis(serve, start_redis):
     until(lambda: server.admits("exact=2"), "the outage to end")
 
 
+def test_it_is_not_ready_until_redis_has_been_reached(serve, start_redis):
+    redis = start_redis()
+    redis.stop()
+    server = serve(rules(rule("a", 5)), "--store", redis.url, timeout="250ms")
+    assert server.admits("a=1", times=2) == 2
+    assert server.http("/healthcheck") == (503, "the store has not been reached yet")
+    health = health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest())
+    assert health.status == health.NOT_SERVING
+    redis.start()
+    until(server.is_healthy, "the server to be ready")
+    until(lambda: stored(redis) == 2, "the counts to be stored")
+    redis.stop()
+    until(lambda: server.metric("tidegate_connected") == 0, "the outage")
+    assert server.is_healthy()
+
+
 def test_a_thousand_rules_start_and_stop_on_a_frozen_redis(serve, start_redis):
     redis = start_redis()
     with redis.frozen():

@@ -2,17 +2,15 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import pytest
-import yaml
-from google.protobuf import json_format, message_factory
 from program import run, until
-from protocol import ROOT, compile_protos
+from protocol import ROOT
 
 PAGE = (ROOT / "docs/server.md").read_text()
-RULES, FIRST_STEPS, ENVOY, BLOCKING = re.findall(
-    r"^```\w+\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL
-)
+BLOCKS = re.findall(r"^```\w+\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+RULES, FIRST_STEPS, ENVOY, *_, BLOCKING = BLOCKS
 
 
 def commands(session, redis):
@@ -45,24 +43,19 @@ def test_the_first_steps(launch, start_redis):
     )
 
 
-def test_envoys_configuration_fits_its_schema():
-    manager = "envoy.extensions.filters.network.http_connection_manager.v3"
-    pool = compile_protos(
-        f"{manager.replace('.', '/')}/http_connection_manager.proto",
-        "envoy/extensions/filters/http/ratelimit/v3/rate_limit.proto",
-        "envoy/extensions/filters/http/router/v3/router.proto",
+def test_envoys_configuration(launch, start_redis, start_envoy):
+    store = ("--store", start_redis().url)
+    Path("rules.yaml").write_text(
+        RULES.replace("minute, requests_per_unit: 100", "year, requests_per_unit: 3")
     )
-    schema = pool.FindMessageTypeByName(f"{manager}.HttpConnectionManager")
-    message = message_factory.GetMessageClass(schema)()
-    json_format.ParseDict(yaml.safe_load(ENVOY), message, descriptor_pool=pool)
-    assert message.use_remote_address.value
-    [action] = message.route_config.virtual_hosts[0].rate_limits[0].actions
-    assert action.WhichOneof("action_specifier") == yaml.safe_load(RULES)["descriptors"][0]["key"]
+    envoy = start_envoy(launch("--config", "rules.yaml", *store, GRPC_PORT="0", PORT="0"), ENVOY)
+    forged = [{"X-Forwarded-For": f"192.0.2.{number}"} for number in range(5)]
+    assert [envoy.get("/", headers) for headers in forged] == [200] * 3 + [429] * 2
 
 
 def test_every_variable_that_is_read_is_on_the_page():
     settings = ROOT / "server/src/settings"
-    source = (settings / "mod.rs").read_text() + (settings / "redis.rs").read_text()
+    source = "".join(it.read_text() for it in settings.iterdir() if it.stem != "environment")
     read = set(re.findall(r'"((?:[A-Z]+_)+[A-Z]+)"', source)) - {"LIMIT_REQUEST"}
-    assert len(read) > 25
+    assert len(read) > 45
     assert [name for name in read if f"{name}`" not in PAGE] == []

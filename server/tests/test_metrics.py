@@ -50,3 +50,36 @@ def test_clients_cannot_grow_the_labels_or_the_keys_without_bound(serve):
     assert (len(shown), shown[None]) == (1001, 201)
     assert {labels["limiter"] for labels, _ in server.samples(HITS)} == {"edge:a", "edge@day"}
     assert [keys <= 120 for _, keys in server.samples("tidegate_keys")] == [True, True]
+
+
+def test_prometheus_has_a_port_of_its_own_with_the_other_services_names(serve):
+    deep = rule("b", value="x", descriptors=[rule("c", descriptors=[rule(it, 1) for it in "de"])])
+    text = rules(rule("a", 10), deep, rule("trial", 1, shadow_mode=True, detailed_metric=True))
+    env = {"USE_PROMETHEUS": "true", "PROMETHEUS_ADDR": "127.0.0.1:0"}
+    server = serve(text, **env)
+    server.admits("a=1", times=13)
+    server.admits(*(descriptor("b=x", "c=1", f"{it}=1") for it in "de"), "trial=u,1", times=2)
+    server.reload("domain:", "keeping the old rules")
+
+    def of_rule(**labels):
+        names = ["total_hits", "within_limit", "near_limit", "over_limit", "shadow_mode"]
+        metrics = [f"ratelimit_service_rate_limit_{name}_total" for name in names]
+        return [server.metric(metric, domain="edge", **labels) for metric in metrics]
+
+    assert of_rule(key1="a") == [13, 10, 2, 3, 0]
+    assert of_rule(key1="b_x", key2="c") == [4, 2, 2, 2, 0]
+    assert of_rule(key1="trial_u,1") == [2, 1, 1, 1, 1]
+    lines = server.http("/metrics", address=server.prometheus_address)[1].splitlines()
+    assert {
+        'ratelimit_service_rate_limit_over_limit{domain="edge",key1="a"} 3',
+        'ratelimit_service_total_requests{grpc_method="ShouldRateLimit"} 15',
+        'ratelimit_service_response_time_seconds_count{grpc_method="ShouldRateLimit"} 15',
+        "ratelimit_service_config_load_success 1",
+        "ratelimit_service_config_load_error 1",
+    } <= set(lines)
+    assert server.metric("ratelimit_service_response_time_seconds_bucket", le="+Inf") == 15
+    assert server.http("/json", "{}", address=server.prometheus_address)[0] == 405
+
+    moved = serve(text, **env, PROMETHEUS_PATH="/stats/{all}")
+    paths = ["/stats/{all}", "/metrics"]
+    assert [moved.http(it, address=moved.prometheus_address)[0] for it in paths] == [200, 404]

@@ -140,3 +140,26 @@ def test_bad_json_is_refused_with_its_cause(serve):
         assert status == 400 and cause in text, text
     assert server.http("/json", " " * (2**20 + 1))[0] == 413
     assert server.http("/json")[0] == 405
+
+
+def test_json_can_be_turned_off_or_demand_a_token(serve):
+    body = json_format.MessageToJson(request("a=1"))
+    off = serve(rules(rule("a", 1)), TIDEGATE_JSON="false")
+    guarded = serve(rules(rule("a", 1)), TIDEGATE_JSON_TOKEN="s3cret\n")
+    assert off.http("/json", body)[0] == 404
+    assert guarded.http("/json", body)[0] == 401
+    for given in ["", "Bearer", "Bearer s3cre", "Bearer s3cret2", "Digest s3cret"]:
+        assert guarded.http("/json", body, {"Authorization": given})[0] == 401
+    assert guarded.http("/json", body, {"Authorization": "bearer s3cret"})[0] == 200
+    assert [server.admits("a=1") for server in (off, guarded)] == [1, 0]
+    for server in (off, guarded):
+        assert [server.http(path)[0] for path in ("/healthcheck", "/metrics")] == [200, 200]
+
+
+def test_an_unknown_domain_is_logged_sparingly(serve):
+    server = serve(rules(rule("a", 1)))
+    assert server.admits("unknown=1") + server.admits("a=1", domain="egde", times=20) == 21
+    assert server.log().count("no rules have the domain") == server.log().count("`egde`") == 1
+    for number in range(50):
+        server.ask("a=1", domain=f"{number}\n" + "é" * 10_000)
+    assert len(server.log().splitlines()) == 11 and len(server.log()) < 3000

@@ -2,18 +2,20 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use ahash::HashMap;
 use tidegate::{Algorithm, Builder, Error, Limiter, Mode, OnOutage};
 
-use super::yaml::{Block, Field, Place, flag, text};
+use super::block::{Block, Field, Place, flag, text};
 use crate::{Result, units};
 
 /// The keys that envoyproxy/ratelimit does not have.
 pub const OWN_KEYS: [&str; 5] = ["rate", "algorithm", "mode", "on_outage", "time_zone"];
 
 /// The options of a rule's limiter.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Limit {
     pub rate: String,
     algorithm: Option<Algorithm>,
@@ -23,9 +25,17 @@ pub struct Limit {
     windows: Vec<(Duration, Algorithm)>,
 }
 
+/// The limits that have been checked, by how they were written. Many rules have the same one.
+pub type Checked = HashMap<Limit, Arc<Limit>>;
+
 impl Limit {
     /// `None` is `unlimited`.
-    pub fn parse(block: &Block, place: Place, calendar_month: bool) -> Result<Option<Self>> {
+    pub fn parse(
+        block: &Block,
+        place: Place,
+        calendar_month: bool,
+        checked: &mut Checked,
+    ) -> Result<Option<Arc<Self>>> {
         let unit = units::named(text(&block.unit));
         if flag(&block.unlimited) {
             let own = block.keys().map(|(key, _)| key).find(|key| OWN_KEYS.contains(key));
@@ -37,7 +47,7 @@ impl Limit {
             algorithm: choice(&block.algorithm, place)?,
             mode: choice(&block.mode, place)?,
             on_outage: choice(&block.on_outage, place)?,
-            time_zone: block.time_zone.as_ref().map(|zone| zone.value.clone()),
+            time_zone: block.time_zone.as_ref().map(|zone| zone.value.to_string()),
             ..Self::default()
         };
         limit.rate = match (&block.rate, unit) {
@@ -45,7 +55,7 @@ impl Limit {
                 let problem = "give `rate`, or `unit` and `requests_per_unit`, but not both";
                 return place.of(&block.rate).error(problem);
             }
-            (Some(rate), _) => rate.value.clone(),
+            (Some(rate), _) => rate.value.to_string(),
             (None, Some(unit)) => {
                 limit.algorithm.get_or_insert(Algorithm::FixedWindow);
                 let requests = block.requests_per_unit.as_ref().map_or(0, |it| it.value);
@@ -61,12 +71,32 @@ impl Limit {
                 ));
             }
         };
-        // The library is the judge of its own options.
-        let trial = limit.builder().store("memory://").max_keys(1).build();
-        let trial = trial.or_else(|error| place.of(&block.rate).error(error))?;
-        limit.rate = trial.rate();
-        limit.windows = trial.rates().iter().map(|(rate, by)| (rate.window(), *by)).collect();
-        Ok(Some(limit))
+        if let Some(known) = checked.get(&limit) {
+            return Ok(Some(known.clone()));
+        }
+        let tried = Arc::new(limit.tried().or_else(|error| place.of(&block.rate).error(error))?);
+        checked.insert(limit, tried.clone());
+        Ok(Some(tried))
+    }
+
+    /// A fixed window, with no other option.
+    pub fn fixed(rate: String) -> Option<Self> {
+        Self { rate, algorithm: Some(Algorithm::FixedWindow), ..Self::default() }.tried().ok()
+    }
+
+    /// The library is the judge of its own options.
+    fn tried(&self) -> std::result::Result<Self, Error> {
+        let trial = self.builder().store("memory://").max_keys(1).build()?;
+        let windows = trial.rates().iter().map(|(rate, by)| (rate.window(), *by)).collect();
+        Ok(Self { rate: trial.rate(), windows, ..self.clone() })
+    }
+
+    pub fn is_fixed_window(&self) -> bool {
+        matches!(self.windows[..], [(_, Algorithm::FixedWindow)])
+    }
+
+    pub fn is_eventual(&self) -> bool {
+        self.mode.is_none_or(|mode| mode == Mode::Eventual)
     }
 
     pub fn builder(&self) -> Builder {
@@ -77,16 +107,15 @@ impl Limit {
         self.time_zone.iter().fold(builder, Builder::time_zone)
     }
 
-    /// Whether `limiter`, which was built for `old`, becomes this limit by a change of rate alone.
-    pub fn can_take_over(&self, old: &Self, limiter: &Limiter) -> bool {
+    /// Whether a limiter that was built for `old` becomes this limit by a change of rate alone.
+    pub fn can_take_over(&self, old: &Self, is_remote: bool) -> bool {
         let syncs_alike = (self.mode, self.on_outage) == (old.mode, old.on_outage);
         (&self.windows, &self.time_zone) == (&old.windows, &old.time_zone)
-            && (syncs_alike || !limiter.is_remote())
-            && limiter.with_rate(&self.rate).is_ok()
+            && (syncs_alike || !is_remote)
     }
 }
 
-fn choice<T: FromStr<Err = Error>>(field: &Field<String>, place: Place) -> Result<Option<T>> {
+fn choice<T: FromStr<Err = Error>>(field: &Field<Box<str>>, place: Place) -> Result<Option<T>> {
     let parsed = field.as_ref().map(|it| it.value.parse());
     parsed.transpose().or_else(|error| place.of(field).error(error))
 }

@@ -1,22 +1,25 @@
 //! The configuration, checked and ready to match descriptors. It touches no store.
 
+mod block;
 mod files;
 mod limit;
+mod resources;
 pub mod tree;
 mod yaml;
 
 use std::fmt;
-use std::path::Path;
+use std::sync::Arc;
 
 use ahash::HashMap;
+use envoy_types::pb::google::protobuf::Any;
 use serde_json::{Map, Value};
-use serde_saphyr::Spanned;
 
-pub use self::files::Files;
+use self::block::{Block, Located, Place, Position, flag, list, text};
+pub use self::files::{Files, Version};
 pub use self::limit::Limit;
 use self::limit::OWN_KEYS;
+pub use self::resources::RESOURCE_TYPE;
 use self::tree::Node;
-use self::yaml::{Block, Place, flag, list, text};
 use crate::{Result, names};
 
 /// The settings that bear on how files are read.
@@ -37,10 +40,9 @@ pub struct Config {
 
 /// A descriptor that has a `rate_limit`.
 pub struct Rule {
-    pub place: String,
-    pub limiter_name: String,
+    pub limiter_name: Arc<str>,
     /// `None` is `unlimited`.
-    pub limit: Option<Limit>,
+    pub limit: Option<Arc<Limit>>,
     /// What `replaces` and a response call it. It may be empty.
     pub name: String,
     pub replaces: Vec<String>,
@@ -54,20 +56,33 @@ pub struct Rule {
 }
 
 impl Config {
-    pub fn parse(files: &Files, loading: &Loading) -> Result<Self> {
-        let mut parser = Parser { loading, config: Self::default(), taken: HashMap::default() };
+    pub fn parse(files: Files, loading: &Loading) -> Result<Self> {
+        let paths: Vec<_> =
+            files.texts.iter().map(|(path, _)| path.display().to_string()).collect();
+        let mut parser = Parser::new(loading);
         for path in &files.ignored {
             let warning = format!("{}: ignored, since it is not .yaml or .yml", path.display());
             parser.config.warnings.push(warning);
         }
-        for (path, text) in &files.texts {
-            let documents = yaml::documents(path, text)?;
+        for (path, (_, text)) in paths.iter().zip(files.texts) {
+            let documents = yaml::documents(path, &text)?;
+            drop(text);
             if documents.is_empty() {
-                return Err(format!("{}: the file is empty; it needs a `domain`", path.display()));
+                return Err(format!("{path}: the file is empty; it needs a `domain`"));
             }
-            documents.iter().try_for_each(|document| parser.domain(path, document))?;
+            documents.into_iter().try_for_each(|document| parser.domain(path, document))?;
         }
-        Ok(parser.config)
+        Ok(parser.finish())
+    }
+
+    pub fn from_resources(resources: Vec<Any>, loading: &Loading) -> Result<Self> {
+        let documents = resources.into_iter().map(|resource| resources::document(&resource));
+        let (names, documents): (Vec<_>, Vec<_>) = documents.collect::<Result<_>>()?;
+        let mut parser = Parser::new(loading);
+        for (name, document) in names.iter().zip(documents) {
+            parser.domain(name, document)?;
+        }
+        Ok(parser.finish())
     }
 }
 
@@ -75,7 +90,7 @@ impl Config {
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.rules.iter().try_for_each(|rule| {
-            let limit = rule.limit.as_ref().map_or("unlimited".into(), Limit::to_string);
+            let limit = rule.limit.as_deref().map_or("unlimited".into(), Limit::to_string);
             let shadow = if rule.is_shadow { " shadow_mode" } else { "" };
             let quota = if rule.is_quota { " quota_mode" } else { "" };
             writeln!(f, "{}  {limit}{shadow}{quota}", rule.limiter_name)
@@ -98,72 +113,108 @@ const DESCRIPTOR_KEYS: &[&str] = &[
 ];
 const LIMIT_KEYS: &[&str] = &["unit", "requests_per_unit", "unlimited", "name", "replaces"];
 
-struct Parser<'l> {
-    loading: &'l Loading,
-    config: Config,
-    /// The place of each domain and descriptor so far, by the parts of its path.
-    taken: HashMap<Vec<String>, String>,
+/// The descriptors of one parent so far.
+#[derive(Default)]
+struct Siblings<'s> {
+    nodes: Vec<Node>,
+    /// By [`composite`].
+    places: HashMap<String, Place<'s>>,
 }
 
-impl Parser<'_> {
-    fn domain(&mut self, file: &Path, document: &Spanned<Block>) -> Result {
-        let (block, place) = (&document.value, Place(file, document.referenced));
+struct Parser<'s> {
+    loading: &'s Loading,
+    config: Config,
+    domains: HashMap<String, (Place<'s>, Siblings<'s>)>,
+    limits: limit::Checked,
+}
+
+impl<'s> Parser<'s> {
+    fn new(loading: &'s Loading) -> Self {
+        let (config, domains, limits) = Default::default();
+        Self { loading, config, domains, limits }
+    }
+
+    fn finish(mut self) -> Config {
+        for (domain, (_, siblings)) in self.domains {
+            self.config.domains.insert(domain, Node::new("", "", None, siblings.nodes));
+        }
+        self.config.rules.shrink_to_fit();
+        self.config
+    }
+
+    fn domain(&mut self, source: &'s str, document: Located<Block>) -> Result {
+        let (block, place) = (document.value, Place(source, document.position));
         let domain = text(&block.domain);
         if domain.is_empty() {
-            return place.error("the file needs a `domain`");
+            return place.error("it needs a `domain`");
         }
-        self.expect_only(&[DOMAIN_KEYS], block, file, "at the top of a file")?;
+        self.expect_only(&[DOMAIN_KEYS], &block, source, "at the top of a file")?;
         let place = place.of(&block.domain);
-        if let Some(first) = self.taken.insert(vec![domain.into()], place.to_string())
-            && !self.loading.merge_domains
-        {
-            return place.error(format!(
-                "the domain `{domain}` is already at {first}; MERGE_DOMAIN_CONFIG=true joins them"
-            ));
+        let (first, mut siblings) = match self.domains.remove(domain) {
+            None => (place, Siblings::default()),
+            Some(merged) if self.loading.merge_domains => merged,
+            Some((first, _)) => {
+                return place.error(format!(
+                    "the domain `{domain}` is already at {first}; MERGE_DOMAIN_CONFIG=true joins them"
+                ));
+            }
+        };
+        // Each is dropped as it is read, so that its memory serves the next rules.
+        for descriptor in block.descriptors.into_iter().flat_map(|it| it.value) {
+            self.descriptor(source, domain, &[], &descriptor, &mut siblings)?;
         }
-        let mut node = self.config.domains.remove(domain).unwrap_or_default();
-        for descriptor in list(&block.descriptors) {
-            self.descriptor(file, domain, &[], descriptor, &mut node)?;
-        }
-        self.config.domains.insert(domain.into(), node);
+        self.domains.insert(domain.into(), (first, siblings));
         Ok(())
     }
 
     fn descriptor(
         &mut self,
-        file: &Path,
+        source: &'s str,
         domain: &str,
         parents: &[&Block],
-        descriptor: &Spanned<Block>,
-        parent: &mut Node,
+        descriptor: &Located<Block>,
+        siblings: &mut Siblings<'s>,
     ) -> Result {
-        let (block, place) = (&descriptor.value, Place(file, descriptor.referenced));
-        let (key, value) = (text(&block.key), text(&block.value));
-        if key.is_empty() {
+        let (block, place) = (&descriptor.value, Place(source, descriptor.position));
+        let chain = [parents, &[block]].concat();
+        let rule = self.own_level(domain, &chain, place, siblings).map_err(|problem| {
+            // With no line to go by, the path says where it is.
+            let is_in_file = place.1 != Position::NONE;
+            if is_in_file { problem } else { format!("{problem} (in `{}`)", path(&chain)) }
+        })?;
+        let mut children = Siblings::default();
+        for child in list(&block.descriptors) {
+            self.descriptor(source, domain, &chain, child, &mut children)?;
+        }
+        siblings.nodes.push(Node::new(text(&block.key), text(&block.value), rule, children.nodes));
+        Ok(())
+    }
+
+    /// Checks the last descriptor of `chain` apart from its children. Returns its rule's number.
+    fn own_level(
+        &mut self,
+        domain: &str,
+        chain: &[&Block],
+        place: Place<'s>,
+        siblings: &mut Siblings<'s>,
+    ) -> Result<Option<usize>> {
+        let block = chain[chain.len() - 1];
+        if text(&block.key).is_empty() {
             return place.error("a descriptor needs a `key`");
         }
-        self.expect_only(&[DESCRIPTOR_KEYS], block, file, "in a descriptor")?;
-        if flag(&block.share_threshold) && !value.contains('*') {
+        self.expect_only(&[DESCRIPTOR_KEYS], block, place.0, "in a descriptor")?;
+        if flag(&block.share_threshold) && !text(&block.value).contains('*') {
             let problem = "`share_threshold` needs a `value` with a wildcard";
             return place.of(&block.share_threshold).error(problem);
         }
-        let chain = [parents, &[block]].concat();
-        let parts = [domain.into()].into_iter().chain(chain.iter().map(|it| composite(it)));
-        if let Some(first) = self.taken.insert(parts.collect(), place.to_string()) {
+        if let Some(first) = siblings.places.insert(composite(block), place) {
             let composite = composite(block);
             return place.error(format!("the descriptor `{composite}` is already at {first}"));
         }
-        let mut node = Node::default();
-        if let Some(limit) = &block.rate_limit {
-            let rule = self.rule(domain, &chain, &limit.value, Place(file, limit.referenced))?;
-            node.rule = Some(self.config.rules.len());
-            self.config.rules.push(rule);
-        }
-        for child in list(&block.descriptors) {
-            self.descriptor(file, domain, &chain, child, &mut node)?;
-        }
-        parent.add(key, value, node);
-        Ok(())
+        let Some(limit) = &block.rate_limit else { return Ok(None) };
+        let rule = self.rule(domain, chain, &limit.value, place.of(&block.rate_limit))?;
+        self.config.rules.push(rule);
+        Ok(Some(self.config.rules.len() - 1))
     }
 
     /// `chain` ends in the descriptor that has this `rate_limit`.
@@ -175,14 +226,14 @@ impl Parser<'_> {
         place: Place,
     ) -> Result<Rule> {
         self.expect_only(&[LIMIT_KEYS, &OWN_KEYS], block, place.0, "in `rate_limit`")?;
-        let limit = Limit::parse(block, place, self.loading.calendar_month)?;
+        let limit = Limit::parse(block, place, self.loading.calendar_month, &mut self.limits)?;
         if limit.is_some() && block.rate.is_none() && block.requests_per_unit.is_none() {
             let warning = "with no `requests_per_unit`, this rule refuses everything";
             self.config.warnings.push(format!("{place}: {warning}"));
         }
         let (name, mut replaces) = (text(&block.name), Vec::new());
         for replaced in list(&block.replaces) {
-            let place = Place(place.0, replaced.referenced);
+            let place = Place(place.0, replaced.position);
             self.expect_only(&[&["name"]], &replaced.value, place.0, "in `replaces`")?;
             match text(&replaced.value.name) {
                 "" => return place.error("an entry of `replaces` needs a `name`"),
@@ -198,10 +249,8 @@ impl Parser<'_> {
         let in_key: Vec<_> = (0..chain.len()).filter(|at| varies(chain[*at])).collect();
         let is_shown =
             |at: &usize| flag(&descriptor.detailed_metric) || flag(&chain[*at].value_to_metric);
-        let path = names::path(chain.iter().map(|it| (text(&it.key), text(&it.value))));
         Ok(Rule {
-            place: place.to_string(),
-            limiter_name: names::of_rule(&self.loading.prefix, domain, &path),
+            limiter_name: names::of_rule(&self.loading.prefix, domain, &path(chain)).into(),
             limit,
             name: name.into(),
             replaces,
@@ -214,9 +263,9 @@ impl Parser<'_> {
     }
 
     /// A key that is out of place is only a warning if envoyproxy/ratelimit accepts it there.
-    fn expect_only(&mut self, keys: &[&[&str]], block: &Block, file: &Path, here: &str) -> Result {
-        for (key, location) in block.keys() {
-            let place = Place(file, location);
+    fn expect_only(&mut self, keys: &[&[&str]], block: &Block, source: &str, here: &str) -> Result {
+        for (key, position) in block.keys() {
+            let place = Place(source, position);
             match keys.iter().any(|keys| keys.contains(&key)) {
                 true => {}
                 false if OWN_KEYS.contains(&key) => {
@@ -229,6 +278,10 @@ impl Parser<'_> {
         }
         Ok(())
     }
+}
+
+fn path(chain: &[&Block]) -> String {
+    names::path(chain.iter().map(|it| (text(&it.key), text(&it.value))))
 }
 
 /// What envoyproxy/ratelimit tells siblings apart by.

@@ -1,33 +1,41 @@
 //! Finding the rule for a descriptor.
 
-use ahash::HashMap;
 use envoy_types::pb::envoy::extensions::common::ratelimit::v3::rate_limit_descriptor::Entry;
 
 /// A domain, or one configured descriptor.
-#[derive(Default)]
 pub struct Node {
+    pub key: Box<str>,
+    /// An empty one matches any.
+    pub value: Box<str>,
+    kind: Kind,
     /// Its number among the configuration's rules.
     pub rule: Option<usize>,
-    by_key: HashMap<String, Choices>,
+    /// Sorted by [`Node::rank`]. A map for each node would take several times the memory.
+    pub children: Box<[Node]>,
 }
 
-/// The children that have one key, in the order in which they are tried.
-#[derive(Default)]
-struct Choices {
-    exact: HashMap<String, Node>,
-    wildcards: Vec<(String, Node)>,
-    any: Option<Node>,
+/// In the order in which they are tried.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Exact,
+    Wildcard,
+    Any,
 }
 
 impl Node {
-    /// An empty value matches any.
-    pub fn add(&mut self, key: &str, value: &str, child: Self) {
-        let choices = self.by_key.entry(key.into()).or_default();
-        match value {
-            "" => choices.any = Some(child),
-            _ if value.contains('*') => choices.wildcards.push((value.into(), child)),
-            _ => _ = choices.exact.insert(value.into(), child),
-        }
+    pub fn new(key: &str, value: &str, rule: Option<usize>, mut children: Vec<Self>) -> Self {
+        let kind = match value {
+            "" => Kind::Any,
+            _ if value.contains('*') => Kind::Wildcard,
+            _ => Kind::Exact,
+        };
+        children.sort_by(|one, other| one.rank().cmp(&other.rank()));
+        Self { key: key.into(), value: value.into(), kind, rule, children: children.into() }
+    }
+
+    /// A key's wildcards rank alike, so they stay in the order in which they were written.
+    fn rank(&self) -> (&str, Kind, &str) {
+        (&self.key, self.kind, if self.kind == Kind::Exact { &self.value } else { "" })
     }
 
     /// Each entry takes the most specific child, and there is no going back to try another.
@@ -36,9 +44,13 @@ impl Node {
     }
 
     fn child(&self, Entry { key, value }: &Entry) -> Option<&Self> {
-        let Choices { exact, wildcards, any } = self.by_key.get(key)?;
-        let by_wildcard = || wildcards.iter().find(|(pattern, _)| matches(pattern, value));
-        exact.get(value).or_else(|| Some(&by_wildcard()?.1)).or(any.as_ref())
+        let exact = (key.as_str(), Kind::Exact, value.as_str());
+        if let Ok(position) = self.children.binary_search_by(|child| child.rank().cmp(&exact)) {
+            return Some(&self.children[position]);
+        }
+        let start = self.children.partition_point(|it| it.rank() < (key, Kind::Wildcard, ""));
+        let mut others = self.children[start..].iter().take_while(|child| *child.key == **key);
+        others.find(|child| child.kind == Kind::Any || matches(&child.value, value))
     }
 }
 

@@ -1,22 +1,22 @@
 //! Reading environment variables.
 
 use std::env;
+use std::time::Duration;
 
 use crate::Result;
 
 /// Variables of envoyproxy/ratelimit that have no effect here, by how their names start.
 const UNSUPPORTED: &[&str] = &[
     "BACKEND_TYPE",
-    "CONFIG_GRPC_XDS_",
-    "CONFIG_TYPE",
+    "CONFIG_GRPC_XDS_SERVER_CONNECT_RETRY_INTERVAL",
     "DEBUG_HOST",
     "DEBUG_PORT",
     "DISABLE_STATS",
     "DOG_STATSD_",
     "EXPIRATION_JITTER_MAX_SECONDS",
     "EXTRA_TAGS",
-    "FORCE_START_WITHOUT_INITIAL_CONFIG",
-    "GRPC_MAX_CON",
+    "GRPC_MAX_CONCURRENT_STREAMS",
+    "GRPC_SERVER_TLS_CA_CERT",
     "GRPC_UDS",
     "HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED",
     "LIMIT_PER_UNIT_HEADERS_ENABLED",
@@ -25,9 +25,8 @@ const UNSUPPORTED: &[&str] = &[
     "LOG_LEVEL",
     "MEMCACHE_",
     "NEAR_LIMIT_RATIO",
-    "PROMETHEUS_ADDR",
+    "OTEL_",
     "PROMETHEUS_MAPPER_YAML",
-    "PROMETHEUS_PATH",
     "PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS",
     "REDIS_",
     "SANITIZE_DESCRIPTOR_METRIC_DOTS",
@@ -36,16 +35,19 @@ const UNSUPPORTED: &[&str] = &[
     "TRACING_",
     "USE_CALENDAR_YEAR_RATE_LIMIT",
     "USE_DOG_STATSD",
-    "USE_PROMETHEUS",
     "USE_STATSD",
     "WEEK_RATE_LIMIT_RESET_DAY",
-    "XDS_CLIENT_",
+    "XDS_CLIENT_BACKOFF_JITTER",
+    "XDS_CLIENT_BACKOFF_RANDOM_FACTOR",
     "YEAR_RATE_LIMIT_START_MONTH",
 ];
 
 /// Settings that ask for what happens anyway.
-const HARMLESS: [(&str, &str); 3] =
-    [("BACKEND_TYPE", "redis"), ("CONFIG_TYPE", "file"), ("LOG_FORMAT", "text")];
+const HARMLESS: [(&str, &str); 2] = [("BACKEND_TYPE", "redis"), ("LOG_FORMAT", "text")];
+
+pub fn is_set(name: &str) -> bool {
+    env::var_os(name).is_some()
+}
 
 /// Without the white space around it. An empty value is no value.
 pub fn secret(name: &str) -> Option<String> {
@@ -66,6 +68,12 @@ pub fn flag(name: &str) -> Result<bool> {
         "false" | "f" | "0" | "no" | "off" => Ok(false),
         _ => Err(format!("{name} must be true or false, not `{value}`")),
     }
+}
+
+pub fn duration(name: &str, default: Duration) -> Result<Duration> {
+    let Some(value) = text(name) else { return Ok(default) };
+    humantime::parse_duration(&value)
+        .map_err(|_| format!("{name} must be a time such as 30s or 1h30m, not `{value}`"))
 }
 
 /// A warning for each. It never shows a value, which may be a password.

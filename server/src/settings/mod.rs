@@ -1,7 +1,9 @@
 //! The arguments, and the environment variables of envoyproxy/ratelimit.
 
 mod environment;
+mod listening;
 mod redis;
+mod xds;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,9 +12,14 @@ use axum::http::HeaderName;
 use clap::Parser;
 
 use self::environment::{flag, text};
+pub use self::listening::Address;
+use self::listening::address;
 use crate::config::Loading;
+use crate::connections::MaxAge;
+use crate::counter::Common;
+use crate::http::Json;
+use crate::reload::Source;
 use crate::response::Extras;
-use crate::rules::Common;
 use crate::service::Behaviour;
 use crate::{Result, tls};
 
@@ -55,12 +62,16 @@ struct Arguments {
 }
 
 pub struct Settings {
-    pub config: PathBuf,
+    pub source: Source,
     pub loading: Loading,
     pub common: Common,
     pub behaviour: Behaviour,
-    pub grpc: String,
-    pub http: String,
+    pub grpc: Address,
+    pub http: Address,
+    pub json: Json,
+    /// The address and the path.
+    pub prometheus: Option<(Address, String)>,
+    pub max_age: MaxAge,
     pub tls: Option<tls::Files>,
     pub drain: Duration,
     pub only_check: bool,
@@ -93,23 +104,44 @@ impl Settings {
         };
         let (is_shadow, is_quota) = (flag("SHADOW_MODE")?, flag("QUOTA_MODE")?);
         let spares_others = flag("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT")?;
+        // Configured as envoyproxy/ratelimit is, it listens where that does.
+        let is_public = config.is_none();
+        let prometheus = listening::prometheus(is_public)?;
+        let uses_prometheus = prometheus.is_some();
         Ok(Self {
-            config: config.or_else(runtime_folder).ok_or("give --config, or set RUNTIME_ROOT")?,
+            source: source(config, &mut warnings)?,
             loading: Loading {
                 prefix: text("CACHE_KEY_PREFIX").unwrap_or_default(),
                 merge_domains: flag("MERGE_DOMAIN_CONFIG")?,
                 calendar_month: flag("USE_CALENDAR_MONTH_RATE_LIMIT")?,
             },
             common: Common { store, timeout, sync_interval, max_keys, reveal_keys },
-            behaviour: Behaviour { is_shadow, is_quota, spares_others, extras },
-            grpc: address(grpc, "GRPC_HOST", "GRPC_PORT", 8081)?,
-            http: address(http, "HOST", "PORT", 8080)?,
-            tls: tls_files(&mut warnings)?,
+            behaviour: Behaviour { is_shadow, is_quota, spares_others, uses_prometheus, extras },
+            grpc: address(grpc, ["GRPC_HOST", "GRPC_PORT"], 8081, is_public)?,
+            http: address(http, ["HOST", "PORT"], 8080, is_public)?,
+            json: listening::json()?,
+            prometheus,
+            max_age: listening::max_age()?,
+            tls: listening::tls_files(&mut warnings)?,
             drain,
             only_check: check,
             warnings,
         })
     }
+}
+
+fn source(config: Option<PathBuf>, warnings: &mut Vec<String>) -> Result<Source> {
+    let kind = text("CONFIG_TYPE").unwrap_or("FILE".into());
+    match kind.to_ascii_uppercase().as_str() {
+        "FILE" => {}
+        "GRPC_XDS_SOTW" if config.is_none() => {
+            return Ok(Source::Xds(xds::client(warnings)?.into()));
+        }
+        "GRPC_XDS_SOTW" => warnings.push("CONFIG_TYPE is ignored, since --config is given".into()),
+        _ => return Err(format!("CONFIG_TYPE must be FILE or GRPC_XDS_SOTW, not `{kind}`")),
+    }
+    let path = config.or_else(runtime_folder).ok_or("give --config, or set RUNTIME_ROOT")?;
+    Ok(Source::Files(path))
 }
 
 fn runtime_folder() -> Option<PathBuf> {
@@ -122,22 +154,6 @@ fn runtime_folder() -> Option<PathBuf> {
     Some(PathBuf::from(path).components().collect())
 }
 
-fn address(given: Option<String>, host: &str, port: &str, default_port: u16) -> Result<String> {
-    let port = match given {
-        Some(given) => match given.parse() {
-            Ok(port) => port,
-            Err(_) => return Ok(given),
-        },
-        None => text(port).map_or(Ok(default_port), |number| {
-            number.parse().map_err(|_| format!("{port} must be a port number, not `{number}`"))
-        })?,
-    };
-    Ok(match text(host).unwrap_or("127.0.0.1".into()) {
-        host if host.contains(':') && !host.starts_with('[') => format!("[{host}]:{port}"),
-        host => format!("{host}:{port}"),
-    })
-}
-
 fn headers(switch: &str, prefix: &str) -> Result<Option<[String; 3]>> {
     let name = |figure: &str| {
         let variable = format!("{prefix}_{}_HEADER", figure.to_uppercase());
@@ -148,29 +164,4 @@ fn headers(switch: &str, prefix: &str) -> Result<Option<[String; 3]>> {
         }
     };
     flag(switch)?.then(|| Ok([name("Limit")?, name("Remaining")?, name("Reset")?])).transpose()
-}
-
-fn tls_files(warnings: &mut Vec<String>) -> Result<Option<tls::Files>> {
-    const SWITCH: &str = "GRPC_SERVER_USE_TLS";
-    const CERTIFICATE: &str = "GRPC_SERVER_TLS_CERT";
-    const AUTHORITIES: &str = "GRPC_CLIENT_TLS_CACERT";
-    const NAME: &str = "GRPC_CLIENT_TLS_SAN";
-    if !flag(SWITCH)? {
-        let unused = [CERTIFICATE, AUTHORITIES].into_iter().find(|name| text(name).is_some());
-        let warning =
-            |name| format!("{name} is ignored, and gRPC is in clear: {SWITCH} is not true");
-        warnings.extend(unused.map(warning));
-        return Ok(None);
-    }
-    let needed = |name, by| text(name).ok_or(format!("{by} needs {name}"));
-    let client_name = text(NAME).map(|name| {
-        needed(AUTHORITIES, NAME)?;
-        name.clone().try_into().map_err(|_| format!("{NAME} must be a DNS name, not `{name}`"))
-    });
-    Ok(Some(tls::Files {
-        certificate: needed(CERTIFICATE, SWITCH)?,
-        key: needed("GRPC_SERVER_TLS_KEY", SWITCH)?,
-        client_authorities: text(AUTHORITIES),
-        client_name: client_name.transpose()?,
-    }))
 }

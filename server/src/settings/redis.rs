@@ -1,6 +1,6 @@
 //! The store URL that the `REDIS_` variables describe.
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::environment::{flag, secret, text};
 use crate::Result;
@@ -20,6 +20,30 @@ pub const VARIABLES: [&str; 10] = [
 
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
+const LOGIN: [&str; 2] = ["username", "password"];
+const SENTINEL_LOGIN: [&str; 2] = ["sentinel_user", "sentinel_password"];
+
+/// One item of a list of sentinels or nodes: `host:port`, or a URL.
+struct Listed<'t> {
+    address: &'t str,
+    has_tls: bool,
+    login: Option<String>,
+}
+
+impl<'t> Listed<'t> {
+    fn parse(item: &'t str) -> Self {
+        let Some((scheme, rest)) = item.trim().split_once("://") else {
+            return Self { address: item.trim(), has_tls: false, login: None };
+        };
+        let (login, rest) = rest.rsplit_once('@').map_or((None, rest), |it| (Some(it.0), it.1));
+        Self {
+            address: rest.split(['/', '?']).next().unwrap_or(rest),
+            has_tls: scheme.eq_ignore_ascii_case("rediss"),
+            login: login.map(|it| percent_decode_str(it).decode_utf8_lossy().into()),
+        }
+    }
+}
+
 /// Only `REDIS_URL` names a server. There is no default address.
 pub fn url(warnings: &mut Vec<String>) -> Result<Option<String>> {
     let Some(address) = text("REDIS_URL") else {
@@ -29,12 +53,17 @@ pub fn url(warnings: &mut Vec<String>) -> Result<Option<String>> {
         warnings.extend(unused.map(warning));
         return Ok(None);
     };
-    let (has_tls, mut options) = (flag("REDIS_TLS")?, Vec::new());
     let kind = text("REDIS_TYPE").unwrap_or("single".into()).to_ascii_lowercase();
-    let mut url = base(&address, &kind, has_tls)?;
-    options.extend(login("REDIS_AUTH", ["username", "password"]));
+    let listed: Vec<_> = address.split(',').map(Listed::parse).collect();
+    let has_tls = flag("REDIS_TLS")? || listed.iter().any(|it| it.has_tls);
+    let mut url = base(&address, &listed, &kind, has_tls)?;
+    let mut options = login(secret("REDIS_AUTH"), LOGIN);
+    // A whole URL keeps its login where it is.
+    let in_list = listed.iter().find_map(|it| it.login.clone()).filter(|_| !url.contains('@'));
     if kind == "sentinel" {
-        options.extend(login("REDIS_SENTINEL_AUTH", ["sentinel_user", "sentinel_password"]));
+        options.extend(login(secret("REDIS_SENTINEL_AUTH").or(in_list), SENTINEL_LOGIN));
+    } else if options.is_empty() {
+        options = login(in_list, LOGIN);
     }
     if has_tls || url.starts_with("rediss") {
         let files =
@@ -52,13 +81,17 @@ pub fn url(warnings: &mut Vec<String>) -> Result<Option<String>> {
     Ok(Some(url))
 }
 
-fn base(address: &str, kind: &str, has_tls: bool) -> Result<String> {
+fn base(address: &str, listed: &[Listed], kind: &str, has_tls: bool) -> Result<String> {
     let scheme = if has_tls { "rediss" } else { "redis" };
     let socket = text("REDIS_SOCKET_TYPE");
     let is_unix = socket.map_or(address.starts_with('/'), |it| it.eq_ignore_ascii_case("unix"));
-    let list: Vec<_> = address.split(',').map(str::trim).collect();
+    let list: Vec<_> = listed.iter().map(|it| it.address).collect();
+    // A URL of Tidegate's own, such as `redis+sentinel://`, says all by itself.
+    let is_whole_url = address.split_once("://").is_some_and(|(scheme, _)| {
+        kind == "single" || scheme.contains('+') && !scheme.contains(',')
+    });
     Ok(match (kind, &list[..]) {
-        _ if address.contains("://") => match address.strip_prefix("redis") {
+        _ if is_whole_url => match address.strip_prefix("redis") {
             Some(rest) if !rest.starts_with('s') => format!("{scheme}{rest}"),
             _ => address.into(),
         },
@@ -78,9 +111,12 @@ fn base(address: &str, kind: &str, has_tls: bool) -> Result<String> {
     })
 }
 
-/// The variable is `password` or `user:password`.
-fn login(variable: &str, [user, password]: [&'static str; 2]) -> Vec<(&'static str, String)> {
-    let Some(login) = secret(variable) else { return Vec::new() };
+/// A login is `password` or `user:password`.
+fn login(
+    login: Option<String>,
+    [user, password]: [&'static str; 2],
+) -> Vec<(&'static str, String)> {
+    let Some(login) = login else { return Vec::new() };
     match login.split_once(':') {
         Some((name, word)) => vec![(user, name.into()), (password, word.into())],
         None => vec![(password, login)],
