@@ -1,6 +1,7 @@
 //! What any program needs: errors, clocks, keys, fork, threads, logging and store URLs.
 
 pub(crate) mod atomic;
+pub(crate) mod bits;
 pub(crate) mod clock;
 pub(crate) mod digest;
 pub(crate) mod error;

@@ -245,6 +245,10 @@ impl Bucket {
         (self.pack(state & LEVEL, 0) | state & REFUSED, Unsent { cost, usage })
     }
 
+    pub(crate) fn drop_lapsed(&self, state: State) -> State {
+        self.pack(state & LEVEL, self.unsent(state).min(self.used(state))) | state & REFUSED
+    }
+
     pub(crate) fn sent_usage(&self, state: State, unix: Micros) -> Usage {
         self.usage(self.in_use(state).saturating_sub(self.parts(self.unsent(state))), unix)
     }
@@ -296,8 +300,8 @@ impl Bucket {
     }
 
     /// Counts what was admitted before an outage was noticed as if the share had applied.
-    pub(crate) fn reweigh(&self, state: State, share: Share) -> State {
-        let cost = self.unsent(state);
+    pub(crate) fn reweigh(&self, state: State, cost: u64, share: Share) -> State {
+        let cost = cost.min(self.unsent(state));
         let more = self.weigh(cost, share).saturating_sub(self.parts(cost));
         self.add(state, more.min(self.parts(self.capacity())), 0) | state & REFUSED
     }

@@ -57,6 +57,8 @@ either! {
     fn unsent_reaches_step(state: State, steps: u32) -> bool;
     /// Takes the unsent cost out. `unix` is this rule's moment.
     fn take(state: State, unix: Micros) -> (State, Unsent);
+    /// Forgets the unsent cost that no longer limits anything.
+    fn drop_lapsed(state: State) -> State;
     /// The usage less what is unsent. `unix` is this rule's moment.
     fn sent_usage(state: State, unix: Micros) -> Usage;
     /// Brings in a report from the store. `unix` is this rule's moment.

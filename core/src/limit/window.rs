@@ -355,6 +355,14 @@ impl<'p> Window<'p> {
         (sent | state & REFUSED, Unsent { cost: counts.unsent, usage })
     }
 
+    pub(crate) fn drop_lapsed(&self, state: State) -> State {
+        let counts = self.open(state);
+        match self.sliding || counts.unsent_previous == 0 {
+            true => state,
+            false => self.pack(Counts { unsent_previous: 0, ..counts }) | state & REFUSED,
+        }
+    }
+
     pub(crate) fn sent_usage(&self, state: State, unix: Micros) -> Usage {
         let counts = self.open(state);
         Usage {

@@ -260,7 +260,7 @@ impl<'c> Check<'c> {
     fn restriction(&self, shape: Shape, entry: Option<Entry>, unreachable: bool) -> Restriction {
         match self.table.feed_as(shape) {
             Some(feed) if unreachable || feed.signals.down() != 0 => {
-                in_outage(feed, self.key, entry.map(|entry| entry.index()), unreachable)
+                in_outage(self.table, self.key, entry.map(|entry| entry.index()), unreachable)
             }
             _ => Restriction::None,
         }
@@ -272,11 +272,9 @@ fn tell_store(feed: &Feed, slot: usize, own: Option<Quota>, admits: bool, is_urg
     if let Some(quota) = own {
         feed.set_burst(slot, quota.burst());
     }
-    // A refusal that is being counted leaves no mark, so that the next one comes here too.
-    if !admits && feed.signals.down() != 0 && feed.signals.refusals.count(feed.digest(slot)) {
-        return;
-    }
-    if admits { &feed.changed } else { &feed.refused }.mark(slot);
+    // A refusal that is counted leaves the other mark, so that the next one comes here too.
+    let is_counted = !admits && feed.signals.looks_for_floods() && feed.count_refusal(slot);
+    if admits || is_counted { &feed.changed } else { &feed.refused }.mark(slot);
     feed.signals.activity.wake(false);
     if is_urgent {
         feed.hurry(slot);
@@ -284,8 +282,8 @@ fn tell_store(feed: &Feed, slot: usize, own: Option<Quota>, admits: bool, is_urg
 }
 
 #[cold]
-fn in_outage(feed: &Feed, key: &[u8], slot: Option<usize>, unreachable: bool) -> Restriction {
-    let down = feed.signals.down();
+fn in_outage(table: &RateTable, key: &[u8], slot: Option<usize>, unreachable: bool) -> Restriction {
+    let (feed, down) = (table.feed(), table.signals().down());
     let digest = || slot.map_or_else(|| Digest::of(key), |slot| feed.digest(slot));
     if !(unreachable || down == ALL_TAGS || down >> digest().tag() & 1 == 1) {
         return Restriction::None;
@@ -293,7 +291,7 @@ fn in_outage(feed: &Feed, key: &[u8], slot: Option<usize>, unreachable: bool) ->
     let share = match feed.signals.on_outage {
         OnOutage::Deny => return Restriction::Deny,
         OnOutage::Divide => Some(Share { part: 1, whole: feed.signals.nodes() }),
-        OnOutage::Local => slot.and_then(|slot| feed.share(slot)),
+        OnOutage::Local => slot.and_then(|slot| table.share(slot)),
     };
     share.map_or(Restriction::None, Restriction::Share)
 }

@@ -4,38 +4,51 @@ use hashbrown::HashTable;
 
 use super::exchange::Known;
 use super::rate_table::RateTable;
-use crate::base::digest::Digest;
+use crate::base::digest::{Digest, TAGS};
 
-/// The slots that a sync thread has seen marked, with a note of its own on each. It belongs to
-/// that thread, and is never larger than the table's table.
+/// The slots of a table's keys, for the thread that syncs it. An entry is only a slot to look at, so
+/// one that an eviction leaves behind is harmless, and goes when its part is next rebuilt.
 #[derive(Default)]
-pub(crate) struct Directory<Note> {
-    /// By slot: the alias of the key last seen there, or zero, and the note on that key.
-    records: Vec<(u64, Note)>,
-    slots: HashTable<u32>,
+pub(crate) struct Directory {
+    /// One part for each tag, so that rebuilding a part is quick. Empty until there is a key.
+    parts: Vec<HashTable<u32>>,
 }
 
-impl<Note: Default> Directory<Note> {
-    /// Records that the key is in this slot. Its note starts afresh if another key was there.
-    pub(crate) fn record(&mut self, table: &RateTable, index: usize, digest: Digest) -> &mut Note {
-        let alias = table.feed().alias(digest).max(1);
-        if self.records.len() <= index {
-            self.records.resize_with(index + 1, Default::default);
+impl Directory {
+    /// Adds the slot if it has got a new key since it was last added, and returns whether it has.
+    pub(crate) fn add_if_new(&mut self, table: &RateTable, slot: usize) -> bool {
+        let is_new = table.feed().arrived.unmark(slot);
+        if is_new {
+            self.add(table, slot);
         }
-        let former = self.records[index].0;
-        if former != alias {
-            if let Ok(stale) = self.slots.find_entry(former, |slot| *slot as usize == index) {
-                stale.remove();
-            }
-            self.records[index] = (alias, Note::default());
-            self.slots.insert_unique(alias, index as u32, |slot| self.records[*slot as usize].0);
-        }
-        &mut self.records[index].1
+        is_new
     }
 
-    /// The key's entry, if it was recorded and has not been evicted since.
-    pub(crate) fn find<'l>(&self, table: &'l RateTable, digest: Digest) -> Option<Known<'l>> {
-        let alias = table.feed().alias(digest).max(1);
-        self.slots.iter_hash(alias).find_map(|slot| table.still_at(*slot as usize, digest))
+    pub(crate) fn add(&mut self, table: &RateTable, slot: usize) {
+        let (feed, digest) = (table.feed(), table.digest(slot));
+        let hash_of = |slot: &u32| feed.alias(feed.digest(*slot as usize));
+        self.parts.resize_with(TAGS, HashTable::new);
+        let part = &mut self.parts[digest.tag()];
+        if part.len() == part.capacity() {
+            let mut slots: Vec<_> = part.drain().collect();
+            slots.sort_unstable();
+            slots.dedup();
+            slots.retain(|slot| feed.digest(*slot as usize).tag() == digest.tag());
+            part.reserve(slots.len() + slots.len() / 2, hash_of);
+            for slot in slots {
+                part.insert_unique(hash_of(&slot), slot, hash_of);
+            }
+        }
+        part.insert_unique(feed.alias(digest), slot as u32, hash_of);
+    }
+
+    pub(crate) fn contains(&self, table: &RateTable, slot: usize) -> bool {
+        self.find(table, table.digest(slot)).is_some_and(|key| key.slot() == slot)
+    }
+
+    /// The key's entry, if it was added and has not been evicted since.
+    pub(crate) fn find<'t>(&self, table: &'t RateTable, digest: Digest) -> Option<Known<'t>> {
+        let mut slots = self.parts.get(digest.tag())?.iter_hash(table.feed().alias(digest));
+        slots.find_map(|slot| table.still_at(*slot as usize, digest))
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::feed::{Feed, SHARE_PARTS};
+use super::feed::Feed;
 use super::rate_table::RateTable;
 use super::signals::Signals;
 use crate::base::clock::Micros;
@@ -12,7 +12,8 @@ use crate::base::digest::Digest;
 use crate::limit::period::Span;
 use crate::limit::quota::Quota;
 use crate::limit::rule::Rule;
-use crate::limit::state::{Merge, Receipt, State, Unsent, Usage};
+use crate::limit::state::{Merge, Receipt, Share, State, Unsent, Usage};
+use crate::table::eviction::EvictionPolicy;
 use crate::table::marks::Marks;
 use crate::table::slot::{Entry, Swap};
 
@@ -71,21 +72,34 @@ impl<'t> Known<'t> {
         learned.unwrap_or(false)
     }
 
-    /// Sets the part of its rate that applies during an outage. `None` lifts it.
-    pub(crate) fn set_share(&mut self, part: Option<f32>) {
-        let (table, slot) = (self.table, self.slot());
-        let parts = |part: f32| ((part * SHARE_PARTS as f32) as u32).clamp(1, SHARE_PARTS);
-        table.feed().set_share(slot, part.map_or(0, parts));
-        let share = table.feed().share(slot);
-        let kept =
-            self.entry.update(|entry| match (table.rule_of(entry, table.clock.now()), share) {
-                (Rule::Bucket(bucket), Some(share)) => (bucket.reweigh(entry.state(), share), ()),
-                _ => (entry.state(), ()),
-            });
-        if kept.is_none() {
-            table.feed().set_share(slot, 0);
-        }
+    /// Counts a bucket's unsent cost, up to this much, as if the key's share had applied to it.
+    pub(crate) fn reweigh(&mut self, cost: u64) {
+        let (table, share) = (self.table, self.table.share(self.slot()));
+        self.entry.update(|entry| match (table.rule_of(entry, table.clock.now()), share) {
+            (Rule::Bucket(bucket), Some(share)) => (bucket.reweigh(entry.state(), cost, share), ()),
+            _ => (entry.state(), ()),
+        });
     }
+
+    /// Forgets this much of the unsent cost, oldest first. The caller must then replace the usage.
+    pub(crate) fn discard_unsent(&mut self, cost: u64) {
+        let table = self.table;
+        self.entry.update(|entry| {
+            let (now, state) = (table.clock.now(), entry.state());
+            let rule = table.rule_of(entry, now);
+            let (sent, _) = rule.take(state, table.clock.unix(now));
+            (rule.charge(sent, rule.unsent(state).saturating_sub(cost)), ())
+        });
+    }
+}
+
+/// A key as the collector of its mark found it.
+pub(crate) struct Visited<'t> {
+    pub key: Known<'t>,
+    pub rule: Rule<'t>,
+    /// The unsent cost that was there, before any lapsed.
+    pub found: u64,
+    pub state: State,
 }
 
 impl RateTable {
@@ -99,7 +113,7 @@ impl RateTable {
         &self.feed().signals
     }
 
-    fn marks(&self, mark: Mark) -> &Marks {
+    pub(crate) fn marks(&self, mark: Mark) -> &Marks {
         match mark {
             Mark::Changed => &self.feed().changed,
             Mark::Urgent => &self.feed().urgent,
@@ -165,6 +179,46 @@ impl RateTable {
         Some(self.known(entry))
     }
 
+    /// Looks at the key in a slot that was marked, and with `lapses` drops its unsent cost as far as
+    /// that no longer limits anything. It swaps even when nothing changes, as [`Marks`] requires.
+    pub(crate) fn visit(&self, slot: usize, lapses: bool) -> Option<Visited<'_>> {
+        loop {
+            let mut entry = self.table.at_marked(slot)?;
+            let visited = entry.update(|entry| {
+                let (rule, found) = (self.rule_of(entry, self.now()), entry.state());
+                let state = if lapses { rule.drop_lapsed(found) } else { found };
+                (state, (rule, rule.unsent(found), state))
+            });
+            if let Some((rule, found, state)) = visited {
+                return Some(Visited { key: self.known(entry), rule, found, state });
+            }
+        }
+    }
+
+    /// The part of its rate that the key in this slot has in an outage, if that is not all of it.
+    pub(crate) fn share(&self, slot: usize) -> Option<Share> {
+        let (share, ends) = self.feed().share(slot)?;
+        (self.clock.coarse() <= ends).then_some(share)
+    }
+
+    /// When the key's share ends or ended, unless it has none.
+    pub(crate) fn share_ends(&self, slot: usize) -> Option<Micros> {
+        self.feed().share(slot).map(|(_, ends)| ends)
+    }
+
+    /// Gives the key this part of its rate until a reading of the table's clock, or takes it away.
+    pub(crate) fn set_share(&self, slot: usize, share: Option<(f32, Micros)>) {
+        match share {
+            Some((part, ends)) => self.feed().set_share(slot, part, ends),
+            None => self.feed().clear_share(slot),
+        }
+    }
+
+    /// The key's refusals in an outage since the last call. A key with a share has none counted.
+    pub(crate) fn take_refusals(&self, slot: usize) -> u32 {
+        self.feed().take_refusals(slot)
+    }
+
     /// Takes the unsent cost of the key in this slot. It swaps even when there is none, as
     /// [`Marks`] requires.
     pub(crate) fn take(&self, slot: usize) -> Option<Taken> {
@@ -208,13 +262,36 @@ impl RateTable {
         let (table, alias) = (&self.feed().remote_usage, self.feed().alias(digest));
         let ((rule, state), applied) = (self.view_of(usage, own), self.applied(own));
         let is_worth_keeping = is_news && rule.used(state) > 0;
-        let insert = || table.insert(alias, self, |_| self.contents(state, applied));
+        let prepare = |slot| {
+            self.feed().set_remote_key(slot, digest, own);
+            self.contents(state, applied)
+        };
+        let insert = || table.insert(alias, self, prepare);
         if let Some(mut entry) = table.find(alias).or_else(|| is_worth_keeping.then(insert)?) {
             if is_news {
                 self.settle_under(&mut entry, applied);
+                self.feed().set_remote_key(entry.index(), digest, own);
             }
             self.known(entry).learn(usage, merge);
         }
+    }
+
+    /// What is in use of a key, by what [`Self::note_remote_usage`] kept.
+    pub(crate) fn remote_use(&self, digest: Digest) -> u64 {
+        let kept = self.feed().remote_usage.find(self.feed().alias(digest));
+        kept.map_or(0, |entry| self.rule_of(&entry, self.clock.coarse()).used(entry.state()))
+    }
+
+    /// How many slots [`Self::note_remote_usage`] has used.
+    pub(crate) fn remote_slots(&self) -> usize {
+        self.feed().remote_usage.len()
+    }
+
+    /// The key in one of those slots, and the rate that judged it. Only its view may be asked for.
+    pub(crate) fn remote_at(&self, slot: usize) -> Option<(Digest, Option<Quota>, Known<'_>)> {
+        let entry = self.feed().remote_usage.at(slot)?;
+        let (digest, own) = self.feed().remote_key(slot)?;
+        Some((digest, own, self.known(entry)))
     }
 
     /// The window that holds this Unix time. A bucket's windows mean nothing.
@@ -263,7 +340,6 @@ impl RateTable {
             self.drain(mark, |_| {});
         }
         feed.dropped.store(0, Relaxed);
-        feed.signals.refusals.clear();
         feed.credits.as_ref().inspect(|credits| credits.clear(self.slots()));
         feed.remote_usage.entries().for_each(|mut entry| Self::release_claim(&mut entry));
         let now = self.clock.now();
@@ -274,9 +350,7 @@ impl RateTable {
             if self.rule_of(&entry, now).unsent(entry.state()) > 0 {
                 self.take(entry.index());
             }
-            if feed.share(entry.index()).is_some() {
-                feed.set_share(entry.index(), 0);
-            }
+            feed.clear_share(entry.index());
         }
     }
 }

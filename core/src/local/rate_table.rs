@@ -366,7 +366,7 @@ impl RateTable {
             let Some(feed) = &self.feed else { return self.contents(0, applied) };
             let digest = Digest::of(key);
             feed.prepare(slot, digest);
-            feed.set_burst(slot, applied.quota.burst());
+            self.note_burst(slot, applied.own());
             let state = self.remote_state(feed, digest, applied.quota, || self.clock.now());
             self.contents(state, applied)
         })

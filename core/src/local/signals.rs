@@ -9,10 +9,10 @@ use std::task::{Wake, Waker};
 use crossbeam_utils::CachePadded;
 
 use crate::base::atomic::{AtomicBool, AtomicU32, AtomicU64, Thread};
+use crate::base::bits::ones;
 use crate::base::digest::Digest;
 use crate::base::process::{epoch, epoch_or_zero};
 use crate::limit::options::OnOutage;
-use crate::table::column::Column;
 
 /// Every tag, as a set of one bit each.
 pub(crate) const ALL_TAGS: u64 = u64::MAX;
@@ -23,13 +23,16 @@ pub(crate) struct Signals {
     /// The tags whose part of the store is in an outage.
     down: AtomicU64,
     nodes: AtomicU32,
+    /// All ones while every admission is urgent, and otherwise zero.
+    haste: AtomicU32,
+    /// Whether callers wait for their turn, so that the store must have all cost promptly.
+    is_paced: AtomicBool,
     pub(crate) on_outage: OnOutage,
     /// For a key that is urgent.
     pub(crate) notify: CachePadded<Notify>,
     /// For any key that is newly marked. A check only reads it unless it is armed, and so can miss
     /// an arming at the same moment: the sync thread must look once more, a while later.
     pub(crate) activity: CachePadded<Notify>,
-    pub(crate) refusals: RefusalCounts,
 }
 
 impl Signals {
@@ -38,10 +41,11 @@ impl Signals {
             epoch: AtomicU64::new(epoch()),
             down: AtomicU64::new(0),
             nodes: AtomicU32::new(1),
+            haste: AtomicU32::new(0),
+            is_paced: AtomicBool::new(false),
             on_outage,
             notify: CachePadded::default(),
             activity: CachePadded::default(),
-            refusals: RefusalCounts::default(),
         }
     }
 
@@ -69,6 +73,11 @@ impl Signals {
         self.down.load(Acquire)
     }
 
+    /// Whether it is in an outage in which a flood would otherwise get its limit on each node.
+    pub(crate) fn looks_for_floods(&self) -> bool {
+        self.down() != 0 && self.on_outage == OnOutage::Local && self.nodes() > 1
+    }
+
     pub(crate) fn is_down(&self, digest: Digest) -> bool {
         self.down() >> digest.tag() & 1 == 1
     }
@@ -88,7 +97,26 @@ impl Signals {
     /// A key is flushed early when its unsent cost reaches this fraction of what remains.
     #[inline(always)]
     pub(crate) fn steps(&self) -> u32 {
-        4 * self.nodes.load(Relaxed)
+        (4 * self.nodes.load(Relaxed)) | self.haste.load(Relaxed)
+    }
+
+    /// A node that is catching up may not know that a key is used up, so it asks at once.
+    pub(crate) fn set_catching_up(&self, is_catching_up: bool) {
+        self.haste.store(if is_catching_up { u32::MAX } else { 0 }, Relaxed);
+    }
+
+    pub(crate) fn is_catching_up(&self) -> bool {
+        self.haste.load(Relaxed) != 0
+    }
+
+    pub(crate) fn note_pacing(&self) {
+        if !self.is_paced() {
+            self.is_paced.store(true, Relaxed);
+        }
+    }
+
+    pub(crate) fn is_paced(&self) -> bool {
+        self.is_paced.load(Relaxed)
     }
 }
 
@@ -201,63 +229,8 @@ impl Wakeups {
     /// Lowers and visits the flags that are up.
     pub(crate) fn drain(&self, mut visit: impl FnMut(usize)) {
         for (number, word) in self.flags.iter().enumerate() {
-            let mut bits = if word.load(Relaxed) == 0 { 0 } else { word.swap(0, Acquire) };
-            while bits != 0 {
-                visit(number * 64 + bits.trailing_zeros() as usize);
-                bits &= bits - 1;
-            }
+            let bits = if word.load(Relaxed) == 0 { 0 } else { word.swap(0, Acquire) };
+            ones(bits).for_each(|bit| visit(number * 64 + bit));
         }
-    }
-}
-
-/// In an outage, the refusals of the keys that the sync thread has chosen to watch. A cell has part
-/// of its key's digest above the count, and a key whose cell is taken waits its turn.
-#[derive(Default)]
-pub(crate) struct RefusalCounts(Column<AtomicU64>);
-
-impl RefusalCounts {
-    const CELLS: usize = 1 << 16;
-
-    fn place(digest: Digest) -> (usize, u64) {
-        ((digest.0 >> 64) as usize % Self::CELLS, (digest.0 >> 96) as u64 | 1)
-    }
-
-    fn cell(&self, digest: Digest) -> Option<&AtomicU64> {
-        let (index, owner) = Self::place(digest);
-        self.0.get(index).filter(|cell| cell.load(Relaxed) >> 32 == owner)
-    }
-
-    /// False if the key is not being watched.
-    pub(super) fn count(&self, digest: Digest) -> bool {
-        let add = |cell: &AtomicU64| {
-            (cell.load(Relaxed) as u32) < 1 << 31 && cell.fetch_add(1, Relaxed) > 0
-        };
-        self.cell(digest).is_some_and(add)
-    }
-
-    /// Returns the key's count so far, or `None` if it cannot be watched yet.
-    pub(crate) fn watch(&self, digest: Digest) -> Option<u32> {
-        let (index, owner) = Self::place(digest);
-        let cell = self.0.map(Self::CELLS).ok().and(self.0.get(index))?;
-        // A check that was held up can still add to a cell that has been freed.
-        if cell.load(Relaxed) >> 32 == 0 {
-            cell.store(owner << 32, Relaxed);
-        }
-        self.get(digest)
-    }
-
-    pub(crate) fn get(&self, digest: Digest) -> Option<u32> {
-        self.cell(digest).map(|cell| cell.load(Relaxed) as u32)
-    }
-
-    pub(crate) fn forget(&self, digest: Digest) {
-        self.cell(digest).inspect(|cell| cell.store(0, Relaxed));
-    }
-
-    pub(super) fn clear(&self) {
-        self.0
-            .iter(Self::CELLS)
-            .filter(|cell| cell.load(Relaxed) != 0)
-            .for_each(|cell| cell.store(0, Relaxed));
     }
 }

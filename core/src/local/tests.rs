@@ -215,7 +215,7 @@ fn a_key_with_a_share_keeps_to_it_but_is_never_locked_out() {
         for (part, admitted) in [(0.25, 25), (0.0, 1)] {
             let table = table("100/minute", algorithm);
             assert!(check(&table, 0).allowed);
-            table.at(0).unwrap().set_share(Some(part));
+            table.set_share(0, Some((part, 1000 * SECOND)));
             table.signals().set_down(1 << Digest::of(KEY).tag());
             for _ in 0..3 {
                 assert_eq!(passes(&table, 200), admitted, "{algorithm}");

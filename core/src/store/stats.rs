@@ -20,6 +20,8 @@ pub struct Stats {
     pub last_sync_age: Option<Duration>,
     /// Cost admitted here that the store has not yet confirmed.
     pub unsent: u64,
+    /// Whether the store is answering, and yet updates have been due for over a second.
+    pub behind: bool,
     /// Cost admitted here that will never reach the store.
     pub dropped: u64,
     /// Live nodes with this limiter's name, this one included.

@@ -4,10 +4,12 @@
 //! the collector swaps that state after clearing the mark. Whichever swap is second acquires the
 //! first: either the collector sees the new state, or the marker sees the cleared bit.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use super::column::Column;
 use crate::base::atomic::AtomicU64;
+use crate::base::bits::ones;
 
 #[derive(Default)]
 pub(crate) struct Marks(Column<AtomicU64>);
@@ -40,14 +42,47 @@ impl Marks {
         self.0.get(slot / 64).inspect(|word| _ = word.fetch_or(1 << (slot % 64), AcqRel)).is_some()
     }
 
+    /// Returns whether it was marked.
+    pub(crate) fn unmark(&self, slot: usize) -> bool {
+        let word = self.0.get(slot / 64).filter(|_| self.is_marked(slot));
+        word.map(|word| word.fetch_and(!(1 << (slot % 64)), AcqRel)).is_some()
+    }
+
     /// Unmarks and visits the marked slots among the first `slots`.
-    pub(crate) fn drain(&self, slots: usize, mut visit: impl FnMut(usize)) {
-        for (number, word) in self.0.iter(slots.div_ceil(64)).enumerate() {
-            let mut bits = if word.load(Relaxed) == 0 { 0 } else { word.swap(0, AcqRel) };
-            while bits != 0 {
-                visit(number * 64 + bits.trailing_zeros() as usize);
-                bits &= bits - 1;
+    pub(crate) fn drain(&self, slots: usize, visit: impl FnMut(usize)) {
+        self.drain_some(0..slots, usize::MAX, visit);
+    }
+
+    /// [`Self::drain`] that stops after about `most` slots, and then returns where to go on from.
+    pub(crate) fn drain_some(
+        &self,
+        slots: Range<usize>,
+        mut most: usize,
+        mut visit: impl FnMut(usize),
+    ) -> Option<usize> {
+        for number in slots.start / 64..slots.end.div_ceil(64) {
+            let word = self.0.get(number)?;
+            if word.load(Relaxed) == 0 {
+                continue;
+            } else if most == 0 {
+                return Some(number * 64);
             }
+            let bits = word.swap(0, AcqRel);
+            most = most.saturating_sub(bits.count_ones() as usize);
+            ones(bits).for_each(|bit| visit(number * 64 + bit));
         }
+        None
+    }
+
+    /// How many of the first `slots` are marked.
+    pub(crate) fn count(&self, slots: usize) -> usize {
+        let words = (0..slots.div_ceil(64)).map_while(|number| self.0.get(number));
+        words.map(|word| word.load(Relaxed).count_ones() as usize).sum()
+    }
+
+    /// The marked slots among the first `slots`, which stay marked.
+    pub(crate) fn iter(&self, slots: usize) -> impl Iterator<Item = usize> {
+        let words = (0..slots.div_ceil(64)).map_while(|number| self.0.get(number)).enumerate();
+        words.flat_map(|(number, word)| ones(word.load(Acquire)).map(move |bit| number * 64 + bit))
     }
 }

@@ -61,7 +61,7 @@ fn after_fork_catches_up_before_the_first_check() {
         let redis = Redis::start();
         let limiter = joined(patient(&redis.url(), TEN));
         let child = fork(|| {
-            let pages = || redis.query::<Vec<String>>(&["KEYS", "*:api:near-*"]);
+            let pages = || redis.query::<Vec<String>>(&["KEYS", "*:api:full-*"]);
             wait_until("the key is used up", || !pages().is_empty());
             limiter.after_fork();
             assert!(!limiter.allow("k"));

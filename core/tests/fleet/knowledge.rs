@@ -96,7 +96,7 @@ fn records_that_have_lapsed_are_swept() {
     let (redis, clock) = (Redis::start(), ManualClock::new());
     let limiter = fixed(&redis, "1/minute", &clock);
     let records = || {
-        let pages: Vec<String> = redis.query(&["KEYS", "*:api:near-*"]);
+        let pages: Vec<String> = redis.query(&["KEYS", "*:api:full-*"]);
         pages.iter().map(|page| redis.query::<usize>(&["HLEN", page]) - 1).sum::<usize>()
     };
     for minute in 0..3 {

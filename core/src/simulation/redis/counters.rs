@@ -1,7 +1,6 @@
 //! One limiter's counters in the model, and what `batch.lua` and `ask.lua` do to them.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use super::bucket::{Bucket, Lease, MAX_USED, parts_of};
 use super::clock::Reading;
@@ -13,12 +12,18 @@ use crate::limit::options::Algorithm::{SlidingWindow, TokenBucket};
 use crate::limit::quota::Quota;
 use crate::limit::state::Usage;
 use crate::store::redis::protocol::{
-    Answer, Ask, Attempt, CREDIT_RETURNS, Caller, Change, CounterId, Entry, News, Notice, Report,
-    SEQUENCE_MEMORY, Section, Terms,
+    Answer, Ask, Attempt, CREDIT_RETURNS, Caller, Change, CounterId, Entry, News, Notice, Pages,
+    Report, SEQUENCE_MEMORY, Section, Terms,
 };
 
 /// A key's counters for one rate are told apart by the rate's window.
 type Name = (Digest, Micros);
+
+/// A rate's window, a tag, and whether its keys are used up.
+type Page = (Micros, usize, bool);
+type Records = BTreeMap<(Digest, bool), (Usage, Option<Quota>)>;
+
+const UNPAID_LASTS: Micros = 5 * SECOND;
 
 /// A value, and when it expires on the server's clock.
 type Expiring<T> = (T, Micros);
@@ -41,8 +46,10 @@ pub(crate) struct Counters {
     in_hand: BTreeMap<(Name, u64), BTreeMap<u64, u64>>,
     /// The counters that were reset lately.
     resets: BTreeMap<Name, Expiring<()>>,
-    /// The keys that passed a mark, by whether their window is an odd one.
-    records: BTreeMap<(Name, bool), (Usage, Option<Quota>)>,
+    /// What counters have lacked of recent refunds.
+    unpaid: BTreeMap<Name, Expiring<u64>>,
+    /// The keys that passed a mark, by page, and then by whether their window is an odd one.
+    records: BTreeMap<Page, Records>,
     /// The last ask of each node's caller on each tag.
     callers: BTreeMap<(u64, u64, usize), Expiring<(u64, Answer)>>,
 }
@@ -63,20 +70,34 @@ impl Counters {
         &self,
         terms: &Terms,
         counter: CounterId,
-        tags: &Range<usize>,
-    ) -> Vec<Notice> {
-        let is_wanted =
-            |(digest, window): Name| window == terms.rate.window && tags.contains(&digest.tag());
-        let wanted = self.records.iter().filter(|((name, _), _)| is_wanted(*name));
-        wanted
-            .map(|(&((digest, _), _), &(usage, own))| Notice {
-                news: News::Raised,
-                counter,
-                digest,
-                usage,
-                own,
-            })
-            .collect()
+        pages: &Pages,
+    ) -> (Vec<Notice>, Pages) {
+        let (mut notices, mut rest) = (Vec::new(), pages.clone());
+        for (tag, is_used_up) in pages.iter() {
+            let page = self.records.get(&(terms.rate.window, tag, is_used_up));
+            // The cursor is the top of the next digest, so a key's two records are read together.
+            let top = |digest: Digest| (digest.0 >> 64) as u64;
+            let first = (Digest(u128::from(rest.cursor) << 64), false);
+            for (&(digest, _), &(usage, own)) in page.into_iter().flat_map(|it| it.range(first..)) {
+                if notices.len() >= pages.records_per_call() && top(digest) > rest.cursor {
+                    return (notices, Pages { cursor: top(digest), ..rest });
+                }
+                notices.push(Notice { news: News::Raised, counter, digest, usage, own });
+                rest.cursor = top(digest);
+            }
+            (rest.read, rest.cursor) = (rest.read + 1, 0);
+        }
+        (notices, rest)
+    }
+
+    fn page(&mut self, (digest, window): Name, is_used_up: bool) -> &mut Records {
+        self.records.entry((window, digest.tag(), is_used_up)).or_default()
+    }
+
+    fn drop_records(&mut self, name: Name) {
+        for (is_used_up, is_odd) in [(false, false), (false, true), (true, false), (true, true)] {
+            self.page(name, is_used_up).remove(&(name.0, is_odd));
+        }
     }
 
     /// What a key has left at this time.
@@ -183,17 +204,20 @@ impl Counters {
         let reports = section.entries.iter().map(|entry| {
             let (Entry { digest, at, own, change: wanted }, window) = (*entry, terms.rate.window);
             let (name, ends) = ((digest, window), terms.span(own, at).end);
+            let unpaid = live(&self.unpaid, &name, self.now).unwrap_or(0);
             let change = match wanted {
                 _ if is_repeat => Change::Read,
+                Change::Offset(_) if unpaid == 0 => Change::Read,
+                Change::Offset(cost) => Change::Refund(cost.min(unpaid)),
                 Change::Restore(_) if live(&self.resets, &name, self.now).is_some() => Change::Read,
                 change => change,
             };
             if change == Change::Reset {
                 self.resets.insert(name, ((), self.now + SEQUENCE_MEMORY));
-                self.records.retain(|(of, _), _| *of != name);
+                self.drop_records(name);
             }
             let is_ahead = self.month(terms, digest, at, *now).is_over(at, ends, clock);
-            let Changed { usage, totals, has_moved } = match terms.algorithm {
+            let Changed { usage, totals, has_moved, unrefunded } = match terms.algorithm {
                 TokenBucket => {
                     self.rewind(terms, digest, clock);
                     let at = at.saturating_sub(clock.lead).min(clock.latest);
@@ -207,27 +231,43 @@ impl Counters {
                 }
                 _ => self.change_window(terms, Entry { change, ..*entry }, *now, clock),
             };
+            match (wanted, change) {
+                (Change::Offset(_), Change::Refund(cost)) => {
+                    self.unpaid
+                        .entry(name)
+                        .and_modify(|(left, _)| *left -= cost - unrefunded.unwrap_or(cost));
+                }
+                (Change::Refund(_), _) if unrefunded > Some(0) => {
+                    let unpaid = unpaid + unrefunded.unwrap_or(0);
+                    self.unpaid.insert(name, (unpaid, self.now + UNPAID_LASTS));
+                }
+                _ => {}
+            }
+            let is_short = matches!(wanted, Change::Refund(_))
+                && (unrefunded > Some(0) || is_repeat && usage.count == 0);
             let capacity = terms.rate_under(own).burst();
             let used = capacity as i64 - Counter::Window(usage).free(terms, own);
             let (is_near, is_late) = (step_of(used, capacity) > 0, ends <= *now);
             let is_news = match wanted {
                 Change::Reset => true,
                 _ if is_late => false,
-                Change::Refund(_) | Change::Undo { .. } if is_repeat => true,
+                Change::Refund(_) | Change::Undo { .. } | Change::Offset(_) if is_repeat => true,
                 _ if is_repeat => is_near && (wanted != Change::Read || follows_late),
                 _ => is_near && (has_moved || follows_late) || passes_mark(used, totals, capacity),
             };
             if is_news && !is_repeat && wanted != Change::Reset {
                 let is_odd =
                     terms.algorithm != TokenBucket && !terms.is_month() && ends / window % 2 == 1;
-                self.records.insert((name, is_odd), (usage, own));
+                let is_used_up = used >= capacity as i64;
+                self.page(name, is_used_up).insert((digest, is_odd), (usage, own));
+                self.page(name, !is_used_up).remove(&(digest, is_odd));
             } else if change == Change::Switch && !is_near && !is_late && !is_ahead {
-                self.records.retain(|(of, _), _| *of != name);
+                self.drop_records(name);
             }
             follows_late = is_late
                 && terms.algorithm == SlidingWindow
                 && !matches!(wanted, Change::Read | Change::Reset);
-            Report { usage, total: totals[1].max(0) as u64, is_news }
+            Report { usage, total: totals[1].max(0) as u64, is_news, is_short }
         });
         reports.collect()
     }
@@ -249,8 +289,9 @@ impl Counters {
         };
         let drained = u128::from(bucket.usage(rate).at - at) * u128::from(bucket.limit(rate));
         let left_of = |usage| parts_of(usage, rate).saturating_sub(drained);
+        let unrefunded = lacking(change, bucket.used(rate));
         match change {
-            Change::Read | Change::Switch => {}
+            Change::Read | Change::Switch | Change::Offset(_) => {}
             Change::Add { undrained, .. } if is_plain => bucket.raise(parts_of(undrained, rate)),
             Change::Restore(usage) => bucket.raise(parts_of(usage, rate)),
             Change::Add { cost, undrained, .. } | Change::AddLate { cost, undrained } => {
@@ -269,7 +310,8 @@ impl Counters {
         let before = live(&self.buckets, &(digest, rate.window), self.now).map_or(0, |it| it.total);
         let has_moved = has_switched || matches!(change, Change::Restore(_));
         // Unless it is saved, leases that have ended are not yet in the total.
-        let mut changed = Changed { usage: bucket.usage(rate), totals: [before; 2], has_moved };
+        let mut changed =
+            Changed { usage: bucket.usage(rate), totals: [before; 2], has_moved, unrefunded };
         if (change.changes_count() || has_switched)
             && (bucket.expires > 0 || bucket.parts() > 0 || bucket.total > 0)
         {
@@ -290,7 +332,12 @@ impl Counters {
         let (span, month) = (terms.span(own, at), self.month(terms, digest, at, now));
         if month.is_over(at, span.end, clock) && change != Change::Reset {
             let usage = Usage { at: month.at, count: month.count, extra: 0 };
-            return Changed { usage, totals: [month.count as i64; 2], has_moved: false };
+            return Changed {
+                usage,
+                totals: [month.count as i64; 2],
+                has_moved: false,
+                unrefunded: None,
+            };
         }
         let Usage { count, extra: previous, .. } = self.counts(terms, digest, at, now);
         let before = count;
@@ -315,6 +362,7 @@ impl Counters {
             usage: self.counts(terms, digest, at, now),
             totals: [before as i64, count as i64],
             has_moved,
+            unrefunded: lacking(change, before),
         }
     }
 
@@ -462,6 +510,12 @@ struct Changed {
     totals: [i64; 2],
     /// Whether it was restored, or now drains or ends otherwise.
     has_moved: bool,
+    /// For a refund that was applied, what the counter lacked of it.
+    unrefunded: Option<u64>,
+}
+
+fn lacking(change: Change, used: u64) -> Option<u64> {
+    if let Change::Refund(cost) = change { Some(cost.saturating_sub(used)) } else { None }
 }
 
 fn credit_name(terms: &Terms, digest: Digest, at: Micros) -> (Name, u64) {

@@ -8,10 +8,12 @@ use super::counters::Counters;
 use super::roll::Roll;
 use crate::base::clock::{MILLISECOND, Micros};
 use crate::store::redis::protocol::{
-    Answer, Attempt, Batch, Call, Notice, POSTS_PER_READ, Post, PostId, Reply, SEQUENCE_MEMORY,
+    Answer, Attempt, BULK_PARTS, Batch, Call, Notice, POSTS_PER_READ, Post, PostId, Reply,
+    SEQUENCE_MEMORY,
 };
 
 const STREAM_LENGTH: usize = 2048;
+const LONGEST_WAIT_FOR_A_TURN: Micros = 60_000 * MILLISECOND;
 
 #[derive(Default)]
 pub(crate) struct Model {
@@ -25,6 +27,8 @@ pub(crate) struct Model {
     /// By node, series and shard, with when each expires.
     sequences: BTreeMap<(u64, u32, Option<usize>), (u64, Micros)>,
     roll: Roll,
+    /// For bulk work.
+    booked_until: Micros,
     controls: BTreeMap<Arc<str>, ControlRecords>,
     /// Each with its sender.
     stream: VecDeque<(u64, Post)>,
@@ -59,9 +63,15 @@ impl Model {
                 };
                 Reply::Posts(self.stream.range(first..).take(POSTS_PER_READ).map(read).collect())
             }
-            Call::Records { name, terms, tags } => {
-                let notices = self.counters(name).records(terms, terms.counter(name), tags);
-                Reply::Records { notices, tags_read: tags.len() }
+            Call::Records { name, terms, pages } => {
+                let (notices, rest) =
+                    self.counters(name).records(terms, terms.counter(name), pages);
+                Reply::Records { notices, rest }
+            }
+            Call::Turn { used } => {
+                let wait = self.booked_until.saturating_sub(self.now) + used * BULK_PARTS;
+                self.booked_until = self.now + wait.min(LONGEST_WAIT_FOR_A_TURN);
+                Reply::Turn(self.booked_until - self.now)
             }
             Call::Controls(call) => {
                 let (report, has_changed) =

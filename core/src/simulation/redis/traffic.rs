@@ -39,7 +39,7 @@ impl RedisFleet {
             Message::Ask(asking) => asking.ask.digest.tag(),
             Message::Call(_, Call::Time { tag }) => *tag,
             Message::Call(_, Call::Batch(batch)) => batch.shard.unwrap_or(0),
-            Message::Call(_, Call::Records { tags, .. }) => tags.start,
+            Message::Call(_, Call::Records { pages, .. }) => pages.tags.start,
             Message::Call(..) => 0,
         });
         self.load.messages += 1;
@@ -111,7 +111,7 @@ impl RedisFleet {
                         batch.sections.iter().map(|it| it.entries.len()).sum(),
                         batch.shard.is_none(),
                     ),
-                    Call::Records { tags, .. } => (0, tags.len() > 1),
+                    Call::Records { pages, .. } => (0, pages.tags.len() > 1),
                     _ => (0, false),
                 };
                 if is_sharded && spans_slots {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::scenario::{Scenario, Step};
 use crate::base::clock::{Micros, SECOND};
 use crate::base::digest::Digest;
-use crate::limit::decision::Decision;
+use crate::limit::decision::{Decision, Reason};
 use crate::local::outcome::Intent;
 use crate::local::rate_set::Request;
 use crate::simulation::fleet::{Fleet, Load, Verdict};
@@ -54,6 +54,8 @@ pub(super) struct History {
     pub cut_short: Vec<u64>,
     /// By client and window length, what the store was charged.
     pub charged: BTreeMap<(usize, Micros), i64>,
+    /// How many visitors were admitted, and how many the store has in the longest window.
+    pub visitors: [i64; 2],
     /// The most that any node had queued at once.
     pub most_queued: usize,
     pub end: Vec<NodeAtEnd>,
@@ -77,6 +79,7 @@ struct Run {
     checks: Vec<Vec<Check>>,
     most_queued: usize,
     audits: Vec<Audit>,
+    visitors_admitted: i64,
 }
 
 impl Run {
@@ -135,6 +138,11 @@ impl Run {
         self.fleet.run_until(time);
         for verdict in self.fleet.take_verdicts() {
             let Verdict { node, client, began, cost, .. } = verdict;
+            if client >= self.checks.len() {
+                assert_ne!(verdict.decision.reason, Some(Reason::OverLimit), "{verdict:?}");
+                self.visitors_admitted += i64::from(verdict.decision.allowed);
+                continue;
+            }
             let mut check = self.open.get_mut(&(node, client, began, cost)).unwrap().pop().unwrap();
             check.verdict = verdict;
             // The clock may have been set while the check waited.
@@ -152,6 +160,7 @@ impl History {
         let mut fleet = RedisFleet::new(&scenario.settings(), primaries, latency, start, seed);
         fleet.network.cuts.clone_from(&scenario.cuts);
         (fleet.limiters, fleet.hides_shards) = (scenario.limiters, scenario.hides_shards);
+        fleet.config.fleet_updates = scenario.fleet_updates.unwrap_or(fleet.config.fleet_updates);
         let clients = scenario.is_calm.len();
         let mut run = Run {
             fleet,
@@ -159,6 +168,7 @@ impl History {
             checks: vec![Vec::new(); clients],
             most_queued: 0,
             audits: Vec::new(),
+            visitors_admitted: 0,
         };
         for &(time, step) in &scenario.steps {
             run.run_until(time);
@@ -170,21 +180,31 @@ impl History {
                 Step::Weather(weather) => run.fleet.network.weather = weather,
                 Step::Audit(client) => run.audit(client, 0..nodes, false),
                 Step::Request { node, client, cost } => run.request(node, client, cost),
+                Step::Visitor { node, key } => run.fleet.check(node, key, 1),
             }
         }
         (0..clients).for_each(|client| run.audit(client, 0..nodes, false));
         run.fleet.start(nodes, 0).unwrap();
         // On a Cluster it reads each tag's records by itself, a few at a time.
         let reads = if primaries > 1 { 8 * scenario.limiters as u64 } else { 1 };
-        run.run_until(run.fleet.now() + (6 + reads) * scenario.round_trip());
+        // Many records take more calls, and turns of 20 µs for each record of each rate.
+        let (calls, turns) = (scenario.visitors as u64 / 64, scenario.visitors as u64 * 20);
+        run.run_until(run.fleet.now() + (6 + reads + calls) * scenario.round_trip() + turns);
         (0..clients).for_each(|client| run.audit(client, nodes..nodes + 1, true));
         // After a short step back, a dead node stays on the roll until the time is made up.
         let back = u64::try_from(-scenario.clock_step).ok().filter(|back| *back < ROLL_HORIZON);
         let mourning = if scenario.has_crash { MOURNING + back.unwrap_or(0) } else { 0 };
+        for node in (0..nodes).filter(|_| scenario.fleet_updates.is_some()) {
+            for limiter in 0..scenario.limiters {
+                run.fleet.run(node, async move |host| {
+                    host.verbs(limiter).flush(host.uptime() + WINDING_DOWN).await.unwrap()
+                });
+            }
+        }
         run.run_until(run.fleet.now() + WINDING_DOWN + mourning);
         assert_eq!(run.fleet.waiting_checks(), 0, "a check or a renewal never ended");
 
-        let Run { mut fleet, open, checks, most_queued, audits } = run;
+        let Run { mut fleet, open, checks, most_queued, audits, visitors_admitted } = run;
         let mut end = Vec::new();
         for node in 0..=nodes {
             fleet.with_host(node, |host| {
@@ -206,6 +226,12 @@ impl History {
             let of_client = counters.charged.iter().filter(|((of, _), _)| *of == digest);
             charged.extend(of_client.map(|((_, window), cost)| ((client, *window), *cost)));
         }
+        let mut visitors = [visitors_admitted, 0];
+        for key in clients..clients + scenario.visitors {
+            let (counters, digest) = fleet.counters(key);
+            let longest = counters.charged.range((digest, 0)..=(digest, Micros::MAX)).next_back();
+            visitors[1] += longest.map_or(0, |(_, cost)| *cost);
+        }
         let mut cut_short = vec![0; clients];
         for Check { verdict, .. } in open.values().flatten() {
             cut_short[verdict.client] += u64::from(verdict.cost);
@@ -215,6 +241,7 @@ impl History {
             checks,
             cut_short,
             charged,
+            visitors,
             audits,
             most_queued,
             end,

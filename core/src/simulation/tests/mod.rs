@@ -8,6 +8,7 @@ mod clocks;
 mod credit;
 mod history;
 mod named;
+mod need;
 mod news;
 mod permits;
 mod promises;

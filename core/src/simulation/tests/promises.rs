@@ -13,6 +13,7 @@ use crate::limit::options::{Algorithm, Mode, OnOutage};
 use crate::limit::rate::Rate;
 use crate::simulation::fleet::{Verdict, key_of};
 use crate::simulation::redis::Cut;
+use crate::simulation::timeline::EPOCH;
 
 /// Each promise that does not apply to every run, and the fewest runs in a hundred it must judge.
 pub(super) const QUOTAS: [(&str, usize); 13] = [
@@ -73,13 +74,25 @@ fn the_fleet_recovers_and_rests(scenario: &Scenario, history: &History) {
     assert!(history.idle_load.messages <= nodes * 8, "{:?} at rest", history.idle_load);
     assert_eq!(history.idle_load.counters, 0, "counters are touched at rest");
 
+    let [admitted, stored] = history.visitors;
+    if !scenario.loses_data && scenario.clock_step == 0 {
+        let lasts = |(rate, algorithm): &(Rate, Algorithm)| {
+            *algorithm == Algorithm::SlidingWindow && rate.window > 60 * SECOND
+        };
+        // Before first contact, a node's own clock may put cost in any window.
+        let is_sure = scenario.settings().rates.iter().all(lasts)
+            && !scenario.has_crash
+            && scenario.storm.start > scenario.start;
+        assert!(stored == admitted || stored < admitted && !is_sure, "{stored} of {admitted}");
+    }
+
     let seconds = (scenario.steps.last().unwrap().0 - scenario.start) / SECOND + 9;
     let most = nodes * seconds * 2 * each_second + 4 * scenario.steps.len() as u64;
     assert!(history.wakes <= most, "{} wakes, over {most}", history.wakes);
     // Unsent cost stays in the table, so a key has a few places in the queues however busy it is.
     // What a waiting check could not settle queues by the check.
     let unsettled = history.checks.iter().flatten().filter(|_| scenario.mode != Mode::Eventual);
-    let most = 2 * (8 * scenario.is_calm.len() + unsettled.count());
+    let most = 2 * (8 * scenario.is_calm.len() + scenario.visitors + unsettled.count());
     assert!(history.most_queued <= most, "{} were queued, over {most}", history.most_queued);
 }
 
@@ -178,7 +191,14 @@ impl Client<'_> {
             }
             // The count of a window that is long over is no longer sent.
             let held_up = if self.is_calm { scenario.interval + self.delay() } else { 60 * SECOND };
-            let may_lapse = *algorithm != Algorithm::TokenBucket && rate.window < held_up;
+            let meets_an_edge = self.checks.first().is_some_and(|it| it.verdict.began < EPOCH);
+            let waiting_cost_lapses = match algorithm {
+                Algorithm::TokenBucket => true,
+                Algorithm::FixedWindow => rate.window < 60 * SECOND || meets_an_edge,
+                Algorithm::SlidingWindow => rate.window < 60 * SECOND,
+            };
+            let may_lapse = *algorithm != Algorithm::TokenBucket && rate.window < held_up
+                || scenario.may_wait(*rate) > 0 && waiting_cost_lapses;
             let is_sure = self.is_calm
                 || (!scenario.has_crash && self.is_always_placed_in_time())
                     && (scenario.mode == Mode::Eventual || scenario.on_outage == OnOutage::Deny);
@@ -226,8 +246,10 @@ impl Client<'_> {
                     (rate.burst(), self.scenario.algorithm == Algorithm::TokenBucket);
                 let refill =
                     if is_bucket { (rate.limit() * self.delay()).div_ceil(rate.window) } else { 0 };
-                let step = largest.max(burst / (4 * nodes));
-                (nodes * step + in_flight.unwrap_or(0)).min((nodes - 1) * (burst + refill))
+                // As a key fills, the step comes down to one request.
+                let waiting = if is_bucket { self.scenario.may_wait(rate) } else { 0 };
+                (nodes * largest + in_flight.unwrap_or(0) + waiting)
+                    .min((nodes - 1) * (burst + refill))
             };
             self.stays_within(&admitted, bound, "the bound on overshoot");
         }
@@ -346,7 +368,10 @@ impl Client<'_> {
             }
             // A bucket's use is rounded up, so two that are close can round apart.
             let rounding = u64::from(scenario.algorithm != Algorithm::FixedWindow);
-            let close = (least - least / 4).saturating_sub(rounding)..=most + most / 4 + rounding;
+            // A node also knows the cost that it has waiting, and the store lacks that of all nodes.
+            let waiting = scenario.may_wait(self.references[table].rate);
+            let close =
+                (least - least / 4).saturating_sub(rounding + waiting)..=most + most / 4 + rounding;
             assert!(close.contains(&known_left), "node {node} does not know: {audit:?}");
         }
     }

@@ -12,6 +12,7 @@ use fastrand::Rng;
 use crate::api::limiter::Limiter;
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 use crate::limit::options::{Algorithm, Mode, OnOutage};
+use crate::limit::rate::Rate;
 use crate::simulation::redis::{Cut, CutKind, Weather};
 use crate::simulation::timeline::EPOCH;
 use crate::store::settings::Settings;
@@ -38,6 +39,11 @@ pub(super) enum Step {
         client: usize,
         cost: u32,
     },
+    /// The one request of a key that is no client's. They fill the tables and use up the budget.
+    Visitor {
+        node: usize,
+        key: usize,
+    },
 }
 
 #[derive(Debug)]
@@ -52,6 +58,9 @@ pub(super) struct Scenario {
     /// If there are more clients than this, live keys are evicted.
     pub max_keys: usize,
     pub nodes: usize,
+    /// The fleet's budget. If it is not the usual one, nodes pass their shares.
+    pub fleet_updates: Option<u32>,
+    pub visitors: usize,
     /// On each node.
     pub limiters: usize,
     pub primaries: usize,
@@ -107,6 +116,8 @@ impl Scenario {
             max_keys: if dice.u8(..10) == 0 { dice.usize(1..=3) } else { 64 },
             nodes: pick(dice, &[1, 2, 2, 3, 3, 5, 8]),
             primaries: pick(dice, &[1, 1, 1, 3]),
+            fleet_updates: None,
+            visitors: 0,
             limiters: pick(dice, &[1, 1, 2, 7]),
             hides_shards: dice.bool(),
             latency: pick(dice, &[50, 250, 500, 4000]),
@@ -137,6 +148,12 @@ impl Scenario {
         let is_sensitive = scenario.loses_data || algorithm == Algorithm::TokenBucket;
         if !storm.is_empty() && dice.u8(..if is_sensitive { 2 } else { 6 }) == 0 {
             scenario.step_clock(dice);
+        }
+        if mode == Mode::Eventual && dice.bool() {
+            scenario.fleet_updates = Some(pick(dice, &[1, 30, 300]));
+            if !scenario.evicts() && dice.u8(..8) == 0 {
+                scenario.add_visitors(start + CALM / 4..recovered + CALM, dice);
+            }
         }
         scenario.steps.sort_by_key(|(time, _)| *time);
         scenario
@@ -218,6 +235,19 @@ impl Scenario {
         }
     }
 
+    fn add_visitors(&mut self, during: Range<Micros>, dice: &mut Rng) {
+        (self.visitors, self.max_keys) = (pick(dice, &[1000, 3000]), 10_000);
+        for key in self.is_calm.len()..self.is_calm.len() + self.visitors {
+            let visit = Step::Visitor { node: dice.usize(..self.nodes), key };
+            self.steps.push((dice.u64(during.clone()), visit));
+        }
+    }
+
+    /// The most of a rate's cost that the fleet may leave waiting.
+    pub(super) fn may_wait(&self, rate: Rate) -> u64 {
+        self.fleet_updates.map_or(0, |_| rate.burst() / 10)
+    }
+
     /// Until every node has heard of an admission, even one that waited for its interval, and
     /// whose notice waited for its moment.
     pub(super) fn news_delay(&self) -> Micros {
@@ -254,7 +284,8 @@ impl fmt::Display for Scenario {
         let Self { rates, algorithm, mode, on_outage, nodes, primaries, max_keys, .. } = self;
         write!(f, "{mode} {algorithm} `{rates}`, on_outage {on_outage}, max_keys {max_keys}, ")?;
         write!(f, "{nodes} nodes, {primaries} primaries, {} cuts, ", self.cuts.len())?;
-        write!(f, "{} limiters, ", self.limiters)?;
+        write!(f, "{} limiters, {} visitors, ", self.limiters, self.visitors)?;
+        write!(f, "budget {:?}, ", self.fleet_updates)?;
         write!(f, "clock step {} µs", self.clock_step)
     }
 }

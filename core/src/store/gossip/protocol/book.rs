@@ -30,8 +30,8 @@ const LEAST_CAPACITY: usize = 4096;
 struct Seat {
     limiter: LimiterId,
     table: Arc<RateTable>,
-    /// The note says whether the key has been given the ledger's totals.
-    directory: Directory<bool>,
+    /// The keys that have been given the ledger's totals.
+    directory: Directory,
     /// Slots below this have been looked at once, marked or not.
     scanned: usize,
     /// Slots with unsent cost, which stays in the table for now so that an undo can cancel it.
@@ -124,11 +124,9 @@ impl Book {
         let mut newcomers = Vec::new();
         for Seat { table, directory, scanned, waiting, .. } in &mut self.seats {
             let mut record = |slot| {
-                let digest = table.at(slot).map(|_| table.digest(slot));
-                let is_new = |digest: &Digest| {
-                    !std::mem::replace(directory.record(table, slot, *digest), true)
-                };
-                newcomers.extend(digest.filter(is_new));
+                if table.at(slot).is_some() && directory.add_if_new(table, slot) {
+                    newcomers.push(table.digest(slot));
+                }
             };
             table.drain(Mark::Refused, &mut record);
             table.drain(Mark::Changed, |slot| {
@@ -235,7 +233,7 @@ impl Book {
         let Seat { table, directory, waiting, .. } = &mut self.seats[seat];
         waiting.remove(&slot);
         let Some(Taken { digest, unsent, .. }) = table.take(slot) else { return };
-        *directory.record(table, slot, digest) = true;
+        directory.add_if_new(table, slot);
         let (key, window) = (digest.0.to_be_bytes(), self.window_at(unsent.usage.at));
         let before = (window.saturating_sub(1), unsent.usage.extra);
         for (window, cost) in [before, (window, unsent.cost)] {

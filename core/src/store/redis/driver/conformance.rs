@@ -24,8 +24,8 @@ use crate::simulation;
 use crate::simulation::Model;
 use crate::store::redis::client::{Address, Client};
 use crate::store::redis::protocol::{
-    Ask, Attempt, Batch, Beat, Call, Caller, Change, Entry, LeaseAsk, Listing, Reply, Section,
-    Terms,
+    Ask, Attempt, Batch, Beat, Call, Caller, Change, Entry, LeaseAsk, Listing, Pages, Reply,
+    Section, Terms,
 };
 
 const YEAR: Micros = 366 * 86_400 * SECOND;
@@ -150,7 +150,8 @@ impl<'r> Pair<'r> {
         let most_extra =
             if is_bucket { (window - 1) * u64::from(count > 0) } else { terms.rate.limit() };
         let usage = Usage { at, count, extra: up_to(most_extra, &mut self.dice) };
-        let change = match self.dice.u8(..14) {
+        let change = match self.dice.u8(..15) {
+            14 => Change::Offset(cost),
             0 => Change::Read,
             1 => Change::Switch,
             2 | 3 => Change::Refund(cost),
@@ -276,8 +277,11 @@ impl<'r> Pair<'r> {
     /// Redis has the model's records, except those that it has swept, which limit nothing.
     fn compare_records(&mut self) {
         for terms in self.terms.clone() {
-            let read =
-                Call::Records { name: self.name.clone(), terms: terms.clone(), tags: 0..TAGS };
+            let read = Call::Records {
+                name: self.name.clone(),
+                terms: terms.clone(),
+                pages: Pages::of(0..TAGS),
+            };
             let [real, modelled] = self.call(0, &read).map(|reply| match reply {
                 Reply::Records { notices, .. } => notices,
                 other => panic!("{other:?}"),

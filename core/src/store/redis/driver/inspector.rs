@@ -206,13 +206,17 @@ impl Inspector {
         let number = terms.span(None, report.usage.at).end / terms.rate.window;
         let parity = b'0' + u8::from(has_windows && number % 2 == 1);
         let field = [&digest.0.to_be_bytes()[..], &[parity]].concat();
-        let mut read = redis::cmd("HGET");
-        read.arg(Names::new(name, terms).page(digest.tag())).arg(field);
-        let record = self.command::<Option<Vec<u8>>>(digest.tag(), &read)?.unwrap_or_default();
-        let [_, count, _, limit, _, _, lapses] = numbers(&record).collect::<Vec<_>>()[..] else {
-            return Ok(None);
-        };
-        Ok((report.usage.at < lapses && report.usage.count <= count).then_some(limit))
+        for is_used_up in [false, true] {
+            let mut read = redis::cmd("HGET");
+            read.arg(Names::new(name, terms).page(digest.tag(), is_used_up)).arg(&field);
+            let record = self.command::<Option<Vec<u8>>>(digest.tag(), &read)?.unwrap_or_default();
+            if let [_, count, _, limit, _, _, lapses] = numbers(&record).collect::<Vec<_>>()[..] {
+                return Ok(
+                    (report.usage.at < lapses && report.usage.count <= count).then_some(limit)
+                );
+            }
+        }
+        Ok(None)
     }
 
     fn call_about_controls(

@@ -109,7 +109,7 @@ impl Shared for RedisStore {
     }
 
     fn begin_leaving(&self, member: &Self::Member) {
-        member.link.input(|node, now| node.begin_closing(member.handle.id, now));
+        member.link.input(|node, _| node.begin_closing(member.handle.id));
     }
 
     fn leave(&self, member: &Self::Member, started: Micros) -> Result<(), Error> {
@@ -138,10 +138,16 @@ impl Shared for RedisStore {
             *lock(&link.given_up) = has_given_up.then(|| closing.started()..monotonic());
         }
         // Dropping and exit have no other way to tell.
-        if let (Err(cause), unsent @ 1..) = (&flushed, stats.unsent)
-            && log.push(format!("closed with a cost of {unsent} unsent: {cause}"))
+        let cause = flushed.as_ref().map_or_else(Error::to_string, |()| {
+            "it was far from any limit, and the store had no time for it".into()
+        });
+        if stats.unsent > 0
+            && log.push(format!("closed with a cost of {} unsent: {cause}", stats.unsent))
         {
             log.start_writing();
+        }
+        if flushed.is_ok() {
+            stats.dropped += std::mem::take(&mut stats.unsent);
         }
         let _ = self.last_stats.set(stats.clone());
         if link.remove(handle) {
@@ -252,7 +258,7 @@ impl Store for RedisStore {
         if let Some(last) = self.last_stats.get() {
             *stats = Stats { keys: stats.keys, evictions: stats.evictions, ..last.clone() };
         } else if let Some(member) = self.lifecycle.joined() {
-            member.link.input(|node, now| node.report(member.handle.id, stats, now));
+            member.verbs(false).0.inspect(|node| node.report(member.handle.id, stats, monotonic()));
         }
         if let Err(error) = member {
             stats.connected = false;

@@ -115,8 +115,9 @@ impl<'a> Names<'a> {
     fn of_key(&mut self, digest: Digest, role: &str) -> &[u8] {
         self.of_rate(digest.tag(), role);
         self.key.push(b':');
-        let digit = |place: u32| b"0123456789abcdef"[(digest.0 >> (4 * place)) as usize & 15];
-        self.key.extend((0..32).rev().map(digit));
+        let digits =
+            |byte: u8| [byte >> 4, byte & 15].map(|it| b"0123456789abcdef"[usize::from(it)]);
+        self.key.extend_from_slice(digest.0.to_be_bytes().map(digits).as_flattened());
         &self.key
     }
 
@@ -154,9 +155,14 @@ impl<'a> Names<'a> {
         self.of_key(digest, "rate-")
     }
 
-    /// The records of a tag's keys that are near their limit.
-    pub(super) fn page(&mut self, tag: usize) -> &[u8] {
-        self.of_rate(tag, "near-")
+    /// What a key's counter has lacked of recent refunds.
+    pub(super) fn unpaid(&mut self, digest: Digest) -> &[u8] {
+        self.of_key(digest, "unpaid-")
+    }
+
+    /// The records of a tag's keys that are used up, or of the others that are near their limit.
+    pub(super) fn page(&mut self, tag: usize, is_used_up: bool) -> &[u8] {
+        self.of_rate(tag, if is_used_up { "full-" } else { "near-" })
     }
 
     pub(super) fn caller(&mut self, tag: usize, node: &str, number: u64) -> &[u8] {

@@ -7,9 +7,12 @@ use crate::base::digest::Digest;
 use crate::limit::quota::Quota;
 use crate::limit::rate::Rate;
 use crate::limit::state::Usage;
-use crate::store::redis::protocol::{Change, CounterId, Entry, NOTICE_BYTES, News, Notice, Terms};
+use crate::store::redis::protocol::{
+    Change, CounterId, Entry, NOTICE_BYTES, News, Notice, Report, Section, Terms,
+};
 
-const NEWS: [News; 5] = [News::Raised, News::Lowered, News::Reset, News::Joined, News::Controls];
+const NEWS: [News; 6] =
+    [News::Raised, News::Lowered, News::Reset, News::Joined, News::Controls, News::Unpaid];
 /// A digest, a digit, and seven doubles.
 const RECORD_BYTES: usize = 17 + 7 * 8;
 
@@ -40,7 +43,8 @@ pub(super) fn own_quota(terms: &Terms, [limit, burst, own]: [u64; 3]) -> Option<
     Quota::of(rate.normalized(), terms.algorithm).ok()
 }
 
-pub(super) fn push_entry(packed: &mut Vec<u8>, terms: &Terms, entry: &Entry) {
+/// `tag` is the place of the entry's among those of its section.
+pub(super) fn push_entry(packed: &mut Vec<u8>, section: &Section, entry: &Entry, tag: u8) {
     let none = Usage::default();
     let (code, age, cost, usage) = match entry.change {
         Change::Read => (0, 0, 0, none),
@@ -51,14 +55,36 @@ pub(super) fn push_entry(packed: &mut Vec<u8>, terms: &Terms, entry: &Entry) {
         Change::Restore(usage) => (5, 0, 0, usage),
         Change::Undo { cost, level } => (6, 0, cost, level),
         Change::Switch => (7, 0, 0, none),
+        Change::Offset(cost) => (8, 0, cost, none),
     };
-    let [limit, burst, own, ends, length] = judged_by(terms, entry.own, entry.at);
-    packed.extend([code, own as u8]);
-    packed.extend(entry.digest.0.to_be_bytes());
+    let [limit, burst, own, ends, length] = judged_by(&section.terms, entry.own, entry.at);
+    let is_plain =
+        entry.change.cost() > 0 && own == 0 && ends > section.now && !section.terms.is_month();
+    packed.extend([is_plain.into(), code]);
     push_numbers(
         packed,
-        &[entry.at, age, cost, usage.count, usage.extra, limit, burst, ends, length],
+        &[entry.at, cost, burst, ends, length, age, usage.count, usage.extra, limit],
     );
+    packed.extend([own as u8, tag]);
+    packed.extend(entry.digest.0.to_be_bytes());
+}
+
+/// `causes` are those of the entries that failed, in order.
+pub(super) fn unpack_reports(
+    packed: &[u8],
+    mut causes: impl Iterator<Item = String>,
+) -> Vec<Result<Report, String>> {
+    let report = |bytes: &[u8; 40]| {
+        let [at, count, extra, total, flags] =
+            std::array::from_fn(|place| f64::from_le_bytes(bytes.as_chunks().0[place]) as u64);
+        let (usage, is_news, is_short) =
+            (Usage { at, count, extra }, flags & 1 != 0, flags & 2 != 0);
+        match flags & 4 {
+            0 => Ok(Report { usage, total, is_news, is_short }),
+            _ => Err(causes.next().unwrap_or_default()),
+        }
+    };
+    packed.as_chunks().0.iter().map(report).collect()
 }
 
 pub(super) fn pack_notices(notices: &[Notice]) -> Vec<u8> {

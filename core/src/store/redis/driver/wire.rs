@@ -7,16 +7,17 @@ use super::identity::{Identity, Series, text};
 use super::names::{self, CONTROL, Names, describe, kind, shard_key, store_key};
 use super::packing::{
     judged_by, numbers, pack_notices, push_entry, push_numbers, unpack_notices, unpack_records,
-    usage,
+    unpack_reports, usage,
 };
+use crate::base::bits::ones;
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 use crate::base::error::Error;
 use crate::limit::options::Algorithm;
 use crate::store::redis::client::{Args, Fault, FaultKind, Request, Script};
 use crate::store::redis::protocol::{
-    Answer, Ask, Attempt, Batch, Beat, CREDIT_RETURNS, Call, Change, ControlCall, LONGEST_READ,
-    Listing, POSTS_PER_READ, Post, PostId, Reply, Report, RollReport, SEQUENCE_MEMORY, Section,
-    Tally, Terms,
+    Answer, Ask, Attempt, BULK_PARTS, Batch, Beat, CREDIT_RETURNS, Call, Change, ControlCall,
+    Entry, LONGEST_READ, Listing, POSTS_PER_READ, Pages, Post, PostId, Reply, RollReport,
+    SEQUENCE_MEMORY, Section, Tally, Terms,
 };
 
 pub(super) struct Wire {
@@ -26,6 +27,7 @@ pub(super) struct Wire {
     beat: Script,
     post: Script,
     records: Script,
+    turn: Script,
     controls: Script,
 }
 
@@ -54,6 +56,7 @@ impl Wire {
                 .failing_fast(),
             post: Script::new(post.concat()).failing_fast(),
             controls: Script::new(controls.concat()).failing_fast(),
+            turn: Script::new(include_str!("lua/turn.lua").into()).failing_fast(),
             records: Script::new(include_str!("lua/records.lua").into()).failing_fast(),
         })
     }
@@ -90,10 +93,19 @@ impl Wire {
                 args.bytes(self.id().as_bytes()).bytes(&pack_notices(notices));
                 (CONTROL, &self.post)
             }
-            Call::Records { name, terms, tags } => {
+            Call::Records { name, terms, pages } => {
                 let mut names = Names::new(name, terms);
-                tags.clone().for_each(|tag| _ = keys.bytes(names.page(tag)));
-                (tags.start, &self.records)
+                for (tag, is_used_up) in pages.iter() {
+                    keys.bytes(names.page(tag, is_used_up));
+                }
+                args.bytes(pages.cursor.to_string().as_bytes())
+                    .int(pages.records_per_call() as i64);
+                (pages.tags.start, &self.records)
+            }
+            Call::Turn { used } => {
+                keys.bytes(store_key("turns").as_bytes());
+                args.int((used * BULK_PARTS).div_ceil(MILLISECOND) as i64);
+                (CONTROL, &self.turn)
             }
             Call::Controls(call) => {
                 self.write_controls(call, &mut keys, &mut args);
@@ -165,24 +177,31 @@ impl Wire {
             ],
         );
         args.bytes(&packed).bytes(format!("{id}-{}-{}", batch.series, batch.sequence).as_bytes());
-        for Section { name, terms, now, stepped_back, entries } in &batch.sections {
+        for section @ Section { name, terms, now, stepped_back, entries } in &batch.sections {
             let mut names = Names::new(name, terms);
+            let tags = entries.iter().fold(0_u64, |tags, entry| tags | 1 << entry.digest.tag());
             packed.clear();
             push_numbers(&mut packed, &[*now, *stepped_back]);
             push_numbers(&mut packed, &numbers_of(terms, batch.follows_store));
-            for entry in entries {
-                names.push_counters(keys, entry.digest, entry.at);
-                if entry.change == Change::Reset {
-                    names.push_credit(keys, entry.digest, entry.at);
+            push_numbers(&mut packed, &[tags.count_ones().into()]);
+            for tag in ones(tags) {
+                keys.bytes(names.page(tag, false)).bytes(names.page(tag, true));
+            }
+            for entry @ Entry { digest, at, own, change } in entries {
+                names.push_counters(keys, *digest, *at);
+                if *change == Change::Reset {
+                    names.push_credit(keys, *digest, *at);
                 }
-                if matches!(entry.change, Change::Reset | Change::Restore(_)) {
-                    keys.bytes(names.reset_mark(entry.digest));
+                match change {
+                    Change::Reset | Change::Restore(_) => _ = keys.bytes(names.reset_mark(*digest)),
+                    Change::Refund(_) | Change::Offset(_) => _ = keys.bytes(names.unpaid(*digest)),
+                    _ => {}
                 }
-                if entry.own.is_some() {
-                    keys.bytes(names.rate_note(entry.digest));
+                if own.is_some() {
+                    keys.bytes(names.rate_note(*digest));
                 }
-                keys.bytes(names.page(entry.digest.tag()));
-                push_entry(&mut packed, terms, entry);
+                let earlier_tags = (tags & !(u64::MAX << digest.tag())).count_ones();
+                push_entry(&mut packed, section, entry, earlier_tags as u8);
             }
             args.bytes(&packed);
         }
@@ -219,29 +238,30 @@ impl Wire {
             }
             Call::Batch(batch) => {
                 let entries: usize = batch.sections.iter().map(|it| it.entries.len()).sum();
-                match reply.as_sequence().and_then(<[Value]>::split_first) {
-                    Some((Value::BulkString(epoch), reports)) if reports.len() == entries => {
-                        Reply::Batch {
-                            epoch: rapidhash::v3::rapidhash_v3(epoch),
-                            reports: reports.iter().map(report).collect(),
-                        }
-                    }
-                    _ => return Err(unexpected("a batch")),
+                let Some([Value::BulkString(epoch), packed, causes @ ..]) = reply.as_sequence()
+                else {
+                    return Err(unexpected("a batch"));
+                };
+                let causes = causes.iter().map(|it| String::from_utf8_lossy(bytes(it)).into());
+                let reports = unpack_reports(bytes(packed), causes);
+                if reports.len() != entries {
+                    return Err(unexpected("a batch"));
                 }
+                Reply::Batch { epoch: rapidhash::v3::rapidhash_v3(epoch), reports }
+            }
+            Call::Turn { .. } => {
+                Reply::Turn(parse::<u32>(reply, "a booking of time")? as Micros * MILLISECOND)
             }
             Call::Post(_) => Reply::Posted,
             Call::Controls(call) => Reply::Controls(
                 unpack_report(call, &reply).ok_or_else(|| unexpected("a call about controls"))?,
             ),
             Call::Read { .. } => Reply::Posts(self.posts(reply)?),
-            Call::Records { name, terms, tags } => {
-                let pages =
-                    reply.as_sequence().filter(|pages| (1..=tags.len()).contains(&pages.len()));
-                let (pages, counter) =
-                    (pages.ok_or_else(|| unexpected("a read of records"))?, terms.counter(name));
-                let notices =
-                    pages.iter().flat_map(|page| unpack_records(bytes(page), counter, terms));
-                Reply::Records { notices: notices.collect(), tags_read: pages.len() }
+            Call::Records { name, terms, pages } => {
+                let (records, read, cursor): (Vec<u8>, u8, _) = parse(reply, "a read of records")?;
+                let notices = unpack_records(&records, terms.counter(name), terms).collect();
+                let rest = Pages { read: pages.read + usize::from(read), cursor, ..pages.clone() };
+                Reply::Records { notices, rest }
             }
         })
     }
@@ -337,21 +357,6 @@ impl Wire {
 fn numbers_of(terms: &Terms, follows_store: bool) -> [u64; 4] {
     let least_slack: Micros = if follows_store { SECOND } else { 60 * SECOND };
     [kind(terms) as u64, terms.rate.limit(), terms.rate.window, terms.slack(least_slack)]
-}
-
-fn report(value: &Value) -> Result<Report, String> {
-    if let Some([cause]) = value.as_sequence() {
-        return Err(String::from_utf8_lossy(bytes(cause)).into());
-    }
-    let mut numbers = numbers(bytes(value));
-    let mut report = || {
-        Some(Report {
-            usage: usage(&mut numbers)?,
-            total: numbers.next()?,
-            is_news: numbers.next()? == 1,
-        })
-    };
-    report().ok_or_else(|| unexpected("a counter").message)
 }
 
 /// Empty for anything but a string.

@@ -22,6 +22,11 @@ impl Budget {
         self.spent += units;
     }
 
+    /// For what is sent whatever it costs. A long overload must not take as long again to make up.
+    pub(super) fn spend_within_debt(&mut self, units: f64) {
+        self.spent = (self.spent + units).min(2.0 * self.cap);
+    }
+
     pub(super) fn left(&self) -> f64 {
         self.cap - self.spent
     }

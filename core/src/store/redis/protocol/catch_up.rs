@@ -1,27 +1,35 @@
 //! Reading the store's records of the keys that are near their limit, for a limiter that is new or
 //! has missed notices.
+//!
+//! Each tag has two pages of records. Those of used-up keys are read first. A call reads a bounded
+//! number of records and returns a cursor, so a call that fails loses only its own.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::channel::Channel;
-use super::messages::{LedgerId, MemberId};
+use super::messages::{LedgerId, MemberId, Pages};
+use super::traffic::Turns;
 use crate::base::clock::Micros;
 use crate::base::digest::TAGS;
 
 /// More would keep the node's batches waiting behind them.
 const MAX_OUT: usize = 16;
 
-/// The records of one table under some tags.
+/// What reading a record is taken to cost the store.
+const STORE_TIME_PER_RECORD: Micros = 2;
+
+/// What is left to read of one table's records under some tags.
 #[derive(Clone, Debug)]
 pub(super) struct Read {
     pub ledger: LedgerId,
-    pub tags: Range<usize>,
+    pub pages: Pages,
 }
 
 #[derive(Default)]
 pub(super) struct CatchUp {
-    waiting: VecDeque<Read>,
+    /// The reads that have not begun, those among used-up keys, and the rest. Most of the first kind
+    /// end with one call, so only they go side by side.
+    waiting: [VecDeque<Read>; 3],
     /// By attempt.
     out: BTreeMap<u64, Read>,
     attempts: u64,
@@ -29,6 +37,9 @@ pub(super) struct CatchUp {
     backoff: Channel,
     /// How many reads each limiter has waiting or out.
     left: BTreeMap<MemberId, usize>,
+    /// The tables that missed notices while they were being read. To start again at once might never
+    /// get to the end.
+    again: BTreeSet<LedgerId>,
 }
 
 impl CatchUp {
@@ -40,70 +51,102 @@ impl CatchUp {
         !self.left.contains_key(&member)
     }
 
-    /// Reads all of a table's records.
-    pub(super) fn begin(&mut self, ledger: LedgerId) {
-        self.push(Read { ledger, tags: 0..TAGS });
-    }
-
-    /// Drops the reads that are waiting, for a caller that is about to begin them all again.
-    pub(super) fn clear(&mut self) {
-        std::mem::take(&mut self.waiting).iter().for_each(|read| self.finish(read));
+    /// Reads all the records of one limiter's tables.
+    pub(super) fn begin(&mut self, ledgers: &[LedgerId]) {
+        if ledgers.iter().any(|ledger| !self.is_done(ledger.member)) {
+            return self.again.extend(ledgers);
+        }
+        for &ledger in ledgers {
+            self.push(Read { ledger, pages: Pages::of(0..TAGS) });
+        }
     }
 
     /// Drops the reads of a limiter that has gone.
     pub(super) fn forget(&mut self, member: MemberId) {
         if self.left.remove(&member).is_some() {
-            self.waiting.retain(|read| read.ledger.member != member);
+            self.again.retain(|ledger| ledger.member != member);
+            self.out.retain(|_, read| read.ledger.member != member);
+            for reads in &mut self.waiting {
+                reads.retain(|read| read.ledger.member != member);
+            }
         }
     }
 
-    pub(super) fn push(&mut self, read: Read) {
-        if !read.tags.is_empty() {
-            *self.left.entry(read.ledger.member).or_default() += 1;
-            self.waiting.push_back(read);
-        }
+    fn push(&mut self, read: Read) {
+        *self.left.entry(read.ledger.member).or_default() += 1;
+        self.requeue(read);
     }
 
-    fn finish(&mut self, read: &Read) {
-        let left = self.left.remove(&read.ledger.member).filter(|left| *left > 1);
-        self.left.extend(left.map(|left| (read.ledger.member, left - 1)));
+    fn requeue(&mut self, read: Read) {
+        let has_begun = read.pages.has_begun();
+        let queue = usize::from(has_begun) + usize::from(read.pages.has_read_used_up_keys());
+        self.waiting[queue].push_back(read);
     }
 
     /// The next read to make. Its ticket must come back to [`Self::settle`].
-    pub(super) fn poll(&mut self, now: Micros, is_sharded: bool) -> Option<(u64, Read)> {
+    pub(super) fn poll(
+        &mut self,
+        turns: &Turns,
+        is_sharded: bool,
+        now: Micros,
+    ) -> Option<(u64, Read)> {
         let most = if self.backoff.failures() > 0 { 1 } else { MAX_OUT };
-        if self.out.len() >= most || !self.backoff.is_ready(now) {
+        if self.out.len() >= most || !self.backoff.is_ready(now) || !turns.may_work(now) {
             return None;
         }
-        let mut read = self.waiting.pop_front()?;
-        if is_sharded && read.tags.len() > 1 {
-            self.push(Read { tags: read.tags.start + 1..read.tags.end, ..read });
-            read.tags.end = read.tags.start + 1;
+        let queues = if self.out.values().any(|read| read.pages.has_begun()) { 1 } else { 3 };
+        let mut read = self.waiting[..queues].iter_mut().find_map(VecDeque::pop_front)?;
+        let tags = read.pages.tags.clone();
+        if is_sharded && tags.len() > 1 {
+            self.push(Read { pages: Pages::of(tags.start + 1..tags.end), ..read });
+            read.pages = Pages::of(tags.start..tags.start + 1);
         }
         self.attempts += 1;
         self.out.insert(self.attempts, read.clone());
         Some((self.attempts, read))
     }
 
-    /// Whatever of the read was not answered must be pushed again.
-    pub(super) fn settle(&mut self, attempt: u64) -> Option<Read> {
-        self.out.remove(&attempt).inspect(|read| self.finish(read))
+    /// Ends an attempt, which read so many records and left these pages, or failed. Returns the
+    /// limiter that made it.
+    pub(super) fn settle(
+        &mut self,
+        attempt: u64,
+        progress: Option<(usize, Pages)>,
+        turns: &mut Turns,
+    ) -> Option<MemberId> {
+        let mut read = self.out.remove(&attempt)?;
+        let member = read.ledger.member;
+        if let Some((records, rest)) = progress {
+            turns.spend(records as u64 * STORE_TIME_PER_RECORD);
+            read.pages = rest;
+        }
+        if !read.pages.is_empty() {
+            self.requeue(read);
+        } else if let Some(left @ 2..) = self.left.remove(&member) {
+            self.left.insert(member, left - 1);
+        } else {
+            let again: Vec<_> =
+                self.again.iter().filter(|it| it.member == member).copied().collect();
+            self.again.retain(|ledger| ledger.member != member);
+            self.begin(&again);
+        }
+        Some(member)
     }
 
     /// Has a read made again one tag at a time. False if it was of only one.
     pub(super) fn split(&mut self, attempt: u64) -> bool {
-        let is_wide = self.out.get(&attempt).is_some_and(|read| read.tags.len() > 1);
-        if is_wide {
-            self.waiting.extend(self.out.remove(&attempt));
+        let is_wide = self.out.get(&attempt).is_some_and(|read| read.pages.tags.len() > 1);
+        if is_wide && let Some(read) = self.out.remove(&attempt) {
+            self.requeue(read);
         }
         is_wide
     }
 
     pub(super) fn abandon(&mut self) {
-        self.waiting.extend(std::mem::take(&mut self.out).into_values());
+        std::mem::take(&mut self.out).into_values().for_each(|read| self.requeue(read));
     }
 
     pub(super) fn wake_at(&self) -> Option<Micros> {
-        self.backoff.next_ready().filter(|_| !self.waiting.is_empty())
+        self.backoff.next_ready().filter(|_| self.waiting.iter().any(|reads| !reads.is_empty()))
     }
 }

@@ -14,6 +14,8 @@ pub(crate) struct Config {
     pub checks_wait: bool,
     /// Off only to show what early flushes and notices are worth.
     pub flushes_early: bool,
+    /// The updates that the whole fleet may make in a second before cost starts to wait.
+    pub fleet_updates: u32,
 }
 
 impl Config {
@@ -24,6 +26,7 @@ impl Config {
             follows_store: settings.clock.is_none(),
             checks_wait: settings.mode != Mode::Eventual,
             flushes_early: true,
+            fleet_updates: 10_000,
         }
     }
 

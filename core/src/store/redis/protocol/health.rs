@@ -6,7 +6,6 @@ use super::member::{Member, Members, REMIND_EVERY};
 use super::messages::MemberId;
 use super::shard::Shard;
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
-use crate::local::signals::ALL_TAGS;
 
 pub(super) struct Health {
     config: Config,
@@ -16,16 +15,41 @@ pub(super) struct Health {
     outage: Option<(Micros, Micros)>,
     /// After this process was paused, replies get until then to be read.
     grace_until: Micros,
+    /// Whether updates have been due for long, and when the operator was last told of that.
+    is_behind: bool,
+    told_behind: Option<Micros>,
 }
 
 impl Health {
     /// A forked child inherits its parent's outage.
     pub(super) fn new(config: Config, down: u64) -> Self {
-        Self { config, down, outage: None, grace_until: 0 }
+        Self { config, down, outage: None, grace_until: 0, is_behind: false, told_behind: None }
     }
 
     pub(super) fn down(&self) -> u64 {
         self.down
+    }
+
+    pub(super) fn is_behind(&self) -> bool {
+        self.is_behind
+    }
+
+    /// Returns a line for the log, at most once a minute.
+    pub(super) fn set_behind(
+        &mut self,
+        is_behind: bool,
+        updates: usize,
+        now: Micros,
+    ) -> Option<String> {
+        self.is_behind = is_behind;
+        let is_news = is_behind && self.told_behind.is_none_or(|told| now - told >= REMIND_EVERY);
+        is_news.then(|| {
+            self.told_behind = Some(now);
+            format!(
+                "this node is behind, with {updates} updates that the store has yet to take; keys \
+                 near their limit go first"
+            )
+        })
     }
 
     /// The node was due to be polled at `due`.
@@ -46,19 +70,21 @@ impl Health {
         // An outage ends the asking, and a check that asks may have its answer until the timeout.
         let allowance = if self.config.checks_wait { self.config.timeout } else { 0 };
         let mut next_verdict = None::<Micros>;
-        for (number, shard) in shards.iter_mut().enumerate() {
-            let tags = if is_whole { ALL_TAGS } else { 1 << number };
-            let channel = first_contact.unwrap_or(shard.channel());
-            let verdict_at = channel
-                .troubled_since(allowance)
-                .map(|since| (since + self.config.patience()).max(self.grace_until));
+        for shard in shards {
+            let (tags, troubled_since) =
+                (shard.tags(), |it: &Channel| it.troubled_since(allowance));
+            let since = match first_contact {
+                Some(channel) => troubled_since(channel),
+                None => shard.channels().filter_map(troubled_since).min(),
+            };
+            let verdict_at = since.map(|it| (it + self.config.patience()).max(self.grace_until));
             let is_down = match verdict_at {
                 // An outage ends only with an answer.
-                _ if was_down & tags != 0 => verdict_at.is_some() || !channel.has_answered(),
+                _ if was_down & tags != 0 => verdict_at.is_some() || !shard.has_answered(),
                 None => false,
                 // A store that has never answered gets no benefit of the doubt.
                 Some(at) => {
-                    now >= at || (first_contact.is_some() && is_whole && channel.failures() > 0)
+                    now >= at || is_whole && first_contact.is_some_and(|it| it.failures() > 0)
                 }
             };
             if is_down {

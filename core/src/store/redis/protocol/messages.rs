@@ -25,6 +25,9 @@ pub(crate) const LONGEST_READ: Micros = SECOND;
 pub(crate) const POSTS_PER_READ: usize = 64;
 pub(crate) const NOTICE_BYTES: usize = 57;
 
+/// The fleet's bulk work takes one part in so many of the store's time.
+pub(crate) const BULK_PARTS: u64 = 5;
+
 /// A limiter, within its node.
 pub(crate) type MemberId = u32;
 
@@ -94,13 +97,16 @@ pub(crate) enum Change {
         age: Micros,
         undrained: Usage,
     },
-    /// Cost that an outage held up. A bucket takes only what is left of `undrained` by its own
+    /// Cost that waited, or that an outage held up. A bucket takes only what is left of `undrained` by its own
     /// time, and at most one burst of debt.
     AddLate {
         cost: u64,
         undrained: Usage,
     },
+    /// What the counter lacks of it is kept for a few seconds as unpaid.
     Refund(u64),
+    /// A refund of what is unpaid, up to this much: the cost that this node held when it was made.
+    Offset(u64),
     /// Takes back a charge that left a bucket at `level`, as far as that has not drained. Taking
     /// more would erase what others were charged since.
     Undo {
@@ -137,10 +143,10 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// As it is sent after an outage held it up.
-    pub(super) fn late(self, is_bucket: bool) -> Self {
+    /// As it is sent for a bucket whose cost has been held up.
+    pub(super) fn late(self, is_late_bucket: bool) -> Self {
         match self.change {
-            Change::Add { cost, undrained, .. } if is_bucket => {
+            Change::Add { cost, undrained, .. } if is_late_bucket => {
                 Self { change: Change::AddLate { cost, undrained }, ..self }
             }
             _ => self,
@@ -180,6 +186,8 @@ pub(crate) struct Report {
     pub total: u64,
     /// Whether the change took the key past a mark, so that every node should hear of it.
     pub is_news: bool,
+    /// Whether it was a refund, and part of that is unpaid.
+    pub is_short: bool,
 }
 
 /// A limiter as a node announces it.
@@ -246,6 +254,8 @@ pub(crate) enum News {
     Joined,
     /// Of no key or counter: the controls of the limiter with this [`name_id`] have changed.
     Controls,
+    /// The key's counter had less than a refund, so nodes that hold its cost must offset that.
+    Unpaid,
 }
 
 pub(crate) fn name_id(name: &str) -> CounterId {
@@ -276,6 +286,45 @@ pub(crate) struct Post {
     pub follows: PostId,
     /// None, if the reader sent it.
     pub notices: Vec<Notice>,
+}
+
+/// The pages of records that are left to read under some tags: first each tag's page of used-up keys,
+/// and then each one's page of the other keys near their limit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Pages {
+    pub tags: Range<usize>,
+    /// How many have been read whole, and the store's cursor in the next.
+    pub read: usize,
+    pub cursor: u64,
+}
+
+impl Pages {
+    pub(crate) fn of(tags: Range<usize>) -> Self {
+        Self { tags, read: 0, cursor: 0 }
+    }
+
+    /// Each as its tag, and whether it is the page of used-up keys.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (usize, bool)> {
+        let of_kind = |is_used_up| self.tags.clone().map(move |tag| (tag, is_used_up));
+        of_kind(true).chain(of_kind(false)).skip(self.read)
+    }
+
+    /// How many records a call may stop after. On a Cluster many first calls are out at once.
+    pub(crate) fn records_per_call(&self) -> usize {
+        if self.tags.len() == 1 && !self.has_begun() { 64 } else { 512 }
+    }
+
+    pub(super) fn has_begun(&self) -> bool {
+        self.read > 0 || self.cursor != 0
+    }
+
+    pub(super) fn has_read_used_up_keys(&self) -> bool {
+        self.read >= self.tags.len()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.read >= 2 * self.tags.len()
+    }
 }
 
 /// How far a limiter's numbered records of controls have been read. The era is zero while the store
@@ -329,11 +378,15 @@ pub(crate) enum Call {
     Read {
         after: PostId,
     },
-    /// Reads the records of the keys near their limit, for the first few of these tags at least.
+    /// Reads some of the records of the keys near their limit.
     Records {
         name: Arc<str>,
         terms: Terms,
-        tags: Range<usize>,
+        pages: Pages,
+    },
+    /// Books the store's time that bulk work has used.
+    Turn {
+        used: Micros,
     },
     Controls(ControlCall),
 }
@@ -351,8 +404,10 @@ pub(crate) enum Reply {
     Posts(Vec<Post>),
     Records {
         notices: Vec<Notice>,
-        tags_read: usize,
+        rest: Pages,
     },
+    /// The time until the node's next turn.
+    Turn(Micros),
     Controls(ControlReport),
 }
 
@@ -363,8 +418,9 @@ pub(super) enum Purpose {
     Post,
     Read,
     Records,
+    Turn,
     Controls,
-    Batch { syncer: u32, shard: usize },
+    Batch { syncer: u32, shard: usize, lane: usize },
 }
 
 /// What a call's answer must come back with.

@@ -8,12 +8,13 @@
 //! |---|---|
 //! | `member`, `ledger` | keep one limiter, and one of its tables |
 //! | `syncer` | sends counts in batches, for all the limiters with the same timing |
+//! | `backlog`, `shard` | queue a syncer's updates by priority, and carry them |
+//! | `traffic` | holds the node's share of the store, for updates, notices and bulk work |
 //! | `store_clock`, `roll` | follow the store's time, and count the fleet |
 //! | `outbox`, `listener` | post and read notices of the keys that are near their limit |
 //! | `catch_up` | reads the store's records of those keys, for a limiter that missed notices |
 //! | `control_sync` | reads and writes blocks and other controls, and reports the most refused keys |
 
-mod adjustments;
 mod ask;
 mod backlog;
 mod budget;
@@ -32,12 +33,11 @@ mod outbox;
 mod pace;
 pub(crate) mod permits;
 mod quota_verbs;
-mod refusals;
 mod roll;
-mod served;
 mod shard;
 mod store_clock;
 mod syncer;
+mod traffic;
 mod verbs;
 mod waiters;
 

@@ -13,21 +13,23 @@ use super::channel::Channel;
 use super::config::Config;
 use super::control_sync::ControlSync;
 use super::leases::Leases;
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Release};
 use super::listener::Listener;
 use super::member::{Line, Member, Members};
 use super::messages::{
     Call, CounterId, Entry, LONGEST_READ, LedgerId, MemberId, News, Notice, Purpose, Reply,
     RollReport, Terms, Ticket,
 };
-use super::outbox::{Outbox, Rank};
+use super::outbox::Rank;
 use super::roll::Roll;
 use super::store_clock::StoreClock;
 use super::syncer::Syncer;
+use super::traffic::{Context, Traffic};
 use super::waiters::{Topic, Waiters};
 use crate::base::clock::{Micros, SECOND};
 use crate::base::digest::Digest;
 use crate::limit::options::OnOutage;
+use crate::limit::rate::MAX_RATES;
 use crate::limit::state::Usage;
 use crate::local::rate_set::RateSet;
 use crate::local::signals::{ALL_TAGS, Wakeups};
@@ -72,6 +74,15 @@ pub(crate) enum Output {
     Wake(Waker),
 }
 
+/// How far a flush has come.
+#[derive(Default)]
+pub(super) struct Flush {
+    /// For each table, the pass that collects for it.
+    passes: [u64; MAX_RATES],
+    /// Once those have ended, the round before which all was queued.
+    round: Option<Round>,
+}
+
 pub(crate) struct Node {
     members: Members,
     syncers: BTreeMap<u32, Syncer>,
@@ -87,7 +98,7 @@ pub(crate) struct Node {
     callers: Arc<Callers>,
     clock: StoreClock,
     roll: Roll,
-    outbox: Outbox,
+    traffic: Traffic,
     listener: Listener,
     catch_up: CatchUp,
     controls: ControlSync,
@@ -118,7 +129,7 @@ impl Node {
             callers: Arc::default(),
             clock: StoreClock::new(now, unix),
             roll: Roll::default(),
-            outbox: Outbox::default(),
+            traffic: Traffic::default(),
             listener: Listener::default(),
             catch_up: CatchUp::default(),
             controls: ControlSync::default(),
@@ -222,7 +233,7 @@ impl Node {
 
     /// Whether it has left with every notice posted, or has no hope of that.
     pub(super) fn has_left(&self) -> bool {
-        self.roll.has_left() && self.outbox.is_empty()
+        self.roll.has_left() && self.traffic.outbox.is_empty()
             || self.roll.keeps_failing()
             || self.clock.first_contact().is_some()
     }
@@ -243,7 +254,12 @@ impl Node {
         }
         self.heed_checks();
         if now >= self.chores_at {
-            self.syncers.values_mut().for_each(Syncer::probe_next);
+            self.syncers.values_mut().for_each(|syncer| syncer.do_chores(&mut self.members, now));
+            if self.traffic.outbox.take_overflow() {
+                let line =
+                    "too many notices are waiting, so other nodes will not hear of some keys";
+                self.complain(line, now);
+            }
             for id in self.members.ids() {
                 self.members.ledgers(id).iter_mut().for_each(Ledger::do_chores);
             }
@@ -267,7 +283,7 @@ impl Node {
                 Purpose::Beat,
                 self.roll.poll(now, store_now).inspect(|_| self.listener.note_beat_sent()),
             );
-            send(Purpose::Post, self.outbox.poll(now, store_now, self.roll.nodes()));
+            send(Purpose::Post, self.traffic.outbox.poll(now, store_now, self.roll.nodes()));
             send(Purpose::Read, self.listener.poll(now));
         }
         // Whatever is recorded after a read is also posted, so the listener must come first.
@@ -277,24 +293,22 @@ impl Node {
             send(Purpose::Controls, Some(attempt));
         }
         while self.listener.has_started()
-            && let Some((attempt, Read { ledger, tags })) = self.catch_up.poll(now, self.is_sharded)
+            && let Some((attempt, Read { ledger, pages })) =
+                self.catch_up.poll(&self.traffic.turns, self.is_sharded, now)
+            && let Some(member) = self.members.get(ledger.member)
         {
-            let Some(member) = self.members.get(ledger.member) else {
-                self.catch_up.settle(attempt);
-                continue;
-            };
             let terms = Terms::of(member.ledgers()[usize::from(ledger.table)].table());
-            send(
-                Purpose::Records,
-                Some((attempt, Call::Records { name: member.name().clone(), terms, tags })),
-            );
+            let call = Call::Records { name: member.name().clone(), terms, pages };
+            send(Purpose::Records, Some((attempt, call)));
         }
+        send(Purpose::Turn, self.traffic.turns.poll(now));
         outputs.extend(self.members.take_lines().into_iter().map(Output::Log));
         outputs.extend(self.waiters.take_due(now).into_iter().map(Output::Wake));
         let channels = [self.clock.channel(), self.roll.channel(), self.listener.channel()];
         let wakes = channels.map(|channel| channel.next_ready()).into_iter().chain([
             syncs_at,
-            self.outbox.wake_at(now),
+            self.traffic.outbox.wake_at(now),
+            self.traffic.turns.channel().next_ready(),
             self.catch_up.wake_at(),
             self.controls.wake_at(),
             self.waiters.wake_at(),
@@ -346,13 +360,16 @@ impl Node {
     fn poll_syncers(&mut self, now: Micros, outputs: &mut Vec<Output>) -> Option<Micros> {
         let store = (self.roll.nodes(), self.clock.first_contact());
         let poll = |(&number, syncer): (&u32, &mut Syncer)| {
-            let (deadline, was_down) = (now + syncer.config().timeout, syncer.down());
+            let (deadline, before) =
+                (now + syncer.config().timeout, (syncer.down(), syncer.round()));
             syncer.notice_pause(self.wake_at, now);
-            let wake_at = syncer.poll(&mut self.members, store, now, |shard, attempt, batch| {
-                let ticket = Ticket { purpose: Purpose::Batch { syncer: number, shard }, attempt };
-                outputs.push(Output::Call { ticket, call: Call::Batch(batch), deadline });
-            });
-            if syncer.down() != was_down {
+            let send = |[shard, lane]: [usize; 2], attempt, batch| {
+                let purpose = Purpose::Batch { syncer: number, shard, lane };
+                let (ticket, call) = (Ticket { purpose, attempt }, Call::Batch(batch));
+                outputs.push(Output::Call { ticket, call, deadline });
+            };
+            let wake_at = syncer.poll((&mut self.members, &mut self.traffic), store, now, send);
+            if (syncer.down(), syncer.round()) != before {
                 self.waiters.wake(Topic::Progress);
             }
             wake_at
@@ -364,12 +381,13 @@ impl Node {
         Some(match purpose {
             Purpose::Time => self.clock.channel(),
             Purpose::Beat => self.roll.channel(),
-            Purpose::Post => self.outbox.channel(),
+            Purpose::Post => self.traffic.outbox.channel(),
             Purpose::Read => self.listener.channel(),
             Purpose::Records => self.catch_up.backoff(),
             Purpose::Controls => self.controls.backoff(),
-            Purpose::Batch { syncer, shard } => {
-                self.syncers.get_mut(&syncer)?.shard(shard).channel_mut()
+            Purpose::Turn => self.traffic.turns.channel(),
+            Purpose::Batch { syncer, shard, lane } => {
+                self.syncers.get_mut(&syncer)?.shard(shard).channel(lane)?
             }
         })
     }
@@ -378,7 +396,7 @@ impl Node {
         let own = [
             self.clock.channel(),
             self.roll.channel(),
-            self.outbox.channel(),
+            self.traffic.outbox.channel(),
             self.listener.channel(),
             self.catch_up.backoff(),
             self.controls.backoff(),
@@ -421,14 +439,17 @@ impl Node {
             self.retry_now();
         }
         match (purpose, reply) {
-            (Purpose::Batch { syncer, shard }, reply) => {
+            (Purpose::Turn, reply) => {
+                let wait = if let Ok(Reply::Turn(wait)) = reply { Some(wait) } else { None };
+                self.traffic.turns.hear(wait, sent_at);
+            }
+            (Purpose::Batch { syncer, shard, lane }, reply) => {
                 let Some(syncer) = self.syncers.get_mut(&syncer) else { return };
                 match reply {
                     Ok(Reply::Batch { epoch, reports }) => {
                         if syncer.confirm(
-                            (shard, epoch, reports),
-                            &mut self.members,
-                            &mut self.outbox,
+                            ([shard, lane], epoch, reports),
+                            (&mut self.members, &mut self.traffic),
                             (sent_at, now),
                         ) {
                             // It may be another server, with another clock.
@@ -439,7 +460,7 @@ impl Node {
                     Ok(_) => {}
                     Err(fault) => {
                         if !matches!(fault.kind, FaultKind::NotApplied | FaultKind::CrossSlot) {
-                            syncer.shard(shard).note_doubt(sent_at);
+                            syncer.shard(shard).note_doubt(lane, sent_at);
                         }
                         self.members.note_fault(syncer.members(), &fault);
                     }
@@ -453,13 +474,12 @@ impl Node {
                 self.clock.channel().ready_at(now + self.roll.period());
             }
             (_, Ok(Reply::Beat(report))) => self.count_fleet(report, sent_at, now),
-            (_, Ok(Reply::Posted)) => self.outbox.confirm(),
+            (_, Ok(Reply::Posted)) => self.traffic.outbox.confirm(),
             (_, Ok(Reply::Posts(posts))) => {
                 let (notices, has_missed) = self.listener.hear(posts, self.roll.nodes(), now);
                 self.hear(&notices, now);
                 notices.iter().for_each(|notice| self.spare_repeat(notice, now));
                 if has_missed {
-                    self.catch_up.clear();
                     self.controls.read_afresh();
                     self.members.ids().into_iter().for_each(|id| self.begin_catching_up(id));
                 } else if was_failing {
@@ -476,8 +496,8 @@ impl Node {
         self.is_sharded = true;
         match purpose {
             // Each syncer finds out by itself, since a batch of its own may still be out.
-            Purpose::Batch { syncer, .. } => {
-                self.syncers.get_mut(&syncer).is_none_or(|it| it.split(&mut self.members))
+            Purpose::Batch { syncer, lane, .. } => {
+                self.syncers.get_mut(&syncer).is_none_or(|it| it.split(lane, &mut self.members))
             }
             Purpose::Records => self.catch_up.split(attempt),
             _ => false,
@@ -485,17 +505,30 @@ impl Node {
     }
 
     fn handle_records(&mut self, attempt: u64, reply: Result<Reply, Fault>, now: Micros) {
-        let Some(mut read) = self.catch_up.settle(attempt) else { return };
         self.catch_up.backoff().count(reply.is_ok(), now, now, &mut self.dice);
-        match reply {
-            Ok(Reply::Records { notices, tags_read }) => {
+        let (progress, fault) = match reply {
+            Ok(Reply::Records { notices, rest }) => {
                 self.hear(&notices, now);
-                read.tags.start += tags_read;
+                (Some((notices.len(), rest)), None)
             }
-            Ok(_) => {}
-            Err(fault) => self.members.note_fault([read.ledger.member], &fault),
+            other => (None, other.err()),
+        };
+        let Some(id) = self.catch_up.settle(attempt, progress, &mut self.traffic.turns) else {
+            return;
+        };
+        match fault {
+            // The limiter works without the records, so this is no reason for `build` to fail.
+            Some(fault) if fault.kind == FaultKind::Credentials => {
+                let line = format!("cannot read which keys are near their limit: {fault}");
+                self.members.complain([id], &line, now);
+                self.catch_up.forget(id);
+            }
+            Some(fault) => self.members.note_fault([id], &fault),
+            None => {}
         }
-        self.catch_up.push(read);
+        if let Some(member) = self.members.get(id).filter(|_| self.catch_up.is_done(id)) {
+            member.signals().set_catching_up(false);
+        }
     }
 
     fn handle_controls(&mut self, attempt: u64, reply: Result<Reply, Fault>, now: Micros) {
@@ -524,8 +557,10 @@ impl Node {
         let Some((member, syncer)) = self.member(id) else { return };
         // A limiter that always asks, and refuses when it cannot, has no use for what others did.
         if !syncer.config().checks_wait || member.signals().on_outage != OnOutage::Deny {
+            let Config { checks_wait, flushes_early, .. } = syncer.config();
+            member.signals().set_catching_up(flushes_early && !checks_wait);
             let ledgers: Vec<_> = member.ledgers().iter().map(Ledger::id).collect();
-            ledgers.into_iter().for_each(|ledger| self.catch_up.begin(ledger));
+            self.catch_up.begin(&ledgers);
         }
     }
 
@@ -540,7 +575,7 @@ impl Node {
                     extra: 0,
                 };
                 let (counter, digest) = (member.ledgers()[0].counter(), Digest(0));
-                self.outbox.push(
+                self.traffic.outbox.push(
                     Notice { news: News::Joined, counter, digest, usage, own: None },
                     Rank::Decisive,
                 );
@@ -557,12 +592,15 @@ impl Node {
                 continue;
             }
             let Some(&id) = self.by_counter.get(&notice.counter) else { continue };
-            let Some((ledger, backlog)) = self.ledger(id) else { continue };
+            let Some(member) = self.members.get_mut(id.member) else { continue };
+            let Some(syncer) = self.syncers.get_mut(&member.syncer()) else { continue };
+            let ledger = &mut member.ledgers_mut()[usize::from(id.table)];
             if notice.news != News::Joined {
+                let cx = &mut Context::new(syncer.backlog(), &mut self.traffic, now);
                 if prepared.insert(id) {
-                    ledger.prepare_to_hear(backlog, now);
+                    ledger.prepare_to_hear(cx);
                 }
-                ledger.hear(backlog, notice, now);
+                ledger.hear(notice, cx);
             } else if store_now.abs_diff(notice.usage.at) < period {
                 let signals = ledger.table().signals();
                 signals.set_nodes(signals.nodes().max(notice.usage.count as u32));
@@ -575,7 +613,7 @@ impl Node {
     fn spare_repeat(&mut self, heard: &Notice, now: Micros) {
         let id = self.by_counter.get(&heard.counter);
         if let Some(ledger) = id.and_then(|id| self.members.ledger(*id)) {
-            self.outbox.hear(heard, now, |own| ledger.is_covered_by(own, heard));
+            self.traffic.outbox.hear(heard, now, |own| ledger.is_covered_by(own, heard));
         }
     }
 
@@ -645,16 +683,33 @@ impl Node {
         self.members.get(id).inspect(|member| self.roll.seat(id, member.listing()));
     }
 
-    /// Makes everything that a limiter has admitted so far due.
-    pub(super) fn begin_flush(&mut self, id: MemberId, now: Micros) -> Round {
-        self.member_mut(id)
-            .map_or(0, |(member, syncer)| syncer.begin_flush(member.ledgers_mut(), now))
+    /// Has what a limiter has admitted so far collected and sent.
+    pub(super) fn begin_flush(&mut self, id: MemberId, release: Release) -> Flush {
+        let mut flush = Flush::default();
+        if let Some((member, syncer)) = self.member_mut(id) {
+            for (pass, ledger) in flush.passes.iter_mut().zip(member.ledgers_mut()) {
+                *pass = ledger.want_pass(release);
+            }
+            syncer.collect_from(id);
+        }
+        flush
     }
 
-    pub(super) fn has_flushed(&self, id: MemberId, round: Round) -> bool {
-        self.member(id).is_some_and(|(member, syncer)| {
-            member.ledgers().iter().all(Ledger::is_settled) || syncer.has_flushed(round)
-        })
+    pub(super) fn has_flushed(&self, id: MemberId, flush: &mut Flush) -> bool {
+        let Some((member, syncer)) = self.member(id) else { return false };
+        let mut ledgers = member.ledgers().iter().zip(flush.passes);
+        if !ledgers.all(|(ledger, pass)| ledger.has_finished(pass)) {
+            return false;
+        }
+        let round = *flush.round.get_or_insert(syncer.round());
+        member.ledgers().iter().all(Ledger::is_settled) || syncer.has_flushed(round)
+    }
+
+    /// Has a closing limiter's waiting cost sent, in the node's turns.
+    pub(super) fn release_waiting_cost(&mut self, id: MemberId) {
+        if let Some((_, syncer)) = self.member_mut(id) {
+            syncer.begin_closing(id);
+        }
     }
 
     /// Looks now for credit that is to go back, and tells those who wait for that.
@@ -665,11 +720,11 @@ impl Node {
     }
 
     /// Starts handing back a limiter's credit and sending what it has not, with no backoff.
-    pub(crate) fn begin_closing(&mut self, id: MemberId, now: Micros) {
+    pub(crate) fn begin_closing(&mut self, id: MemberId) {
         if self.members.get(id).is_some() && self.leasing.insert(id, true) != Some(true) {
             self.review_at = 0;
             self.retry_now();
-            self.begin_flush(id, now);
+            self.begin_flush(id, Release::ForClosing);
             self.controls.begin_flush(id);
         }
     }
@@ -693,7 +748,7 @@ impl Node {
         self.waiters.wake(Topic::Lease(id.member, number));
         let Some(ledger) = self.members.ledger(id) else { return };
         if let Some((entry, usage)) = returned {
-            ledger.spread(&mut self.outbox, &entry, (usage, false), now);
+            ledger.spread(&mut self.traffic.outbox, &entry, (usage, false), now);
         }
         if *self.leasing.entry(id.member).or_default() {
             // It is closing, and waits for its credit to go back.
@@ -726,24 +781,22 @@ impl Node {
     pub(crate) fn recover(&mut self, cause: &str, now: Micros) {
         self.complain(&format!("the sync thread failed and was restarted: {cause}"), now);
         self.channels().for_each(Channel::abandon);
+        self.traffic.turns.channel().abandon();
         self.catch_up.abandon();
         self.controls.abandon();
         for id in self.members.ids() {
             let Some((member, syncer)) = self.member_mut(id) else { continue };
-            member.ledgers().iter().for_each(Ledger::mark_all_unsent);
-            syncer.activate(id);
+            member.ledgers_mut().iter_mut().for_each(Ledger::want_scan);
+            syncer.collect_from(id);
             syncer.note_urgent(id);
         }
         self.wake_at = now + SECOND / 10;
     }
 
-    pub(crate) fn report(&mut self, id: MemberId, stats: &mut Stats, now: Micros) {
+    pub(crate) fn report(&self, id: MemberId, stats: &mut Stats, now: Micros) {
         let is_connected = self.has_joined(id) && !self.roll.keeps_failing();
-        let Some((member, syncer)) = self.member_mut(id) else { return };
-        member
-            .ledgers_mut()
-            .iter_mut()
-            .for_each(|ledger| _ = ledger.collect(syncer.backlog(), now));
+        let Some((member, syncer)) = self.member(id) else { return };
+        stats.behind = syncer.is_behind();
         member.report(stats);
         stats.connected = is_connected && syncer.down() == 0;
         stats.last_sync_age =
@@ -753,6 +806,6 @@ impl Node {
     /// How many places in its backlogs are taken.
     #[cfg(all(test, not(tidegate_loom)))]
     pub(crate) fn queued(&mut self) -> usize {
-        self.syncers.values_mut().map(|syncer| syncer.backlog().len()).sum()
+        self.syncers.values_mut().map(|syncer| syncer.backlog().len(ALL_TAGS)).sum()
     }
 }

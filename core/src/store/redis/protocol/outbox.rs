@@ -35,7 +35,12 @@ pub(super) enum Rank {
     Distant(u8),
 }
 
-type Subject = (CounterId, Digest);
+/// What a notice is about. That a refund is unpaid says nothing of the key's use, so it stands apart.
+type Subject = (CounterId, Digest, bool);
+
+fn subject_of(notice: &Notice) -> Subject {
+    (notice.counter, notice.digest, notice.news == News::Unpaid)
+}
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -50,6 +55,7 @@ pub(super) struct Outbox {
     due: Option<(Rank, Micros)>,
     /// The key that another node last told of, and when that was heard.
     heard: Option<(Subject, Micros)>,
+    has_overflowed: bool,
 }
 
 impl Outbox {
@@ -61,10 +67,15 @@ impl Outbox {
         self.waiting.is_empty() && self.posting.is_empty()
     }
 
+    /// Whether it has dropped a notice since the last call.
+    pub(super) fn take_overflow(&mut self) -> bool {
+        std::mem::take(&mut self.has_overflowed)
+    }
+
     /// A key's notice has its latest usage, and the strongest of its news.
     pub(super) fn push(&mut self, mut notice: Notice, rank: Rank) {
         self.pushed += 1;
-        let (subject, mut place) = ((notice.counter, notice.digest), (rank, self.pushed));
+        let (subject, mut place) = (subject_of(&notice), (rank, self.pushed));
         if let Some((earlier, its_place)) = self.waiting.remove(&subject) {
             self.order.remove(&(its_place, subject));
             (notice.news, place) = (notice.news.max(earlier.news), place.min(its_place));
@@ -73,6 +84,7 @@ impl Outbox {
         self.order.insert((place, subject));
         if self.order.len() > MAX_WAITING {
             self.order.pop_last().map(|(_, least)| self.waiting.remove(&least));
+            self.has_overflowed = true;
         }
     }
 
@@ -80,14 +92,14 @@ impl Outbox {
     pub(super) fn push_change(&mut self, notice: Notice, rank: Rank, now: Micros) {
         let is_echo = matches!((notice.news, rank), (News::Raised, Rank::Nearing(_)))
             && self.heard.is_some_and(|(subject, at)| {
-                subject == (notice.counter, notice.digest) && now < at + ECHO_DELAY
+                subject == subject_of(&notice) && now < at + ECHO_DELAY
             });
         self.push(notice, if is_echo { Rank::Echo } else { rank });
     }
 
     /// Drops the key's waiting notice if another node's has made it needless.
     pub(super) fn hear(&mut self, heard: &Notice, now: Micros, covers: impl Fn(&Notice) -> bool) {
-        let subject = (heard.counter, heard.digest);
+        let subject = subject_of(heard);
         self.heard = Some((subject, now));
         if let Some(&(_, place)) = self.waiting.get(&subject).filter(|(own, _)| covers(own)) {
             self.waiting.remove(&subject);
@@ -107,7 +119,7 @@ impl Outbox {
         }
         // A post that was never confirmed is older than whatever waits.
         for (notice, rank) in std::mem::take(&mut self.posting) {
-            let later = self.waiting.get(&(notice.counter, notice.digest)).map(|(it, _)| *it);
+            let later = self.waiting.get(&subject_of(&notice)).map(|(it, _)| *it);
             self.push(Notice { news: notice.news, ..later.unwrap_or(notice) }, rank);
         }
         let per_second = FLEET_BYTES_PER_SECOND / f64::from(nodes.max(2)).powi(2);

@@ -1,6 +1,6 @@
 //! When a syncer may send before its interval is up.
 
-use super::backlog::{Backlog, Haste};
+use super::backlog::{Backlog, Priority};
 use super::budget::Budget;
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 
@@ -52,21 +52,21 @@ impl Pace {
         self.early.time_to_earn(COST_PER_CALL).clamp(MILLISECOND, SLOWEST_LOOK)
     }
 
-    /// If a shard with nothing due may have a batch, the hurried keys that go in it.
+    /// If tags with nothing due may have a batch, the hurried keys that go in it.
     pub(super) fn allows(
         &self,
         backlog: &Backlog,
-        shard: usize,
+        tags: u64,
         flushes_early: bool,
-    ) -> Option<&'static [Haste]> {
-        let hurries = flushes_early && (backlog.has_hot_key(shard) || self.cold.has_any());
-        let wants = |haste| hurries && backlog.has_hurried(shard, haste);
-        match (wants(Haste::NearLimit), wants(Haste::Early)) {
+    ) -> Option<&'static [Priority]> {
+        let hurries = flushes_early && (backlog.has_hot_key(tags) || self.cold.has_any());
+        let has = |priority| backlog.tags_with(priority) & tags != 0;
+        match (hurries && has(Priority::NearLimit), hurries && has(Priority::Urgent)) {
             (true, _) | (_, true) if self.early.has_plenty() => {
-                Some(&[Haste::NearLimit, Haste::Early])
+                Some(&[Priority::NearLimit, Priority::Urgent])
             }
-            (true, _) if self.early.has_any() => Some(&[Haste::NearLimit]),
-            _ if backlog.has_parcels(shard) && self.early.has_plenty() => Some(&[]),
+            (true, _) if self.early.has_any() => Some(&[Priority::NearLimit]),
+            _ if has(Priority::Adjustment) && self.early.has_plenty() => Some(&[]),
             _ => None,
         }
     }

@@ -26,7 +26,7 @@ impl<D: Driver> Verbs<D> {
         let (rate_set, digest) = (self.rate_set(), Digest::of(request.key));
         let unread = |_| self.failure("the usage could not be read");
         if !self.0.handle().config.checks_wait && !self.is_down(|| digest) {
-            self.flush_counts(|_| deadline).await?;
+            self.send_all_of(request.key, digest);
         }
         self.prepare(request, digest, deadline).await.map_err(unread)?;
         let answer =

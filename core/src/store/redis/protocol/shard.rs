@@ -1,56 +1,74 @@
-//! A group of tags with its own sequence of batches. One server is one shard.
+//! A group of tags that are up or down together. One server is one shard, and on a Cluster each tag is.
+//!
+//! A shard's batches go in *lanes*, each with a sequence of its own, so that several can be out at
+//! once. A tag is in one batch at a time, which keeps each key's updates in order.
 
 use std::sync::Arc;
 
-use super::backlog::{Backlog, Haste, Parcel, Round, Slot};
+use super::backlog::{Backlog, Priority, Round, Slot, Update};
 use super::channel::Channel;
 use super::config::Config;
+use super::ledger::{Delay, Restored};
 use super::member::Members;
 use super::messages::{Batch, LedgerId, Report, SEQUENCE_MEMORY, Section, Terms};
-use super::outbox::Outbox;
 use super::pace::Pace;
-use crate::base::clock::Micros;
+use super::traffic::{Context, UPDATES_PER_CALL};
+use crate::base::bits::ones;
+use crate::base::clock::{MILLISECOND, Micros};
+use crate::base::digest::TAGS;
 use crate::local::rate_table::RateTable;
 
-const RESTORE_SLOTS_PER_POLL: usize = 2048;
+/// The store does nothing else while it applies a batch, so they are kept short.
+const UPDATES_PER_BATCH: usize = 256;
+pub(super) const MAX_LANES: usize = 16;
 
 /// A batch that the store has not confirmed. It is sent again, under the same number, until it is.
 struct Pending {
     /// Those of one table are together.
-    parcels: Vec<Parcel>,
+    updates: Vec<Update>,
     /// For each of those tables. Its limiter may close while the batch is out.
     tables: Vec<(Arc<str>, Arc<RateTable>)>,
+    tags: u64,
+    /// A flush that began after this round waits for it.
     oldest: Round,
     built_at: Micros,
     /// When an attempt that may have been applied was first sent.
     in_doubt_since: Option<Micros>,
 }
 
-pub(super) struct Shard {
-    number: usize,
-    config: Config,
+#[derive(Default)]
+struct Lane {
     channel: Channel,
     pending: Option<Pending>,
     sequence: u64,
+}
+
+pub(super) struct Shard {
+    tags: u64,
+    config: Config,
+    lanes: Vec<Lane>,
+    /// How many batches may be out, and the shortest round trip lately.
+    window: usize,
+    round_trip: Micros,
     /// Send a batch even if it is empty.
     probes: bool,
     epoch: Option<u64>,
     is_down: bool,
     recovered_at: Option<Micros>,
-    /// The tables to look through for counts that the store has lost, and the last one's next slot.
-    restoring: (Vec<LedgerId>, usize),
+    /// What to look through for counts that the store has lost, and the next slot of the last.
+    restoring: (Vec<(LedgerId, Restored)>, usize),
     /// Until this round is confirmed, the store knows less than the node.
     distrusted_until: Round,
 }
 
 impl Shard {
-    pub(super) fn new(number: usize, config: Config) -> Self {
+    pub(super) fn new(tags: u64, config: Config) -> Self {
         Self {
-            number,
+            tags,
             config,
-            channel: Channel::default(),
-            pending: None,
-            sequence: 0,
+            lanes: vec![Lane::default()],
+            window: 1,
+            round_trip: Micros::MAX,
             probes: false,
             epoch: None,
             is_down: false,
@@ -60,16 +78,41 @@ impl Shard {
         }
     }
 
-    pub(super) fn channel(&self) -> &Channel {
-        &self.channel
+    pub(super) fn tags(&self) -> u64 {
+        self.tags
     }
 
-    pub(super) fn channel_mut(&mut self) -> &mut Channel {
-        &mut self.channel
+    /// `None` for a lane that it no longer has.
+    pub(super) fn channel(&mut self, lane: usize) -> Option<&mut Channel> {
+        self.lanes.get_mut(lane).map(|lane| &mut lane.channel)
     }
 
-    pub(super) fn is_free(&self) -> bool {
-        self.pending.is_none()
+    pub(super) fn channels(&self) -> impl Iterator<Item = &Channel> {
+        self.lanes.iter().map(|lane| &lane.channel)
+    }
+
+    pub(super) fn channels_mut(&mut self) -> impl Iterator<Item = &mut Channel> {
+        self.lanes.iter_mut().map(|lane| &mut lane.channel)
+    }
+
+    pub(super) fn has_answered(&self) -> bool {
+        self.channels().any(Channel::has_answered)
+    }
+
+    /// The longest run of failures among its lanes.
+    pub(super) fn failures(&self) -> u32 {
+        self.channels().map(Channel::failures).max().unwrap_or(0)
+    }
+
+    fn pending(&self) -> impl Iterator<Item = &Pending> {
+        self.lanes.iter().filter_map(|lane| lane.pending.as_ref())
+    }
+
+    /// The tags that a new batch could carry now.
+    pub(super) fn free_tags(&self) -> u64 {
+        let most = if self.is_down || self.failures() > 0 { 1 } else { self.window };
+        let free = self.pending().fold(self.tags, |free, batch| free & !batch.tags);
+        if self.pending().count() < most { free } else { 0 }
     }
 
     /// A probe is how an idle node learns of an outage, of its end, and of lost data.
@@ -78,7 +121,7 @@ impl Shard {
     }
 
     pub(super) fn set_down(&mut self, is_down: bool, now: Micros) {
-        self.probes |= is_down && self.is_free();
+        self.probes |= is_down && self.pending().next().is_none();
         if std::mem::replace(&mut self.is_down, is_down) && !is_down {
             self.recovered_at = Some(now);
         }
@@ -86,158 +129,159 @@ impl Shard {
 
     /// Whether the store has all that was queued here before this round.
     pub(super) fn has_flushed(&self, backlog: &Backlog, round: Round) -> bool {
-        backlog.oldest_round(self.number) >= round
-            && self.pending.as_ref().is_none_or(|batch| batch.oldest >= round)
+        self.pending().all(|batch| batch.oldest >= round)
+            && backlog.oldest_round(self.tags) >= round
     }
 
-    /// Whether cost of this age was held up, and not just batched.
-    fn is_late(&self, age: Micros, now: Micros) -> bool {
-        self.is_down
-            || self.recovered_at.is_some_and(|at| age > now - at + self.config.interval)
-            || age > 2 * self.config.interval + self.config.timeout
+    fn delay(&self, is_behind: bool, now: Micros) -> Delay {
+        let since_outage = self.recovered_at.map(|at| now - at + self.config.interval);
+        let outage_after = if self.is_down { 0 } else { since_outage.unwrap_or(Micros::MAX) };
+        let late_after = outage_after.min(2 * self.config.interval + self.config.timeout);
+        Delay { late_after, outage_after, is_behind }
     }
 
-    /// Starts a batch of about `most` entries, if it has none and there is call for one. Returns
-    /// whether that queued cost for another shard.
+    /// Starts the batches that there is call for and room for. Returns whether that queued cost for
+    /// another shard.
     pub(super) fn build(
         &mut self,
-        backlog: &mut Backlog,
         members: &mut Members,
-        pace: &mut Pace,
-        most: usize,
-        now: Micros,
+        (pace, dice, is_behind): (&mut Pace, &mut fastrand::Rng, bool),
+        cx: &mut Context,
     ) -> bool {
-        if !self.channel.is_ready(now) {
-            return false;
-        }
         // Sending a batch again after the store has forgotten its number could count it twice.
-        let is_forgotten = |since: Micros| now - since > SEQUENCE_MEMORY / 2;
-        if self.pending.as_ref().and_then(|batch| batch.in_doubt_since).is_some_and(is_forgotten) {
-            self.give_up(members);
-        }
-        if !self.is_free() {
-            return false;
-        }
-        let (mut parcels, is_hot) = (Vec::new(), backlog.has_hot_key(self.number));
-        if backlog.oldest_round(self.number) < backlog.round() {
-            parcels = self.fill(backlog, members, &[Haste::NearLimit], most, now);
-        }
-        if parcels.is_empty()
-            && let Some(hastes) = pace.allows(backlog, self.number, self.config.flushes_early)
-        {
-            parcels = self.fill(backlog, members, hastes, most, now);
-            if !parcels.is_empty() {
-                pace.spend_early_batch(parcels.len(), is_hot);
+        let is_forgotten = |since: Micros| cx.now - since > SEQUENCE_MEMORY / 2;
+        for number in 0..self.lanes.len() {
+            let Lane { channel, pending, .. } = &self.lanes[number];
+            let in_doubt_since = pending.as_ref().and_then(|batch| batch.in_doubt_since);
+            if channel.is_ready(cx.now) && in_doubt_since.is_some_and(is_forgotten) {
+                self.give_up(number, members);
             }
         }
-        // A slot can have gone to a key of another shard since it was queued.
-        let is_stray = |parcel: &mut Parcel| backlog.shard_of(parcel.entry.digest) != self.number;
-        let strays: Vec<_> = parcels.extract_if(.., is_stray).collect();
-        strays.iter().for_each(|parcel| reroute(parcel, backlog, members, now));
-        if std::mem::take(&mut self.probes) || !parcels.is_empty() {
-            parcels.sort_by_key(|parcel| parcel.ledger);
-            let table = |parcels: &[Parcel]| {
-                let LedgerId { member, table } = parcels[0].ledger;
-                members
-                    .get(member)
-                    .map(|it| (it.name().clone(), it.ledgers()[usize::from(table)].table().clone()))
+        let mut has_strays = false;
+        while let free @ 1.. = self.free_tags()
+            && let Some(number) = self.free_lane(cx.now)
+        {
+            let mut filling = Filling {
+                updates: Vec::new(),
+                free,
+                tags: 0,
+                oldest: Round::MAX,
+                delay: self.delay(is_behind, cx.now),
             };
-            let tables = parcels.chunk_by(|a, b| a.ledger == b.ledger).filter_map(table).collect();
-            let oldest = parcels.iter().map(|parcel| parcel.round).min().unwrap_or(Round::MAX);
-            self.pending =
-                Some(Pending { parcels, tables, oldest, built_at: now, in_doubt_since: None });
-            self.sequence += 1;
+            self.fill(&mut filling, members, (pace, dice), cx);
+            let Filling { mut updates, oldest, .. } = filling;
+            // A slot can have gone to a key of another tag since it was queued.
+            let is_stray = |update: &mut Update| free >> update.entry.digest.tag() & 1 == 0;
+            let strays: Vec<_> = updates.extract_if(.., is_stray).collect();
+            has_strays |= !strays.is_empty();
+            for stray in strays {
+                cx.backlog.push_update(stray, oldest.min(cx.backlog.round() - 1));
+            }
+            if updates.is_empty() && !(self.probes && self.pending().next().is_none()) {
+                break;
+            }
+            cx.traffic.share.spend_within_debt(UPDATES_PER_CALL);
+            let lane = &mut self.lanes[number];
+            lane.pending = Some(Pending::new(updates, oldest, members, cx.now));
+            (lane.sequence, self.probes) = (lane.sequence + 1, false);
         }
-        !strays.is_empty()
+        has_strays
     }
 
-    /// Parcels first, as they came before what is unsent; then keys near their limit.
+    /// A lane that has failed comes first, since only an answer there ends its trouble.
+    fn free_lane(&mut self, now: Micros) -> Option<usize> {
+        let free = self.lanes.iter().enumerate().filter(|(_, lane)| lane.pending.is_none());
+        let Some((number, lane)) = free.min_by_key(|(_, lane)| lane.channel.failures() == 0) else {
+            self.lanes.push(Lane::default());
+            return Some(self.lanes.len() - 1);
+        };
+        lane.channel.is_ready(now).then_some(number)
+    }
+
+    /// What is due goes whatever it costs. With nothing due, the pace says what may go early.
     fn fill(
         &self,
-        backlog: &mut Backlog,
+        filling: &mut Filling,
         members: &mut Members,
-        hastes: &[Haste],
-        most: usize,
-        now: Micros,
-    ) -> Vec<Parcel> {
-        let queued = std::iter::from_fn(|| backlog.pop_parcel(self.number));
-        let mut parcels: Vec<_> =
-            queued.filter(|it| members.get(it.ledger.member).is_some()).take(most).collect();
-        let moment = (now, backlog.round());
-        for haste in hastes.iter().copied().map(Some).chain([None]) {
-            let mut pop = || match haste {
-                Some(haste) => backlog.pop_hurried(self.number, haste),
-                None => backlog.pop_due(self.number),
-            };
-            while parcels.len() < if haste.is_some() { most / 2 } else { most }
-                && let Some(Slot { ledger, index }) = pop()
-            {
-                if let Some(ledger) = members.ledger(ledger) {
-                    ledger.take(
-                        (index as usize, haste),
-                        moment,
-                        |age| self.is_late(age, now),
-                        &mut parcels,
-                    );
-                }
+        (pace, dice): (&mut Pace, &mut fastrand::Rng),
+        cx: &mut Context,
+    ) {
+        let (is_due, is_hot) = (
+            cx.backlog.oldest_round(filling.free) < cx.backlog.round(),
+            cx.backlog.has_hot_key(filling.free),
+        );
+        if is_due {
+            filling.take(&[Priority::NearLimit], self.most_tags(cx.backlog), dice, members, cx);
+        }
+        if filling.updates.is_empty()
+            && let Some(hurried) = pace.allows(cx.backlog, filling.free, self.config.flushes_early)
+        {
+            filling.take(hurried, self.most_tags(cx.backlog), dice, members, cx);
+            if !filling.updates.is_empty() {
+                pace.spend_early_batch(filling.updates.len(), is_hot);
             }
         }
-        parcels
     }
 
-    /// The attempt to make now, if any.
+    /// Where there is enough for several batches, each leaves tags for the others.
+    fn most_tags(&self, backlog: &Backlog) -> usize {
+        TAGS / backlog.len(self.tags).div_ceil(UPDATES_PER_BATCH).clamp(1, self.window)
+    }
+
+    /// The attempts to make now, each with its lane. The lanes' series are numbered from `series`.
     pub(super) fn poll(
         &mut self,
         series: u32,
-        is_sharded: bool,
         now: Micros,
-    ) -> Option<(u64, Batch)> {
-        let batch = self.pending.as_ref().filter(|_| self.channel.is_ready(now))?;
-        let is_late = self.is_late(now - batch.built_at, now);
-        let section =
-            |(parcels, (name, table)): (&[Parcel], &(Arc<str>, Arc<RateTable>))| Section {
-                name: name.clone(),
-                terms: Terms::of(table),
-                now: table.clock.unix(table.clock.now()),
-                stepped_back: table.clock.stepped_back(),
-                entries: parcels
-                    .iter()
-                    .map(|it| if is_late { it.entry.late(table.is_bucket()) } else { it.entry })
-                    .collect(),
+        mut send: impl FnMut(usize, u64, Batch),
+    ) {
+        let late_after = self.delay(false, now).late_after;
+        let shard = self.tags.is_power_of_two().then(|| self.tags.ilog2() as usize);
+        for (number, lane) in self.lanes.iter_mut().enumerate() {
+            let Some(pending) = lane.pending.as_ref().filter(|_| lane.channel.is_ready(now)) else {
+                continue;
             };
-        let sections = batch
-            .parcels
-            .chunk_by(|a, b| a.ledger == b.ledger)
-            .zip(&batch.tables)
-            .map(section)
-            .collect();
-        let (shard, sequence, follows_store) =
-            (is_sharded.then_some(self.number), self.sequence, self.config.follows_store);
-        Some((self.channel.send(now), Batch { series, shard, sequence, follows_store, sections }))
+            let batch = Batch {
+                series: series + number as u32,
+                shard,
+                sequence: lane.sequence,
+                follows_store: self.config.follows_store,
+                sections: pending.sections(self.is_down || now - pending.built_at > late_after),
+            };
+            send(number, lane.channel.send(now), batch);
+        }
     }
 
-    pub(super) fn note_doubt(&mut self, sent_at: Micros) {
-        self.pending.as_mut().map(|batch| batch.in_doubt_since.get_or_insert(sent_at));
+    pub(super) fn note_doubt(&mut self, lane: usize, sent_at: Micros) {
+        if let Some(batch) = &mut self.lanes[lane].pending {
+            batch.in_doubt_since.get_or_insert(sent_at);
+        }
     }
 
-    fn give_up(&mut self, members: &mut Members) {
-        for parcel in self.pending.take().iter().flat_map(|batch| &batch.parcels) {
-            members.ledger(parcel.ledger).into_iter().for_each(|ledger| ledger.lose(parcel));
+    fn give_up(&mut self, lane: usize, members: &mut Members) {
+        for update in self.lanes[lane].pending.take().iter().flat_map(|batch| &batch.updates) {
+            if let Some(ledger) = members.ledger(update.ledger) {
+                ledger.lose(update);
+            }
         }
         self.probes = true;
     }
 
-    /// The store keeps slots apart, so it will not take this shard's batch. Returns its parcels,
-    /// unless an earlier attempt may have been applied while the store was still whole.
-    pub(super) fn disband(&mut self, members: &mut Members) -> Vec<Parcel> {
-        if self.epoch.is_some()
-            && self.pending.as_ref().is_some_and(|it| it.in_doubt_since.is_some())
-        {
-            self.give_up(members);
+    /// The store keeps slots apart, and has refused this lane's batch. From now on the shard has only
+    /// its first tag. Its batches go back, unless one may have been applied while the store was whole.
+    pub(super) fn narrow(&mut self, refused: usize, backlog: &mut Backlog, members: &mut Members) {
+        for number in 0..self.lanes.len() {
+            let is_in_doubt = |batch: &Pending| number != refused || batch.in_doubt_since.is_some();
+            if self.epoch.is_some() && self.lanes[number].pending.as_ref().is_some_and(is_in_doubt)
+            {
+                self.give_up(number, members);
+            }
+            self.lanes[number].channel.abandon();
+            backlog
+                .put_back(self.lanes[number].pending.take().map_or_else(Vec::new, |it| it.updates));
         }
-        self.channel.abandon();
-        self.probes = true;
-        self.pending.take().map_or_else(Vec::new, |batch| batch.parcels)
+        self.lanes.truncate(1);
+        (self.tags, self.window, self.probes) = (1, 1, true);
     }
 
     /// Returns whether the store has lost its data.
@@ -245,61 +289,157 @@ impl Shard {
         self.epoch.replace(epoch).is_some_and(|known| known != epoch)
     }
 
+    /// More batches go out at once for as long as that only hides distance, and fewer once they queue.
+    pub(super) fn note_round_trip(&mut self, time: Micros, backlog: &Backlog) {
+        // With one batch out, a long round trip may mean that the store has moved.
+        let drift = if self.window == 1 { self.round_trip / 64 + 1 } else { 0 };
+        self.round_trip = self.round_trip.saturating_add(drift).min(time);
+        if time > 2 * self.round_trip + 2 * MILLISECOND {
+            self.window = (self.window - 1).max(1);
+        } else if backlog.len(self.tags) >= UPDATES_PER_BATCH {
+            self.window = (self.window + 1).min(MAX_LANES).min(self.tags.count_ones() as usize);
+        }
+    }
+
     pub(super) fn confirm(
         &mut self,
-        reports: Vec<Result<Report, String>>,
-        backlog: &mut Backlog,
+        (lane, reports): (usize, Vec<Result<Report, String>>),
         members: &mut Members,
-        outbox: &mut Outbox,
-        now: Micros,
+        cx: &mut Context,
     ) {
         let is_trusted =
-            self.restoring.0.is_empty() && self.has_flushed(backlog, self.distrusted_until);
-        let Some(batch) = self.pending.take() else { return };
-        for (parcel, report) in batch.parcels.iter().zip(reports) {
-            let Some(ledger) = members.ledger(parcel.ledger) else { continue };
+            self.restoring.0.is_empty() && self.has_flushed(cx.backlog, self.distrusted_until);
+        let Some(batch) = self.lanes[lane].pending.take() else { return };
+        for (update, report) in batch.updates.iter().zip(reports) {
+            let Some(ledger) = members.ledger(update.ledger) else { continue };
             match report {
-                Ok(report) => ledger.confirm((parcel, &report), is_trusted, backlog, outbox, now),
+                Ok(report) => ledger.confirm((update, &report), is_trusted, cx),
                 Err(cause) => {
-                    ledger.lose(parcel);
+                    ledger.lose(update);
                     let complaint = format!("the store refused a counter: {cause}");
-                    members.complain([parcel.ledger.member], &complaint, now);
+                    members.complain([update.ledger.member], &complaint, cx.now);
                 }
             }
         }
     }
 
-    pub(super) fn begin_restoring(&mut self, ledgers: Vec<LedgerId>) {
-        self.restoring = (ledgers, 0);
+    /// The keys that the node has checked go first.
+    pub(super) fn begin_restoring(&mut self, ledgers: &[LedgerId]) {
+        let all = [Restored::Heard, Restored::Checked].into_iter();
+        self.restoring = (all.flat_map(|it| ledgers.iter().map(move |id| (*id, it))).collect(), 0);
     }
 
-    /// Looks through some slots for counts that the store has lost. True while there are more.
-    pub(super) fn restore_some(&mut self, backlog: &mut Backlog, members: &mut Members) -> bool {
-        let ((ledgers, first), mut left) = (&mut self.restoring, RESTORE_SLOTS_PER_POLL);
-        while let Some(id) = ledgers.last().filter(|_| left > 0 && !self.is_down) {
-            let ledger = members.ledger(*id);
-            let slots = ledger.as_ref().map_or(*first, |ledger| ledger.table().slots());
-            let end = slots.min(*first + left);
-            if ledger.is_some_and(|ledger| !ledger.restore(backlog, self.number, *first..end)) {
-                break;
+    /// Looks through some slots for counts that the store has lost.
+    pub(super) fn restore_some(&mut self, members: &mut Members, cx: &mut Context) {
+        let (left, first) = &mut self.restoring;
+        while let Some(&(id, keys)) = left.last().filter(|_| cx.slots_left > 0 && !self.is_down) {
+            if let Some(ledger) = members.ledger(id) {
+                let slots = ledger.slots_of(keys);
+                let wanted = *first..slots.min(*first + cx.slots_left);
+                *first = ledger.restore((keys, wanted.clone()), self.tags, cx);
+                cx.slots_left -= *first - wanted.start;
+                self.distrusted_until = cx.backlog.round();
+                if *first < slots {
+                    return;
+                }
             }
-            (left, *first) = (left - (end - *first), end);
-            if end == slots {
-                ledgers.pop();
-                *first = 0;
-            }
-            self.distrusted_until = backlog.round();
+            left.pop();
+            *first = 0;
         }
-        !ledgers.is_empty() && !self.is_down
     }
 }
 
-fn reroute(parcel: &Parcel, backlog: &mut Backlog, members: &mut Members, now: Micros) {
-    let Some(ledger) = members.ledger(parcel.ledger) else { return };
-    if ledger.has_room() {
-        return backlog
-            .push_parcel(Parcel { round: parcel.round.min(backlog.round() - 1), ..*parcel });
+impl Pending {
+    fn new(mut updates: Vec<Update>, oldest: Round, members: &Members, now: Micros) -> Self {
+        updates.sort_by_key(|update| update.ledger);
+        let table = |updates: &[Update]| {
+            let LedgerId { member, table } = updates[0].ledger;
+            let member = members.get(member)?;
+            Some((member.name().clone(), member.ledgers()[usize::from(table)].table().clone()))
+        };
+        Self {
+            tables: updates.chunk_by(|a, b| a.ledger == b.ledger).filter_map(table).collect(),
+            tags: updates.iter().fold(0, |tags, update| tags | 1 << update.entry.digest.tag()),
+            oldest: if updates.is_empty() { Round::MAX } else { oldest },
+            updates,
+            built_at: now,
+            in_doubt_since: None,
+        }
     }
-    ledger.lose(parcel);
-    members.complain([parcel.ledger.member], "too many changes are waiting for the store", now);
+
+    fn sections(&self, is_late: bool) -> Vec<Section> {
+        let section =
+            |(updates, (name, table)): (&[Update], &(Arc<str>, Arc<RateTable>))| Section {
+                name: name.clone(),
+                terms: Terms::of(table),
+                now: table.clock.unix(table.clock.now()),
+                stepped_back: table.clock.stepped_back(),
+                entries: updates
+                    .iter()
+                    .map(|it| it.entry.late(is_late && table.is_bucket()))
+                    .collect(),
+            };
+        self.updates.chunk_by(|a, b| a.ledger == b.ledger).zip(&self.tables).map(section).collect()
+    }
+}
+
+/// A batch that is being put together.
+struct Filling {
+    updates: Vec<Update>,
+    /// The tags that it may take from, and those that it has.
+    free: u64,
+    tags: u64,
+    oldest: Round,
+    delay: Delay,
+}
+
+impl Filling {
+    /// Takes adjustments, then these hurried keys, then what is due. Each starts at a tag of chance,
+    /// so that none is left out when the store cannot take all.
+    fn take(
+        &mut self,
+        hurried: &[Priority],
+        most_tags: usize,
+        dice: &mut fastrand::Rng,
+        members: &mut Members,
+        cx: &mut Context,
+    ) {
+        let first = dice.usize(..TAGS);
+        self.tags = 0;
+        for &priority in [Priority::Adjustment].iter().chain(hurried).chain(&[Priority::Regular]) {
+            let most = UPDATES_PER_BATCH / if hurried.contains(&priority) { 2 } else { 1 };
+            let tags = (cx.backlog.tags_with(priority) & self.free).rotate_right(first as u32);
+            for tag in ones(tags).map(|place| (place + first) % TAGS) {
+                let has_room =
+                    self.tags >> tag & 1 == 1 || (self.tags.count_ones() as usize) < most_tags;
+                if has_room && self.updates.len() < most {
+                    self.take_from((tag, priority), most, members, cx);
+                }
+            }
+        }
+    }
+
+    fn take_from(
+        &mut self,
+        (tag, priority): (usize, Priority),
+        most: usize,
+        members: &mut Members,
+        cx: &mut Context,
+    ) {
+        let (before, oldest) = (self.updates.len(), cx.backlog.oldest_round(1 << tag));
+        while self.updates.len() < most {
+            if priority == Priority::Adjustment {
+                let Some(update) = cx.backlog.pop_adjustment(tag) else { break };
+                self.updates.extend(members.get(update.ledger.member).map(|_| update));
+                continue;
+            }
+            let Some(Slot { ledger, index }) = cx.backlog.pop_slot(tag, priority) else { break };
+            if let Some(ledger) = members.ledger(ledger) {
+                ledger.take((index as usize, priority), self.delay, cx.now, &mut self.updates);
+            }
+        }
+        if self.updates.len() > before {
+            (self.tags, self.oldest) = (self.tags | 1 << tag, self.oldest.min(oldest));
+        }
+    }
 }

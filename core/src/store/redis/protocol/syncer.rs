@@ -6,23 +6,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::backlog::{Backlog, Haste, Round, Slot};
+use super::backlog::{Backlog, Priority, Round};
 use super::channel::Channel;
 use super::config::Config;
 use super::health::Health;
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Release};
 use super::member::Members;
 use super::messages::{Batch, MemberId, Report};
-use super::outbox::Outbox;
 use super::pace::Pace;
-use super::shard::Shard;
-use crate::base::clock::{MILLISECOND, Micros};
+use super::shard::{MAX_LANES, Shard};
+use super::traffic::{Context, Traffic};
+use crate::base::clock::Micros;
 use crate::base::digest::{Digest, TAGS};
-use crate::limit::options::OnOutage;
+use crate::local::signals::ALL_TAGS;
 
-/// A key near its limit waits for at most one batch, so they are kept short. A few limiters
-/// together get this many each.
-const ENTRIES_PER_BATCH: usize = 256;
+/// When a poll leaves work undone, callers get the node for this long before the next.
+const PAUSE: Micros = 100;
 
 /// A busy node visits a limiter for this many calm rounds, which costs less than to be woken by it.
 const CALM_ROUNDS: u8 = 6;
@@ -36,6 +35,13 @@ pub(super) struct Syncer {
     /// Those whose checks will not wake the node for an urgent key, so that each poll must look.
     unarmed: BTreeSet<MemberId>,
     last_urgent: Micros,
+    /// Those with a pass under way, and whether that is a round's.
+    collecting: BTreeSet<MemberId>,
+    is_in_round: bool,
+    /// Those that are sending their waiting cost in turns.
+    closing: BTreeSet<MemberId>,
+    /// The round when the chores were last done. What was due then should have gone by now.
+    round_at_chores: Round,
     backlog: Backlog,
     shards: Vec<Shard>,
     pace: Pace,
@@ -56,7 +62,10 @@ impl Syncer {
         down: u64,
         dice: fastrand::Rng,
     ) -> Self {
-        let shards = if is_sharded { TAGS } else { 1 };
+        let shards = match is_sharded {
+            true => (0..TAGS).map(|tag| Shard::new(1 << tag, config)).collect(),
+            false => vec![Shard::new(ALL_TAGS, config)],
+        };
         let mut this = Self {
             number,
             config,
@@ -64,8 +73,12 @@ impl Syncer {
             active: BTreeMap::new(),
             unarmed: BTreeSet::new(),
             last_urgent: 0,
-            backlog: Backlog::new(shards),
-            shards: (0..shards).map(|shard| Shard::new(shard, config)).collect(),
+            collecting: BTreeSet::new(),
+            is_in_round: false,
+            closing: BTreeSet::new(),
+            round_at_chores: 0,
+            backlog: Backlog::new(),
+            shards,
             pace: Pace::default(),
             health: Health::new(config, down),
             last_synced: None,
@@ -94,22 +107,26 @@ impl Syncer {
         self.health.down()
     }
 
+    pub(super) fn is_behind(&self) -> bool {
+        self.health.is_behind()
+    }
+
     pub(super) fn last_synced(&self) -> Option<Micros> {
         self.last_synced
     }
 
     /// Whether it knows the store's epoch.
     pub(super) fn has_joined(&self) -> bool {
-        self.shards[0].channel().has_answered()
+        self.shards[0].has_answered()
     }
 
     /// The longest run of failures among its shards.
     pub(super) fn failures(&self) -> u32 {
-        self.shards.iter().map(|shard| shard.channel().failures()).max().unwrap_or(0)
+        self.shards.iter().map(Shard::failures).max().unwrap_or(0)
     }
 
     pub(super) fn channels(&mut self) -> impl Iterator<Item = &mut Channel> {
-        self.shards.iter_mut().map(Shard::channel_mut)
+        self.shards.iter_mut().flat_map(Shard::channels_mut)
     }
 
     pub(super) fn add(&mut self, id: MemberId, members: &mut Members, is_failing: bool) {
@@ -126,8 +143,10 @@ impl Syncer {
     pub(super) fn remove(&mut self, id: MemberId) -> bool {
         self.active.remove(&id);
         self.unarmed.remove(&id);
+        self.collecting.remove(&id);
+        self.closing.remove(&id);
         if self.members.remove(&id) {
-            self.backlog.forget(id);
+            self.backlog.forget(|ledger| ledger.member == id);
         }
         !self.members.is_empty()
     }
@@ -143,24 +162,42 @@ impl Syncer {
         self.unarmed.insert(id);
     }
 
-    pub(super) fn probe_next(&mut self) {
+    /// About once a second.
+    pub(super) fn do_chores(&mut self, members: &mut Members, now: Micros) {
+        self.probe_next();
+        let round = std::mem::replace(&mut self.round_at_chores, self.backlog.round());
+        let is_behind = self.backlog.oldest_round(!self.down()) < round && self.has_joined();
+        if let Some(line) = self.health.set_behind(is_behind, self.backlog.len(ALL_TAGS), now) {
+            members.announce(self.active.keys().copied(), |_| Some(line.clone()));
+        }
+    }
+
+    fn probe_next(&mut self) {
         let count = self.shards.len();
         self.shards[self.probes_made * 27 % count].probe();
         self.probes_made += 1;
     }
 
     pub(super) fn probe(&mut self, digest: Digest) {
-        self.shards[self.backlog.shard_of(digest)].probe();
+        let count = self.shards.len();
+        self.shards[digest.tag() % count].probe();
     }
 
-    /// Makes all that a limiter has admitted so far due. The store has it once
-    /// [`Self::has_flushed`] says so of the round that this returns.
-    pub(super) fn begin_flush(&mut self, ledgers: &mut [Ledger], now: Micros) -> Round {
-        ledgers.iter_mut().for_each(|ledger| _ = ledger.begin_round(&mut self.backlog, now));
-        self.backlog.end_round();
+    /// Has the passes that a limiter's ledgers want made, and what they find sent.
+    pub(super) fn collect_from(&mut self, id: MemberId) {
+        self.collecting.insert(id);
+        self.active.insert(id, CALM_ROUNDS);
+    }
+
+    pub(super) fn begin_closing(&mut self, id: MemberId) {
+        self.closing.insert(id);
+    }
+
+    pub(super) fn round(&self) -> Round {
         self.backlog.round()
     }
 
+    /// Whether the store has all that was queued before this round.
     pub(super) fn has_flushed(&self, round: Round) -> bool {
         self.shards.iter().all(|shard| shard.has_flushed(&self.backlog, round))
     }
@@ -169,39 +206,38 @@ impl Syncer {
         self.health.notice_pause(due, now);
     }
 
-    /// Adds the attempts to make, each with its shard, and returns when to poll again. There are
-    /// `nodes` on the store. With `first_contact` its time is not known, so nothing can be sent.
+    /// Adds the attempts to make, each with its shard and lane, and returns when to poll again. There
+    /// are `nodes` on the store. With `first_contact` its time is not known, so nothing can be sent.
     pub(super) fn poll(
         &mut self,
-        members: &mut Members,
+        (members, traffic): (&mut Members, &mut Traffic),
         (nodes, first_contact): (u32, Option<&Channel>),
         now: Micros,
-        mut send: impl FnMut(usize, u64, Batch),
+        mut send: impl FnMut([usize; 2], u64, Batch),
     ) -> Option<Micros> {
         self.pace.earn(now, nodes, self.config.interval);
-        let is_paced = self.look_for_urgent_keys(members, first_contact.is_none(), now);
-        let is_prompt =
-            std::mem::take(&mut self.is_woken) && self.config.flushes_early && self.pace.is_quiet();
-        if is_prompt || self.next_round_at.is_some_and(|at| now >= at) {
-            self.begin_round(members, now);
-        }
-        let verdict_at = self.judge_health(members, first_contact, now);
-        let (mut is_restoring, mut has_sent) = (false, false);
-        if first_contact.is_none() {
-            let (most, is_sharded) =
-                (ENTRIES_PER_BATCH * self.members.len().min(4), self.shards.len() > 1);
-            for shard in &mut self.shards {
-                is_restoring |= shard.restore_some(&mut self.backlog, members);
+        let share = f64::from(self.config.fleet_updates) / f64::from(nodes);
+        traffic.share.earn(now, share, share);
+        let (is_paced, mut has_more) =
+            self.look_for_urgent_keys((members, traffic), first_contact.is_none(), now);
+        let is_round_due = self.next_round_at.is_some_and(|at| now >= at);
+        let is_prompt = self.is_woken && self.config.flushes_early && self.pace.is_quiet();
+        if !self.is_in_round {
+            self.is_woken = false;
+            if is_prompt || is_round_due {
+                self.begin_round(members, now);
             }
-            let mut build = |shard: &mut Shard| {
-                shard.build(&mut self.backlog, members, &mut self.pace, most, now)
-            };
-            while self.shards.iter_mut().fold(false, |again, shard| again | build(shard)) {}
+        }
+        self.collect(members, traffic, now);
+        let verdict_at = self.judge_health((members, traffic), first_contact, now);
+        let mut has_sent = false;
+        if first_contact.is_none() {
+            has_more |= self.build(members, traffic, now);
             for (number, shard) in self.shards.iter_mut().enumerate() {
-                if let Some((attempt, batch)) = shard.poll(self.number, is_sharded, now) {
-                    send(number, attempt, batch);
+                shard.poll(self.number * MAX_LANES as u32, now, |lane, attempt, batch| {
+                    send([number, lane], attempt, batch);
                     has_sent = true;
-                }
+                });
             }
         }
         if self.active.is_empty() && !self.backlog.awaits_round() {
@@ -210,14 +246,14 @@ impl Syncer {
             // Nodes that get busy together must not flush together.
             self.next_round_at = Some(now + self.dice.u64(1..=self.config.interval));
         }
-        let retries = self.shards.iter().filter_map(|shard| shard.channel().next_ready());
+        let retries = self.shards.iter().flat_map(Shard::channels).filter_map(Channel::next_ready);
         [
             self.next_round_at,
             verdict_at,
             retries.filter(|ready| *ready > now).min(),
             // An urgent key that was left may have used up the budget.
             (is_paced || self.pace.is_low()).then(|| self.next_look(now)).flatten(),
-            is_restoring.then_some(now + MILLISECOND),
+            (has_more || !self.collecting.is_empty()).then_some(now + PAUSE),
             // A call sent just now may be the one that goes unanswered.
             has_sent.then_some(now + self.config.patience()),
         ]
@@ -226,51 +262,93 @@ impl Syncer {
         .min()
     }
 
+    /// Queues some bulk work, and starts batches. Returns whether it stopped only for want of time.
+    fn build(&mut self, members: &mut Members, traffic: &mut Traffic, now: Micros) -> bool {
+        let cx = &mut Context::new(&mut self.backlog, traffic, now);
+        self.shards.iter_mut().for_each(|shard| shard.restore_some(members, cx));
+        for id in &self.closing {
+            members.ledgers(*id).iter_mut().for_each(|ledger| ledger.release_in_turn(cx));
+        }
+        let is_behind = self.health.is_behind();
+        let mut build = |shard: &mut Shard| {
+            shard.build(members, (&mut self.pace, &mut self.dice, is_behind), cx)
+        };
+        while self.shards.iter_mut().fold(false, |again, shard| again | build(shard)) {}
+        cx.slots_left == 0
+    }
+
     /// Has checks wake the node for urgent keys, if that could be acted on. While the budget is low
     /// or a shard is out they would do so in vain, so it looks at a fixed pace until they are
-    /// quiet. Returns whether it is in that state.
+    /// quiet. Returns whether it is in that state, and whether it left urgent keys for the next poll.
     fn look_for_urgent_keys(
         &mut self,
-        members: &mut Members,
+        (members, traffic): (&mut Members, &mut Traffic),
         knows_the_time: bool,
         now: Micros,
-    ) -> bool {
-        if !(self.config.flushes_early && knows_the_time && self.shards.iter().any(Shard::is_free))
-        {
-            return false;
+    ) -> (bool, bool) {
+        let can_send = || self.shards.iter().any(|shard| shard.free_tags() != 0);
+        if !(self.config.flushes_early && knows_the_time && can_send()) {
+            return (false, false);
         }
         let is_paced = self.pace.is_low() || self.health.down() != 0;
         let arms = !is_paced || self.next_look(now).is_none();
+        let cx = &mut Context::new(&mut self.backlog, traffic, now);
         self.unarmed.retain(|id| {
-            members.get(*id).filter(|_| arms).inspect(|member| member.signals().notify.arm());
+            if let Some(member) = members.get(*id).filter(|_| arms) {
+                member.signals().notify.arm();
+            }
             for ledger in members.ledgers(*id) {
-                if ledger.collect_urgent(&mut self.backlog, now) {
+                if ledger.collect_urgent(cx) {
                     self.last_urgent = now;
                 }
             }
-            !arms
+            !arms || cx.slots_left == 0
         });
-        is_paced
+        (is_paced, cx.slots_left == 0)
     }
 
     /// When to look for urgent keys again, unless there have been none for a while.
     fn next_look(&self, now: Micros) -> Option<Micros> {
         let pace = self.pace.between_looks();
-        let is_hurrying = |(number, shard): (usize, &Shard)| {
-            let has_hurried = |haste| self.backlog.has_hurried(number, haste);
-            shard.is_free() && (has_hurried(Haste::NearLimit) || has_hurried(Haste::Early))
-        };
-        let is_busy =
-            now < self.last_urgent + pace || self.shards.iter().enumerate().any(is_hurrying);
+        let hurried =
+            self.backlog.tags_with(Priority::NearLimit) | self.backlog.tags_with(Priority::Urgent);
+        let is_hurrying = || self.shards.iter().any(|shard| shard.free_tags() & hurried != 0);
+        let is_busy = now < self.last_urgent + pace || hurried != 0 && is_hurrying();
         (is_busy && self.config.flushes_early).then_some(now + pace)
     }
 
     fn begin_round(&mut self, members: &mut Members, now: Micros) {
+        for &id in self.active.keys() {
+            want_pass(members.ledgers(id));
+            self.collecting.insert(id);
+        }
+        self.is_in_round = true;
+        let due = self.next_round_at.filter(|at| *at <= now).unwrap_or(now);
+        self.next_round_at = Some((due + self.config.interval).max(now + 1));
+    }
+
+    /// Goes on with the passes that are under way. What they find is due at once.
+    fn collect(&mut self, members: &mut Members, traffic: &mut Traffic, now: Micros) {
+        while self.is_in_round || !self.collecting.is_empty() {
+            let cx = &mut Context::new(&mut self.backlog, traffic, now);
+            self.collecting.retain(|id| {
+                let ledgers = members.ledgers(*id).iter_mut();
+                !ledgers.fold(true, |is_done, ledger| is_done & ledger.collect(cx))
+            });
+            self.backlog.end_round();
+            if !self.collecting.is_empty() {
+                return;
+            } else if std::mem::take(&mut self.is_in_round) {
+                self.end_round(members);
+            }
+        }
+    }
+
+    fn end_round(&mut self, members: &mut Members) {
         let mut is_busy = false;
         for (id, rounds_left) in &mut self.active {
-            let begin =
-                |found, ledger: &mut Ledger| found | ledger.begin_round(&mut self.backlog, now);
-            let has_work = members.ledgers(*id).iter_mut().fold(false, begin);
+            let ledgers = members.ledgers(*id).iter_mut();
+            let has_work = ledgers.fold(false, |found, ledger| found | ledger.take_has_work());
             *rounds_left = if has_work { CALM_ROUNDS } else { *rounds_left - 1 };
             is_busy |= has_work;
         }
@@ -285,38 +363,37 @@ impl Syncer {
                 *rounds_left = 1.min(*rounds_left);
             }
             let sends_at_once = has_work && is_quiet && self.config.flushes_early;
-            if *rounds_left == 1 || sends_at_once {
-                members.get(*id).inspect(|member| member.signals().activity.arm());
+            if let Some(member) = members.get(*id).filter(|_| *rounds_left == 1 || sends_at_once) {
+                member.signals().activity.arm();
             }
             if sends_at_once {
-                let ledgers = members.ledgers(*id).iter_mut();
-                ledgers.for_each(|ledger| _ = ledger.collect(&mut self.backlog, now));
+                want_pass(members.ledgers(*id));
+                self.collecting.insert(*id);
             }
             *rounds_left > 0
         });
-        self.backlog.end_round();
-        let due = self.next_round_at.filter(|at| *at <= now).unwrap_or(now);
-        self.next_round_at = Some((due + self.config.interval).max(now + 1));
     }
 
     fn judge_health(
         &mut self,
-        members: &mut Members,
+        (members, traffic): (&mut Members, &mut Traffic),
         first_contact: Option<&Channel>,
         now: Micros,
     ) -> Option<Micros> {
         let was_down = self.health.down();
         let verdict_at = self.health.judge(&mut self.shards, first_contact, now);
         let down = self.health.down();
-        for id in self.members.iter().take_while(|_| down != was_down) {
-            let Some(member) = members.get_mut(*id) else { continue };
-            if member.signals().on_outage == OnOutage::Local && down & !was_down != 0 {
-                for ledger in member.ledgers_mut() {
-                    ledger.impose_shares(&mut self.backlog, down & !was_down, now);
-                }
+        if down & !was_down != 0 {
+            // The keys that have just been refused get their shares first.
+            for &id in &self.members {
+                want_pass(members.ledgers(id));
+                self.collecting.insert(id);
             }
+            self.collect(members, traffic, now);
+        }
+        for member in self.members().take_while(|_| down != was_down).flat_map(|id| members.get(id))
+        {
             member.signals().set_down(down);
-            member.ledgers_mut().iter_mut().for_each(|ledger| ledger.lift_shares(was_down & !down));
         }
         let is_failing =
             down != 0 && (self.failures() > 0 || first_contact.is_some_and(|it| it.failures() > 0));
@@ -328,43 +405,46 @@ impl Syncer {
         &mut self.shards[number]
     }
 
-    /// Takes in the reply to a shard's batch. Returns whether the store has lost its data.
+    /// Takes in the reply to a batch. Returns whether the store has lost its data.
     pub(super) fn confirm(
         &mut self,
-        (shard, epoch, reports): (usize, u64, Vec<Result<Report, String>>),
-        members: &mut Members,
-        outbox: &mut Outbox,
+        ([shard, lane], epoch, reports): ([usize; 2], u64, Vec<Result<Report, String>>),
+        (members, traffic): (&mut Members, &mut Traffic),
         (sent_at, now): (Micros, Micros),
     ) -> bool {
         self.channels().for_each(|channel| channel.move_up(sent_at, now));
         self.last_synced = Some(now);
+        self.shards[shard].note_round_trip(now - sent_at, &self.backlog);
         let has_lost_data = self.shards[shard].note_epoch(epoch);
         if has_lost_data {
             let ledgers =
                 self.members().filter_map(|id| members.get(id)).flat_map(|it| it.ledgers());
-            let ledgers = ledgers.map(Ledger::id).collect();
-            self.shards[shard].begin_restoring(ledgers);
+            let ledgers: Vec<_> = ledgers.map(Ledger::id).collect();
+            self.shards[shard].begin_restoring(&ledgers);
             // Its primary held other shards too.
-            self.shards.iter_mut().filter(|it| it.channel().has_answered()).for_each(Shard::probe);
+            self.shards.iter_mut().filter(|it| it.has_answered()).for_each(Shard::probe);
             let line = "the store has lost its data; restoring the keys near their limit";
             members.announce(self.members(), |_| Some(line.into()));
         }
-        self.shards[shard].confirm(reports, &mut self.backlog, members, outbox, now);
+        let cx = &mut Context::new(&mut self.backlog, traffic, now);
+        self.shards[shard].confirm((lane, reports), members, cx);
         has_lost_data
     }
 
-    /// The store keeps slots apart, so from now on each tag is a shard. False if each was already.
-    pub(super) fn split(&mut self, members: &mut Members) -> bool {
+    /// The store keeps slots apart and has refused this lane's batch, so from now on each tag is a
+    /// shard. False if each was already.
+    pub(super) fn split(&mut self, lane: usize, members: &mut Members) -> bool {
         let is_whole = self.shards.len() == 1;
         if is_whole {
-            let refused = self.shards[0].disband(members);
-            self.shards.extend((1..TAGS).map(|shard| Shard::new(shard, self.config)));
-            self.backlog.split(TAGS, refused, |Slot { ledger, index }| {
-                let ledger =
-                    members.get(ledger.member)?.ledgers().get(usize::from(ledger.table))?;
-                Some(ledger.table().digest(index as usize))
-            });
+            self.shards[0].narrow(lane, &mut self.backlog, members);
+            self.shards.extend((1..TAGS).map(|tag| Shard::new(1 << tag, self.config)));
         }
         is_whole
+    }
+}
+
+fn want_pass(ledgers: &mut [Ledger]) {
+    for ledger in ledgers {
+        ledger.want_pass(Release::AsRoomAllows);
     }
 }

@@ -10,7 +10,7 @@ use std::task::Poll;
 
 use super::ask::{Answer, Ask, Attempt, conclude, strict_ask};
 use super::leases::Begin;
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Release};
 use super::messages::{Change, Entry, LedgerId, Terms};
 use super::node::{Handle, Node, Renewal};
 use super::waiters::Topic;
@@ -53,7 +53,7 @@ pub(super) struct Unanswered {
     in_doubt: Range<usize>,
 }
 
-/// For each table, [`Adjustments::version`](super::adjustments::Adjustments::version) before an ask.
+/// For each table, the version of a key's adjustments before an ask.
 type Versions = [u64; MAX_RATES];
 
 const NOT_ASKED: Unanswered = Unanswered { in_doubt: 0..0 };
@@ -245,6 +245,7 @@ impl<D: Driver> Verbs<D> {
     ) -> Result<Decision, Unanswered> {
         let (rate_set, digest) = (self.rate_set(), Digest::of(request.key));
         if !self.0.handle().config.checks_wait {
+            rate_set.tables[0].signals().note_pacing();
             self.send_unsent(request.key);
         }
         if self.0.handle().leases.is_empty() {
@@ -290,6 +291,21 @@ impl<D: Driver> Verbs<D> {
         }
     }
 
+    /// Has the store's next answer about the key include all that this node has admitted.
+    pub(super) fn send_all_of(&self, key: &[u8], digest: Digest) {
+        self.send_unsent(key);
+        // Some may be in a batch that is out, and a read goes after that.
+        self.0.input(|node, _| {
+            for (number, table) in self.rate_set().tables.iter().enumerate() {
+                if self.ledgers(node).get(number).is_some_and(|it| it.is_sending() && it.has_room())
+                {
+                    let (at, own) = (table.refund_time(None, None), table.own_of_key(key));
+                    self.adjust(node, number, Entry { digest, at, own, change: Change::Read });
+                }
+            }
+        });
+    }
+
     /// An ask needs the store's time, and must follow this node's earlier refunds and charges.
     pub(super) async fn prepare(
         &self,
@@ -315,7 +331,7 @@ impl<D: Driver> Verbs<D> {
                         leased.or_else(|| table.track(request.key, request.own(number)))
                         && let Some((ledger, _)) = node.ledger(self.ledger_id(number))
                     {
-                        ledger.note_sent(key.slot(), digest, key.own());
+                        ledger.note_asked(key.slot(), key.own());
                     }
                 }
             }
@@ -549,7 +565,7 @@ impl<D: Driver> Verbs<D> {
         let id = self.0.handle().id;
         let told = self.0.inspect(|node| node.limiter(id).map(|member| member.losses_told()));
         let has_returned = self.return_credit(deadline).await;
-        let flushed = self.flush_since(told, |_| deadline).await;
+        let flushed = self.flush_since(told, Release::All, |_| deadline).await;
         self.0.inspect(|node| node.limiter(id).map(|member| member.tell_losses()));
         flushed?;
         has_returned.then_some(()).ok_or_else(|| self.failure("credit was not given back in time"))
@@ -570,23 +586,31 @@ impl<D: Driver> Verbs<D> {
     /// Hands back credit and flushes, for a close. The deadline may move with each reply.
     pub(crate) async fn drain(&self, deadline: impl Fn(&Node) -> Micros) -> Result<(), Error> {
         let id = self.0.handle().id;
-        let losses = self.0.input(|node, now| {
-            node.begin_closing(id, now);
+        let losses = self.0.input(|node, _| {
+            node.begin_closing(id);
             node.limiter(id).map(|member| member.losses())
         });
         self.wait_until(&deadline, |_| self.0.handle().holds_no_credit()).await;
-        self.flush_since(losses.flatten(), deadline).await
+        self.flush_since(losses.flatten(), Release::ForClosing, &deadline).await?;
+        // Cost that may wait is not worth an error. What is left of it shows in `dropped`.
+        self.0.input(|node, _| node.release_waiting_cost(id));
+        let is_sent = |ledger: &Ledger| ledger.is_settled() && !ledger.has_waiting_cost();
+        if self.0.inspect(|node| self.ledgers(node).iter().any(Ledger::has_waiting_cost)) {
+            self.wait_until(deadline, |node| self.ledgers(node).iter().all(is_sent)).await;
+        }
+        Ok(())
     }
 
     /// Fails if the limiter has lost more than `losses` changes by the end.
     async fn flush_since(
         &self,
         losses: Option<u64>,
+        release: Release,
         deadline: impl Fn(&Node) -> Micros,
     ) -> Result<(), Error> {
         let id = self.0.handle().id;
         let place = self.0.input(|node, _| node.controls().begin_flush(id)).unwrap_or_default();
-        self.flush_counts(&deadline).await?;
+        self.flush_counts(release, &deadline).await?;
         // Bans and refusals are no counts, so a flush does not fail for them.
         let is_over = |node: &mut Node| {
             node.controls().has_reached(id, place).is_some()
@@ -601,14 +625,16 @@ impl<D: Driver> Verbs<D> {
         }
     }
 
-    pub(super) async fn flush_counts(
+    async fn flush_counts(
         &self,
+        release: Release,
         deadline: impl Fn(&Node) -> Micros,
     ) -> Result<(), Error> {
         let id = self.0.handle().id;
-        let round = self.0.input(|node, now| node.begin_flush(id, now));
-        let round = round.ok_or_else(|| self.failure("the flush failed"))?;
-        let is_over = |node: &mut Node| node.has_flushed(id, round) || node.limiter(id).is_none();
+        let flush = self.0.input(|node, _| node.begin_flush(id, release));
+        let mut flush = flush.ok_or_else(|| self.failure("the flush failed"))?;
+        let is_over =
+            |node: &mut Node| node.has_flushed(id, &mut flush) || node.limiter(id).is_none();
         let has_flushed = self.wait_until(deadline, is_over).await;
         has_flushed.then_some(()).ok_or_else(|| self.failure("the store did not confirm in time"))
     }
@@ -621,7 +647,7 @@ impl<D: Driver> Verbs<D> {
     async fn wait_until(
         &self,
         deadline: impl Fn(&Node) -> Micros,
-        is_done: impl Fn(&mut Node) -> bool,
+        mut is_done: impl FnMut(&mut Node) -> bool,
     ) -> bool {
         loop {
             let until = self.0.inspect(|node| deadline(node));

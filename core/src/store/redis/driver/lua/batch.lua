@@ -1,10 +1,13 @@
 -- Applies a batch of changes, once, reports each counter, and records the keys that pass a mark.
--- KEYS: the node's sequence number, the epoch, one that is not used, then for each entry its counter
--- (for a sliding window, followed by the window before; for a window's reset, then by its credit;
--- for a reset or a restore, then by the mark of a reset; for a rate from `with_rate`, then by its
--- note) and its page of records. ARGV: the header, an epoch to use if there is none, and a section
--- of entries for each rate.
-local READ, ADD, ADD_LATE, REFUND, RESET, RESTORE, UNDO, SWITCH = 0, 1, 2, 3, 4, 5, 6, 7
+-- KEYS: the sequence number, the epoch, one that is not used, and then for each section the two pages
+-- of each of its tags, and for each of its entries the counter. That is followed, for a sliding window,
+-- by the window before; for a window's reset, by its credit; for a reset or a restore, by the mark of a
+-- reset; for a refund or an offset, by what is unpaid; for a rate from `with_rate`, by its note.
+-- ARGV: the header, an epoch to use if there is none, and a section of entries for each rate.
+-- Returns the epoch, five numbers for each entry, and the cause of each entry that failed.
+local READ, ADD, ADD_LATE, REFUND, RESET, RESTORE, UNDO, SWITCH, OFFSET = 0, 1, 2, 3, 4, 5, 6, 7, 8
+local IS_NEWS, IS_SHORT, HAS_FAILED = 1, 2, 4
+local UNPAID_LASTS = '5000'
 local sequence, writes, memory, follows_store = unpack('<dddd', ARGV[1])
 local now, stepped_back, kind, base, window, slack
 
@@ -27,24 +30,34 @@ if writes == 1 then
   if not repeated then call('SET', KEYS[1], text(sequence), 'PX', text(memory)) end
 end
 
-local function raise(bucket, count, fraction)
-  if count > bucket.used or (count == bucket.used and fraction < bucket.fraction) then
-    bucket.used, bucket.fraction = count, fraction
-  end
-end
-
--- What is left, by the bucket's time, of a use that held at `at`.
-local function left_of(used, fraction, at, bucket)
-  local level = { used = used, fraction = fraction, at = at, limit = bucket.limit }
-  drain(level, bucket.at, window)
-  return level.used, level.fraction
+-- The greater of two uses of a bucket.
+local function greater(used, fraction, other, its_fraction)
+  if other > used or other == used and its_fraction < fraction then return other, its_fraction end
+  return used, fraction
 end
 
 -- The entry in hand. It is in locals, and one table serves every bucket, because making a table
 -- costs as much as a command.
 local change, at, age, cost, count, extra, limit, burst, own, ends, length, digest
-local key, key_before, credit, mark, note, page
-local scratch = {}
+local key, key_before, credit, mark, unpaid, note, near_page, full_page
+local scratch, refunded = {}, 0
+
+-- A bucket's use, which held at `since`, with the entry's cost on top as it stands at `at` or `since`,
+-- whichever is later. Cost that is late adds only what the node saw left of it.
+local function with_cost(used, fraction, since, at, is_late, most)
+  if not is_late then
+    local began = at - age > since and at - age or since
+    used, fraction = drained(used, fraction, began - since, limit, window)
+    used, fraction = drained(used + cost < MAX_USED and used + cost or MAX_USED, fraction, at - began, limit, window)
+    return greater(used, fraction, count, extra)
+  end
+  used, fraction = drained(used, fraction, at - since, limit, window)
+  local sum, rest = drained(count, extra, since - at, limit, window)
+  sum, rest = sum + used, rest + fraction
+  if rest >= window then sum, rest = sum - 1, rest - window end
+  if sum > most then sum, rest = most, 0 end
+  return greater(used, fraction, sum, rest)
+end
 
 -- Each of the three returns the usage, the running total after and before, when the counter
 -- expires, and whether it now drains or ends otherwise.
@@ -52,29 +65,22 @@ local function change_bucket()
   local at, cost, count, fraction = min(at + shift, latest), cost, count, extra
   local bucket = load_bucket(scratch, key, at, base, window)
   -- Cost that was admitted at another limit cannot be drained at the bucket's.
-  local is_plain = change == ADD and bucket.limit == limit
-  if is_plain then
-    drain(bucket, at - age, window)
-    add_to_bucket(bucket, cost)
-  end
-  drain(bucket, at, window)
+  local is_timely = change == ADD and bucket.limit == limit
+  if not is_timely then drain(bucket, at, window) end
   if change == ADD or change == ADD_LATE or change == SWITCH or change == RESTORE and bucket.used == 0 then
     switch_bucket(bucket, limit, own)
   end
-  if is_plain or change == RESTORE then
-    raise(bucket, count, fraction)
-  elseif change == ADD or change == ADD_LATE then
-    count, fraction = left_of(count, fraction, at, bucket)
-    local sum, rest = bucket.used + count, bucket.fraction + fraction
-    if rest >= window then sum, rest = sum - 1, rest - window end
+  if change == ADD or change == ADD_LATE then
     local most = change == ADD and MAX_USED or 2 * burst
-    if sum > most then sum, rest = most, 0 end
-    raise(bucket, sum, rest)
-    bucket.added = bucket.added + cost
+    bucket.used, bucket.fraction = with_cost(bucket.used, bucket.fraction, bucket.at, at, not is_timely, most)
+    bucket.at, bucket.added = max(bucket.at, at), bucket.added + cost
+  elseif change == RESTORE then
+    bucket.used, bucket.fraction = greater(bucket.used, bucket.fraction, count, fraction)
   elseif change == REFUND then
-    add_to_bucket(bucket, -min(cost, bucket.used))
+    refunded = min(cost, bucket.used)
+    add_to_bucket(bucket, -refunded)
   elseif change == UNDO then
-    count, fraction = left_of(count, fraction, at, bucket)
+    count, fraction = drained(count, fraction, bucket.at - at, bucket.limit, window)
     if count <= cost then
       cost, bucket.fraction = count, bucket.fraction - fraction
       if bucket.fraction < 0 then cost, bucket.fraction = cost - 1, bucket.fraction + window end
@@ -95,7 +101,8 @@ end
 
 -- What the entry adds to a window's count. `wanted` is the count that a restore brings.
 local function amount_for(stored, wanted)
-  return change == REFUND and -min(cost, stored) or change == RESET and -stored
+  if change == REFUND then refunded = min(cost, stored) end
+  return change == REFUND and -refunded or change == RESET and -stored
     or change == RESTORE and max(wanted - stored, 0) or 0
 end
 
@@ -123,47 +130,110 @@ local function change_calendar_month()
   return at, total, 0, total, month.count, ends + slack, month.has_moved
 end
 
+local function drop_records()
+  try('HDEL', near_page, digest .. '0', digest .. '1')
+  try('HDEL', full_page, digest .. '0', digest .. '1')
+end
+
 local function apply()
   -- A node that has yet to hear of a reset must not restore what it knew before that.
   if change == RESTORE and count_of(mark) > 0 then change = READ end
   if change == RESET and add_to_window(mark, 1, memory) > 1 then call('PEXPIRE', mark, text(memory)) end
+  local offsets = change == OFFSET
+  if offsets then
+    cost = min(cost, count_of(unpaid))
+    change = cost > 0 and REFUND or READ
+  end
   local change_counter = kind == BUCKET and change_bucket or kind == MONTH and change_calendar_month or change_window
+  refunded = 0
   local at, used, extra, total, before, expires, has_moved = change_counter()
+  if offsets then
+    add_to_window(unpaid, -refunded, 1)
+  elseif change == REFUND and refunded < cost then
+    add_to_window(unpaid, cost - refunded, 1)
+    call('PEXPIRE', unpaid, UNPAID_LASTS)
+  end
   -- Last, as these cannot be undone.
   if change == RESET and credit then call('PEXPIRE', credit, '0') end
-  if change == RESET then try('HDEL', page, digest .. '0', digest .. '1') end
+  if change == RESET then drop_records() end
   return at, used, extra, total, before, expires, has_moved
 end
 
 -- Whether the last entry changed a sliding window that is over, which the next one's use includes.
 local follows_late = false
 
+local function in_use_of(at, used, extra)
+  return kind == SLIDING and extra > 0 and used + muldiv(ends - at, min(extra, MAX_COUNT), length) or used
+end
+
+-- Records the key if it has passed a mark, and returns whether the fleet should hear of the entry.
 -- `wanted` is the change that was sent, which a repeat has not made again.
-local function report_of(wanted, at, used, extra, total, before, expires, has_moved)
+local function record(wanted, at, used, extra, total, before, expires, has_moved)
   if note and change ~= READ and ends > now then note_rate(note, limit, burst, own, total, ends, expires - now) end
-  local in_use = kind == SLIDING and used + muldiv(ends - at, min(extra, MAX_COUNT), length) or used
+  local in_use = in_use_of(at, used, extra)
   local step, is_news = step_of(in_use, burst), wanted == RESET
   if is_news or ends <= now then
     follows_late = kind == SLIDING and not is_news and wanted ~= READ
-    return pack('<ddddd', at, used, extra, total, is_news and 1 or 0)
+    return is_news
   elseif repeated then
-    is_news = wanted == REFUND or wanted == UNDO or step > 0 and (wanted ~= READ or follows_late)
+    is_news = wanted == REFUND or wanted == UNDO or wanted == OFFSET or step > 0 and (wanted ~= READ or follows_late)
   elseif step > 0 and (has_moved or follows_late or change == RESTORE) or passes_mark(in_use, step, before, total, burst) then
     is_news = true
     local lapses = kind == BUCKET and at + min(used * window / max(limit, 1), 2 ^ 48) or kind == SLIDING and expires or ends
     -- A window has a field of its own, so that a batch that was held up cannot overwrite the next's.
     local field = digest .. ((kind == BUCKET or kind == MONTH or floor(ends / window) % 2 == 0) and '0' or '1')
     -- The count stands even if this fails.
-    atomically(write_record, page, field, pack(RECORD, at, used, extra, limit, burst, own, lapses), lapses, now, window)
+    local is_full = in_use >= burst
+    atomically(write_record, is_full and full_page or near_page, field, pack(RECORD, at, used, extra, limit, burst, own, lapses), lapses, now, window)
+    try('HDEL', is_full and near_page or full_page, field)
   elseif change == SWITCH and step == 0 then
     -- A node refused a key that is far from its limit, so a record may have outlived its count.
-    try('HDEL', page, digest .. '0', digest .. '1')
+    drop_records()
   end
   follows_late = false
-  return pack('<ddddd', at, used, extra, total, is_news and 1 or 0)
+  return is_news
 end
 
-local reports, last_key = { epoch }, 3
+-- Nearly every entry is *plain*: cost for the present window, under the limiter's own rate. These two
+-- add it with no journal and no table. They return what `apply` would, or nothing if anything is
+-- unusual or fails, and have then changed nothing.
+local function add_to_plain_window()
+  local previous = 0
+  if key_before then
+    local stored = try('GET', key_before)
+    previous = not stored and 0 or not stored.err and stored:find('^%d+$') and tonumber(stored)
+    if not previous then return end
+  end
+  local total = try('INCRBY', key, texts[cost] or text(cost))
+  if type(total) ~= 'number' then return end
+  if total == cost and try('PEXPIRE', key, text(ceil((ends + slack - now) / 1000))) ~= 1 then
+    return undo_increment(key, cost)
+  end
+  return at, total, previous, total, total - cost, ends + slack
+end
+
+local function add_to_plain_bucket()
+  local fields, before, gone, fraction, since, expires = try('HGETALL', key), 0, 0, 0, 0, 0
+  if fields[1] or fields.err then
+    before = fields[1] == 'n' and fields[3] == 'd' and not fields[5] and #fields[4] == 32 and tonumber(fields[2])
+    if not before then return end
+    gone, fraction, since, expires = unpack('<dddd', fields[4])
+  end
+  if shift ~= 0 or at > latest or since > latest + LEAST_STEP or before > 2 ^ 50 then return end
+  local used, fraction = with_cost(before > gone and before - gone or 0, fraction, since, at, change == ADD_LATE, 2 * burst)
+  local at = at > since and at or since
+  local total = try('HINCRBY', key, 'n', texts[cost] or text(cost))
+  if type(total) ~= 'number' then return end
+  local expiry = expiry_for(used, limit, at > now and at or now, expires, window, slack)
+  if type(try('HSET', key, 'd', pack('<dddd', total - used, fraction, at, expiry))) ~= 'number'
+    or expiry ~= expires and try('PEXPIRE', key, text(ceil((expiry - now) / 1000))) ~= 1 then
+    restore_fields(key, fields, 'n')
+    return undo_increment(key, cost, 'n')
+  end
+  return at, used, fraction, total, before, expiry
+end
+
+local reply, numbers, reported, last_key = { epoch, '' }, {}, 0, 3
 
 local function next_key(is_there)
   if not is_there then return false end
@@ -171,31 +241,64 @@ local function next_key(is_there)
   return KEYS[last_key]
 end
 
-local function finish(wanted, at, cause, ...)
-  if at then return report_of(wanted, at, cause, ...) end
-  if not repeated then failed, failure = failed .. ',' .. #reports .. ',', cause end
-  return { cause }
+-- Applies any entry, and returns its five numbers.
+local function apply_and_record()
+  local wanted, place = change, ',' .. reported / 5 + 1 .. ','
+  credit = next_key(change == RESET and kind ~= BUCKET)
+  mark, unpaid = next_key(change == RESET or change == RESTORE), next_key(change == REFUND or change == OFFSET)
+  note = next_key(own > 0)
+  if repeated then change = READ end
+  local at, used, extra, total, before, expires, has_moved = nil, failure
+  if not (repeated and failed:find(place, 1, true)) then at, used, extra, total, before, expires, has_moved = atomically(apply) end
+  if not at then
+    if not repeated then failed, failure = failed .. place, used end
+    reply[#reply + 1] = used
+    return 0, 0, 0, 0, HAS_FAILED
+  end
+  local is_short = wanted == REFUND and (repeated and used == 0 or change == REFUND and refunded < cost)
+  return at, used, extra, total, (record(wanted, at, used, extra, total, before, expires, has_moved) and IS_NEWS or 0) + (is_short and IS_SHORT or 0)
 end
 
 for section = 3, #ARGV do
-  local entries, position = ARGV[section], nil
-  now, stepped_back, kind, base, window, slack, position = unpack('<dddddd', entries)
+  local entries, position, tags, first_page = ARGV[section], nil, nil, last_key
+  now, stepped_back, kind, base, window, slack, tags, position = unpack('<ddddddd', entries)
+  last_key = last_key + 2 * tags
   if (kind == BUCKET or kind == MONTH) and follows_store == 1 then read_clock(now, stepped_back) end
-  while position <= #entries do
-    change, own, digest, at, age, cost, count, extra, limit, burst, ends, length, position = unpack('<BBc16ddddddddd', entries, position)
-    key, key_before = next_key(true), next_key(kind == SLIDING)
-    credit = next_key(change == RESET and kind ~= BUCKET)
-    mark, note, page = next_key(change == RESET or change == RESTORE), next_key(own > 0), next_key(true)
-    local wanted = change
-    if repeated then change = READ end
-    if repeated and failed:find(',' .. #reports .. ',', 1, true) then
-      reports[#reports + 1] = { failure }
+  local add_plainly, size = kind == BUCKET and add_to_plain_bucket or add_to_plain_window, #entries
+  while position <= size do
+    -- Most entries need only their first numbers.
+    local is_plain
+    if kind == BUCKET then
+      is_plain, change, at, cost, burst, ends, length, age, count, extra, limit = unpack('<BBddddddddd', entries, position)
     else
-      reports[#reports + 1] = finish(wanted, atomically(apply))
+      is_plain, change, at, cost, burst, ends, length = unpack('<BBddddd', entries, position)
     end
+    key, key_before = KEYS[last_key + 1], kind == SLIDING and KEYS[last_key + 2]
+    last_key = last_key + (key_before and 2 or 1)
+    local moment, used, more, total, before, expires
+    if is_plain == 1 and not repeated then moment, used, more, total, before, expires = add_plainly() end
+    local flags = 0
+    if not moment or follows_late or (kind == SLIDING and in_use_of(moment, used, more) or used) * 5 > burst then
+      local tag
+      age, count, extra, limit, own, tag, digest = unpack('<ddddBBc16', entries, position + 42)
+      near_page, full_page, note = KEYS[first_page + 2 * tag + 1], KEYS[first_page + 2 * tag + 2], false
+      if moment then
+        flags = record(change, moment, used, more, total, before, expires, false) and IS_NEWS or 0
+      else
+        moment, used, more, total, flags = apply_and_record()
+      end
+    end
+    numbers[reported + 1], numbers[reported + 2], numbers[reported + 3] = moment, used, more
+    numbers[reported + 4], numbers[reported + 5] = total, flags
+    reported, position = reported + 5, position + 92
   end
 end
 if writes == 1 and failure and not repeated then
   call('SET', KEYS[1], text(sequence) .. failed .. ' ' .. failure, 'PX', text(memory))
 end
-return reports
+-- Lua passes at most some 8,000 values to a function.
+for first = 1, reported, 4000 do
+  local last = min(first + 3999, reported)
+  reply[2] = reply[2] .. pack('<' .. ('d'):rep(last - first + 1), _G.unpack(numbers, first, last))
+end
+return reply

@@ -39,16 +39,19 @@ local function add_to_window(key, amount, life)
   return count
 end
 
--- A bucket's use at time `at` is `used - fraction / window`.
+-- A bucket's use is `used - fraction / window`. Returns what is left of it after some time.
+local function drained(used, fraction, time, limit, window)
+  if time <= 0 or used == 0 then return used, fraction end
+  local whole, more = muldiv(time, limit, window)
+  fraction = fraction + more
+  if fraction >= window then whole, fraction = whole + 1, fraction - window end
+  if whole >= used then return 0, 0 end
+  return used - whole, fraction
+end
+
 local function drain(bucket, to, window)
   if to <= bucket.at then return end
-  if bucket.used > 0 then
-    local whole, fraction = muldiv(to - bucket.at, bucket.limit, window)
-    fraction = fraction + bucket.fraction
-    if fraction >= window then whole, fraction = whole + 1, fraction - window end
-    if whole >= bucket.used then whole, fraction = bucket.used, 0 end
-    bucket.used, bucket.fraction = bucket.used - whole, fraction
-  end
+  bucket.used, bucket.fraction = drained(bucket.used, bucket.fraction, to - bucket.at, bucket.limit, window)
   bucket.at = to
 end
 
@@ -70,13 +73,13 @@ local function load_bucket(bucket, key, now, base, window)
   bucket.limit, bucket.is_own, bucket.has_switched = base, false, false
   bucket.total, bucket.added, bucket.held, bucket.leases = 0, 0, 0, false
   bucket.fraction, bucket.at, bucket.expires = 0, 0, 0
-  local fields, drained = call('HGETALL', key), 0
+  local fields, gone = call('HGETALL', key), 0
   for i = 1, #fields, 2 do
     local field, value = fields[i], fields[i + 1]
     if field == 'n' then
       bucket.total = whole(value, '^%-?%d+$')
     elseif field == 'd' then
-      drained, bucket.fraction, bucket.at, bucket.expires = unpack('<dddd', value)
+      gone, bucket.fraction, bucket.at, bucket.expires = unpack('<dddd', value)
       if #value > 32 then bucket.limit, bucket.is_own = unpack('<d', value, 33), true end
     else
       local amount, ends, number = unpack('<ddd', value)
@@ -84,7 +87,7 @@ local function load_bucket(bucket, key, now, base, window)
       bucket.leases[field] = { amount = amount, ends = ends, number = number }
     end
   end
-  bucket.fields, bucket.used = fields, bucket.total > drained and bucket.total - drained or 0
+  bucket.fields, bucket.used = fields, bucket.total > gone and bucket.total - gone or 0
   rewind(bucket)
   if bucket.leases then
     local ended = {}
@@ -101,7 +104,14 @@ local function load_bucket(bucket, key, now, base, window)
   return bucket
 end
 
--- The key lives until it has drained, and for a half to a whole `slack` more.
+-- A bucket's key lives until it has drained, and for a half to a whole `slack` more. Returns the expiry
+-- that it has, if that will do.
+local function expiry_for(used, limit, quiet_from, expires, window, slack)
+  local draining = used * window / (limit > 0 and limit or 1)
+  local empty_at = quiet_from + (draining < 2 ^ 48 and draining or 2 ^ 48)
+  return expires < empty_at + slack / 2 and ceil(empty_at + slack) or expires
+end
+
 local function save_bucket(key, bucket, now, window, slack)
   local added, limit = bucket.added, bucket.limit
   if bucket.total > 2 ^ 50 then added = bucket.used - bucket.total end
@@ -115,10 +125,9 @@ local function save_bucket(key, bucket, now, window, slack)
       if lease.amount > 0 then quiet_from = max(quiet_from, lease.ends) end
     end
   end
-  local draining = (bucket.used + bucket.held) * window / (limit > 0 and limit or 1)
-  local empty_at = quiet_from + (draining < 2 ^ 48 and draining or 2 ^ 48)
-  local extends = bucket.expires < empty_at + slack / 2
-  if extends then bucket.expires = ceil(empty_at + slack) end
+  local expiry = expiry_for(bucket.used + bucket.held, limit, quiet_from, bucket.expires, window, slack)
+  local extends = expiry ~= bucket.expires
+  bucket.expires = expiry
   local layout = bucket.is_own and '<ddddd' or '<dddd'
   call('HSET', key, 'd', pack(layout, bucket.total - bucket.used, bucket.fraction, bucket.at, bucket.expires, limit))
   on_failure(restore_fields, key, bucket.fields, 'n')

@@ -19,32 +19,44 @@ local function passes_mark(used, step, before, total, burst)
     or step > 0 and (before == 0 or floor(total / step) ~= floor(before / step)))
 end
 
--- A page is a hash of records, with one field of the same size for its own expiry and next sweep.
+-- A page is a hash of records, with one field of the same size for its own expiry and its sweep: when
+-- that is next due, and how far it has come.
 local HEADING, RECORD = '!!!!!!!!!!!!!!!!!', '<ddddddd'
-local page_expiries, has_swept = {}, false
+local page_expiries = {}
 
-local function sweep(page, now)
-  local fields = call('HGETALL', page)
+-- A sweep goes on a step at a time, so that Redis is never held up for long. Each record that is
+-- written earns part of a step, enough for sweeps to keep ahead of the writing.
+local SWEEP_STEP, EARNED_BY_WRITING = 48, 2
+local sweep_earned = SWEEP_STEP
+
+-- Returns the next cursor.
+local function sweep(page, cursor, now)
+  local found = try('HSCAN', page, text(cursor), 'COUNT', text(SWEEP_STEP))
+  local fields, lapsed = found[2] or {}, {}
   for i = 1, #fields, 2 do
     local record = fields[i + 1]
-    if fields[i] ~= HEADING and (#record ~= 56 or unpack('<d', record, 49) <= now) then call('HDEL', page, fields[i]) end
+    if fields[i] ~= HEADING and (#record ~= 56 or unpack('<d', record, 49) <= now) then lapsed[#lapsed + 1] = fields[i] end
   end
+  if #lapsed > 0 then call('HDEL', page, _G.unpack(lapsed, 1, min(#lapsed, 1000))) end
+  return tonumber(found[1]) or 0
 end
 
 local function drop_field(page, field) try('HDEL', page, field) end
 
 local function write_record(page, field, record, lapses, now, window)
   call('HSET', page, field, record)
-  if (page_expiries[page] or 0) >= lapses then return end
+  sweep_earned = sweep_earned + EARNED_BY_WRITING
+  local may_sweep = sweep_earned >= SWEEP_STEP
+  if (page_expiries[page] or 0) >= lapses and not may_sweep then return end
   on_failure(drop_field, page, field)
   local period, heading = min(max(window, 10000000), 3600000000), call('HGET', page, HEADING)
-  local expires, sweep_at = 0, now + period
-  if heading and #heading == 56 then expires, sweep_at = unpack('<dd', heading) end
-  -- One page in a call, so that Redis is never held up for long.
-  local sweeps = not has_swept and (now >= sweep_at or sweep_at > now + 2 * period)
+  local expires, sweep_at, cursor = 0, now + period, 0
+  if heading and #heading == 56 then expires, sweep_at, cursor = unpack('<ddd', heading) end
+  local sweeps = may_sweep and (now >= sweep_at or sweep_at > now + 2 * period)
+  if may_sweep then sweep_earned = sweeps and 0 or SWEEP_STEP - 8 * EARNED_BY_WRITING end
   if sweeps then
-    sweep(page, now)
-    has_swept, sweep_at = true, now + period
+    cursor = sweep(page, cursor, now)
+    if cursor == 0 then sweep_at = now + period end
   end
   if expires < lapses then
     expires = lapses + period
@@ -53,6 +65,6 @@ local function write_record(page, field, record, lapses, now, window)
     page_expiries[page] = expires
     return
   end
-  call('HSET', page, HEADING, pack(RECORD, expires, sweep_at, 0, 0, 0, 0, 0))
+  call('HSET', page, HEADING, pack(RECORD, expires, sweep_at, cursor, 0, 0, 0, 0))
   page_expiries[page] = expires
 end

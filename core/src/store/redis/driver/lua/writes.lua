@@ -2,8 +2,15 @@
 local call, try, pack, unpack = redis.call, redis.pcall, struct.pack, struct.unpack
 
 -- Every number goes to Redis through this. Some versions would write 100000000 as 1e+8.
+-- Formatting costs half as much as a command, and a call has the same few numbers many times.
+local texts = { '1' }
 local function text(number)
-  return number == 1 and '1' or string.format('%.0f', number)
+  local known = texts[number]
+  if not known then
+    known = string.format('%.0f', number)
+    texts[number] = known
+  end
+  return known
 end
 
 -- Four places for each write: the function that undoes it, and its arguments.

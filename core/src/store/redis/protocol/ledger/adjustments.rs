@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::messages::{Change, Entry};
 use crate::base::clock::Micros;
 use crate::base::digest::Digest;
 use crate::limit::period::Span;
 use crate::limit::state::Usage;
+use crate::store::redis::protocol::messages::{Change, Entry};
 
 #[derive(Debug, Default)]
 struct Adjusting {
@@ -21,7 +21,7 @@ struct Adjusting {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Adjustments {
+pub(crate) struct Adjustments {
     by_key: BTreeMap<Digest, Adjusting>,
     made: u64,
     /// By tag, how many adjustments have landed: this node's, and those that it heard of.
@@ -30,7 +30,7 @@ pub(super) struct Adjustments {
 
 impl Adjustments {
     /// `span` is the entry's window.
-    pub(super) fn add(&mut self, entry: &Entry, span: Span) {
+    pub(crate) fn add(&mut self, entry: &Entry, span: Span) {
         let fresh = Adjusting { numbers: self.made..self.made, ..Adjusting::default() };
         let (key, window) =
             (self.by_key.entry(entry.digest).or_insert(fresh), span.start..span.end);
@@ -45,7 +45,7 @@ impl Adjustments {
     }
 
     /// The store has answered the key's oldest, or it was dropped.
-    pub(super) fn settle(&mut self, entry: &Entry) {
+    pub(crate) fn settle(&mut self, entry: &Entry) {
         self.note_landed(entry.digest);
         let Some(mut key) = self.by_key.remove(&entry.digest) else { return };
         key.numbers.start += 1;
@@ -58,23 +58,23 @@ impl Adjustments {
         }
     }
 
-    pub(super) fn note_landed(&mut self, digest: Digest) {
+    pub(crate) fn note_landed(&mut self, digest: Digest) {
         *self.landed.entry(digest.tag()).or_default() += 1;
     }
 
     /// Take it before an ask, for [`Self::may_have_crossed`].
-    pub(super) fn version(&self, digest: Digest) -> u64 {
+    pub(crate) fn version(&self, digest: Digest) -> u64 {
         self.landed.get(&digest.tag()).copied().unwrap_or(0)
     }
 
     /// Whether the answer to an ask may be from before an adjustment that this node knows of.
-    pub(super) fn may_have_crossed(&self, digest: Digest, version: u64) -> bool {
+    pub(crate) fn may_have_crossed(&self, digest: Digest, version: u64) -> bool {
         self.has_any(digest) || self.version(digest) != version
     }
 
     /// What a report will be once the key's adjustments have landed, if that can be told. A busy
     /// key always has some refund on its way, so its reports cannot all be set aside.
-    pub(super) fn after(&self, digest: Digest, usage: Usage, is_bucket: bool) -> Option<Usage> {
+    pub(crate) fn after(&self, digest: Digest, usage: Usage, is_bucket: bool) -> Option<Usage> {
         let Some(key) = self.by_key.get(&digest) else { return Some(usage) };
         let count = usage.count.saturating_sub(key.refunded);
         let extra = if count == 0 && is_bucket { 0 } else { usage.extra };
@@ -86,15 +86,15 @@ impl Adjustments {
     }
 
     /// A mark that follows every adjustment of this key so far, or zero if it has none.
-    pub(super) fn mark(&self, digest: Digest) -> u64 {
+    pub(crate) fn mark(&self, digest: Digest) -> u64 {
         self.by_key.get(&digest).map_or(0, |key| key.numbers.end)
     }
 
-    pub(super) fn has_reached(&self, digest: Digest, mark: u64) -> bool {
+    pub(crate) fn has_reached(&self, digest: Digest, mark: u64) -> bool {
         self.by_key.get(&digest).is_none_or(|key| key.numbers.start >= mark)
     }
 
-    pub(super) fn has_any(&self, digest: Digest) -> bool {
+    pub(crate) fn has_any(&self, digest: Digest) -> bool {
         self.by_key.contains_key(&digest)
     }
 }

@@ -1,0 +1,305 @@
+//! Finding the keys that checks have changed, and deciding which of them are owed to the store.
+//!
+//! While the node is past its share of the fleet's updates, a key that is far from its limit keeps
+//! its cost in the table, and *waits*. Each of N nodes may hold back a tenth of the limit over N, so
+//! the store never lacks more than a tenth of it.
+//!
+//! A *pass* goes over the table's marks, and then over some of the waiting keys. It may take several
+//! polls, so that no caller waits for all of it.
+
+use super::keys::{HOT, HURRIED, OWED, QUEUED};
+use super::passes::{Policy, Release, Stage};
+use super::state::{Ledger, allowance};
+use crate::base::bits::ones;
+use crate::base::clock::{Micros, SECOND};
+use crate::local::exchange::{Mark, Visited};
+use crate::store::redis::protocol::backlog::{Priority, Slot};
+use crate::store::redis::protocol::traffic::Context;
+
+/// Cost in a longer window never lapses, and is stored within a minute: it is owed once it has waited
+/// this long, and every waiting key is looked at within the longest period.
+const LONG_WINDOW: Micros = 3600 * SECOND;
+const LONGEST_WAIT: Micros = 30 * SECOND;
+const LONGEST_PERIOD: Micros = 10 * SECOND;
+
+/// News of a reset or of an unpaid refund is expected within this.
+const NEWS_DELAY: Micros = SECOND / 4;
+
+/// What an update is taken to cost the store, where that is bulk work.
+const STORE_TIME_PER_UPDATE: Micros = 7;
+
+impl Ledger {
+    /// Asks for a pass that begins after now, and returns its number.
+    pub(crate) fn want_pass(&mut self, release: Release) -> u64 {
+        self.passes.wanted = self.passes.wanted.max(Some(release));
+        self.passes.begun + 1
+    }
+
+    /// Has the next pass look at every slot.
+    pub(crate) fn want_scan(&mut self) {
+        self.passes.scans = true;
+        self.want_pass(Release::AsRoomAllows);
+    }
+
+    pub(crate) fn has_finished(&self, pass: u64) -> bool {
+        self.passes.begun - u64::from(self.passes.current.is_some()) >= pass
+    }
+
+    /// Whether a pass has found work since the last call, or the next will.
+    pub(crate) fn take_has_work(&mut self) -> bool {
+        std::mem::take(&mut self.passes.has_found) | self.keys.has_waiting()
+    }
+
+    /// Goes on with the passes that are wanted. False if there is more to do.
+    pub(crate) fn collect(&mut self, cx: &mut Context) -> bool {
+        while let Some((stage, release)) = self.passes.current.or_else(|| self.begin_pass(cx.now)) {
+            let next = self.advance(stage, release, cx);
+            self.passes.current = next.map(|stage| (stage, release));
+            if next.is_none() {
+                self.announce_waiting_cost(cx);
+            } else if cx.slots_left == 0 {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn begin_pass(&mut self, now: Micros) -> Option<(Stage, Release)> {
+        let release = self.passes.wanted.take()?;
+        self.passes.begun += 1;
+        self.passes.began_at = [now, self.passes.began_at[0]];
+        self.rereads = [0; 2];
+        let old = self.newly_waiting.partition_point(|(at, ..)| at + NEWS_DELAY < now);
+        self.newly_waiting.drain(..old);
+        if self.table.signals().down() == 0 {
+            self.offered.clear();
+        }
+        self.look_for_waiting_cost_elsewhere();
+        let scans = std::mem::take(&mut self.passes.scans);
+        Some((if scans { Stage::Scan(0) } else { Stage::Marks(Mark::Refused, 0) }, release))
+    }
+
+    /// Returns what comes next, if anything.
+    fn advance(&mut self, stage: Stage, release: Release, cx: &mut Context) -> Option<Stage> {
+        let sends_all =
+            release == Release::All || release == Release::ForClosing && !self.cost_may_lapse();
+        match stage {
+            Stage::Scan(first) => {
+                let end = self.table.slots().min(first + cx.slots_left);
+                for slot in first..end {
+                    if !self.directory.contains(&self.table, slot) {
+                        self.table.marks(Mark::Arrived).mark_always(slot);
+                    }
+                    self.note_arrival(slot);
+                    if self.table.unsent_at(slot) != self.keys[slot].seen() {
+                        self.visit(slot, sends_all, cx);
+                    }
+                }
+                cx.slots_left -= end.saturating_sub(first);
+                let is_done = end >= self.table.slots();
+                Some(if is_done { Stage::Marks(Mark::Refused, 0) } else { Stage::Scan(end) })
+            }
+            Stage::Marks(mark, first) => {
+                Some(match (self.drain(mark, first, sends_all, cx), mark) {
+                    (Some(next), _) => Stage::Marks(mark, next),
+                    (None, Mark::Refused) => Stage::Marks(Mark::Changed, 0),
+                    (None, Mark::Changed) => Stage::Marks(Mark::Urgent, 0),
+                    (None, Mark::Urgent) => Stage::Marks(Mark::Arrived, 0),
+                    (None, Mark::Arrived) => self.plan_review(sends_all),
+                })
+            }
+            Stage::Waiting { mut most, mut least } => {
+                while most > 0 && (least > 0 || cx.traffic.share.has_any()) {
+                    if !self.keys.has_waiting() {
+                        break;
+                    } else if cx.slots_left == 0 {
+                        return Some(Stage::Waiting { most, least });
+                    }
+                    for slot in self.next_waiting_keys() {
+                        self.visit(slot, sends_all || cx.traffic.share.has_any(), cx);
+                        cx.slots_left = cx.slots_left.saturating_sub(1);
+                    }
+                    (most, least) = (most - 1, least.saturating_sub(1));
+                }
+                None
+            }
+        }
+    }
+
+    /// Takes some marks of one kind. Returns the slot to go on from, if there are more.
+    fn drain(&mut self, mark: Mark, first: usize, sends: bool, cx: &mut Context) -> Option<usize> {
+        let table = self.table.clone();
+        table.marks(mark).drain_some(first..table.slots(), cx.slots_left, |slot| {
+            cx.slots_left = cx.slots_left.saturating_sub(1);
+            self.passes.has_found |= mark != Mark::Arrived;
+            match mark {
+                Mark::Refused => self.note_refusal(slot, cx),
+                // The rest of the share is kept for cost that may not wait, until all of that is in.
+                Mark::Changed => self.visit(slot, sends || cx.traffic.share.has_plenty(), cx),
+                Mark::Urgent => self.hurry(slot, cx),
+                Mark::Arrived => {
+                    self.directory.add(&table, slot);
+                    self.forget_former_key(slot);
+                }
+            }
+        })
+    }
+
+    /// The other marks are left until they are due, as a check pays to set a mark that was cleared.
+    /// Returns whether there were any urgent keys.
+    pub(crate) fn collect_urgent(&mut self, cx: &mut Context) -> bool {
+        let before = cx.slots_left;
+        self.drain(Mark::Urgent, 0, true, cx).is_some() || cx.slots_left < before
+    }
+
+    /// Makes every key in the table known by its digest, so that notices find it.
+    pub(crate) fn prepare_to_hear(&mut self, cx: &mut Context) {
+        cx.slots_left = usize::MAX;
+        self.drain(Mark::Arrived, 0, false, cx);
+    }
+
+    /// Waiting keys are looked at in turn, all of them once in a period: their cost may have lapsed,
+    /// or waited long enough. If what may wait has changed, all are looked at now.
+    fn plan_review(&mut self, sends_all: bool) -> Stage {
+        let (signals, most) = (self.table.signals(), self.keys.waiting_words().len());
+        let policy = Policy {
+            nodes: signals.nodes(),
+            rate: self.table.rate(),
+            is_paced: signals.is_paced(),
+        };
+        if self.passes.policy.replace(policy) != Some(policy) || sends_all {
+            return Stage::Waiting { most, least: most };
+        }
+        let period = self.table.window().clamp(SECOND, LONGEST_PERIOD);
+        let elapsed = (self.passes.began_at[0] - self.passes.began_at[1]).min(period);
+        Stage::Waiting { most, least: (most as u64 * elapsed).div_ceil(period) as usize }
+    }
+
+    fn next_waiting_keys(&mut self) -> impl Iterator<Item = usize> + use<> {
+        let words = self.keys.waiting_words();
+        let number = self.passes.next_word % words.len();
+        self.passes.next_word = number + 1;
+        ones(words[number]).map(move |bit| number * 64 + bit)
+    }
+
+    /// For a limiter that is closing: makes waiting cost owed for as long as it is the node's turn.
+    pub(crate) fn release_in_turn(&mut self, cx: &mut Context) {
+        for _ in 0..self.keys.waiting_words().len() {
+            if !cx.traffic.turns.may_work(cx.now) || cx.slots_left == 0 {
+                break;
+            }
+            let owed = self.owed;
+            for slot in self.next_waiting_keys() {
+                if !self.keys[slot].has(OWED) {
+                    self.visit(slot, true, cx);
+                    cx.slots_left = cx.slots_left.saturating_sub(1);
+                }
+            }
+            cx.traffic.turns.spend((self.owed - owed) as u64 * STORE_TIME_PER_UPDATE);
+        }
+        cx.backlog.end_round();
+    }
+
+    fn cost_may_lapse(&self) -> bool {
+        self.table.window() <= LONG_WINDOW
+    }
+
+    /// Looks at a key's unsent cost. With `sends` it is then owed, and otherwise only if it must be.
+    pub(super) fn visit(&mut self, slot: usize, sends: bool, cx: &mut Context) {
+        self.note_arrival(slot);
+        let (table, is_waiting) = (self.table.clone(), self.keys.is_waiting(slot));
+        let is_owed = self.keys[slot].has(OWED);
+        let visited = table.visit(slot, is_waiting && self.cost_may_lapse());
+        let unsent = visited.as_ref().map_or(0, |it| it.rule.unsent(it.state));
+        let seen = self.keys.see(slot, unsent);
+        if unsent == 0 && !is_owed {
+            self.keys.set_waiting(slot, false);
+        }
+        let Some(visited) = visited else { return };
+        let fresh = visited.found.saturating_sub(seen);
+        if table.signals().down() != 0 {
+            self.follow_outage(&visited, (seen, fresh), cx);
+        }
+        let outruns = self.outruns(&visited, fresh, cx);
+        if unsent == 0 || self.keys[slot].has(OWED) {
+            return;
+        }
+        if sends || outruns || !self.may_wait(&visited, is_waiting, cx.now) {
+            return self.owe(slot, cx);
+        }
+        if fresh > 0 {
+            self.newly_waiting.push_back((cx.now, slot, fresh));
+        }
+        if !is_waiting {
+            self.keys.set_waiting(slot, true);
+            let since = self.oldest_uncollected(cx.now);
+            self.keys[slot].stamp(since);
+        }
+    }
+
+    fn may_wait(
+        &self,
+        Visited { key, rule, state, .. }: &Visited,
+        waits: bool,
+        now: Micros,
+    ) -> bool {
+        let signals = self.table.signals();
+        let is_prompt = self.config.checks_wait
+            || self.config.interval > LONGEST_PERIOD
+            || signals.is_paced()
+            || signals.is_catching_up() && !waits;
+        let is_overdue =
+            waits && !self.cost_may_lapse() && self.keys[key.slot()].age(now) > LONGEST_WAIT;
+        // The first mark is at a fifth.
+        let is_far = rule.used(*state) * 5 <= rule.capacity();
+        !is_prompt
+            && !is_overdue
+            && is_far
+            && rule.unsent(*state) <= allowance(rule, signals.nodes())
+            && !self.is_watched(key.slot())
+    }
+
+    /// A limiter that was idle is collected within an interval of its first check.
+    fn oldest_uncollected(&self, now: Micros) -> Micros {
+        let last_pass = self.passes.began_at[usize::from(self.passes.current.is_some())];
+        last_pass.max(now.saturating_sub(self.config.interval))
+    }
+
+    /// Queues a slot for the next batch that is due.
+    pub(super) fn owe(&mut self, slot: usize, cx: &mut Context) {
+        let (since, is_waiting) = (self.oldest_uncollected(cx.now), self.keys.is_waiting(slot));
+        let key = &mut self.keys[slot];
+        if key.set(OWED) {
+            if !is_waiting {
+                if key.age(cx.now) < SECOND {
+                    key.set(HOT);
+                }
+                key.stamp(since);
+            }
+            self.owed += 1;
+            cx.traffic.share.spend_within_debt(1.0);
+        }
+        if key.set(QUEUED) {
+            let tag = self.table.digest(slot).tag();
+            cx.backlog.push(Slot { ledger: self.id, index: slot as u32 }, tag);
+        }
+    }
+
+    /// Queues a slot to go before its round ends.
+    pub(super) fn hurry(&mut self, slot: usize, cx: &mut Context) {
+        self.visit(slot, true, cx);
+        if !self.keys[slot].has(OWED) {
+            return;
+        }
+        let view = self.table.at(slot).map(|key| key.view(self.table.clock.coarse()));
+        let is_near = view.is_some_and(|(rule, state)| rule.used(state) * 2 >= rule.capacity());
+        let priority = if is_near { Priority::NearLimit } else { Priority::Urgent };
+        let (key, tag) = (&mut self.keys[slot], self.table.digest(slot).tag());
+        if key.set(HURRIED[usize::from(!is_near)]) {
+            cx.backlog.hurry(Slot { ledger: self.id, index: slot as u32 }, tag, priority);
+        }
+        if key.has(HOT) {
+            cx.backlog.note_hot_key(tag);
+        }
+    }
+}

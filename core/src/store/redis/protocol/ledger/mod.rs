@@ -1,0 +1,26 @@
+//! One table's dealings with the store.
+//!
+//! | part | does |
+//! |---|---|
+//! | `state` | holds all that the others work on |
+//! | `keys` | remembers where each key stands, by slot |
+//! | `collecting`, `passes` | find the keys that checks have changed, and decide which may wait |
+//! | `outrunning` | keeps a client from hiding a bucket's use in the cost that waits |
+//! | `refusals` | reads refused keys again, and gives them their shares for an outage |
+//! | `sending` | turns unsent cost into updates |
+//! | `hearing` | takes in the store's reports and other nodes' notices |
+//! | `adjustments` | keeps an old report from undoing a refund or a reset |
+
+mod adjustments;
+mod collecting;
+mod hearing;
+mod keys;
+mod outrunning;
+mod passes;
+mod refusals;
+mod sending;
+mod state;
+
+pub(super) use passes::Release;
+pub(super) use sending::{Delay, Restored};
+pub(super) use state::Ledger;

@@ -1,0 +1,235 @@
+//! Turning a table's unsent cost, and its adjustments, into updates for the store.
+
+use std::ops::Range;
+
+use super::keys::{HOT, HURRIED, OWED, QUEUED, REFUSED, REREAD, REWEIGHED};
+use super::state::{Ledger, MAX_UPDATES};
+use crate::base::clock::Micros;
+use crate::limit::options::OnOutage;
+use crate::limit::quota::Quota;
+use crate::limit::state::{Unsent, Usage};
+use crate::local::exchange::Taken;
+use crate::store::redis::protocol::backlog::{Backlog, Origin, Priority, Update};
+use crate::store::redis::protocol::messages::{Change, Entry, Terms};
+use crate::store::redis::protocol::traffic::Context;
+
+/// What a restore is taken to cost the store, with its record.
+const STORE_TIME_PER_RESTORE: Micros = 20;
+
+/// What has held up a shard's cost.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Delay {
+    /// Cost that is older than this was not just batched.
+    pub late_after: Micros,
+    /// Cost that is older than this met an outage.
+    pub outage_after: Micros,
+    pub is_behind: bool,
+}
+
+/// Which of a table's keys are being restored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Restored {
+    Checked,
+    /// Those that the node has only heard of. Every node has them, so this is bulk work.
+    Heard,
+}
+
+impl Ledger {
+    /// Takes a slot that has come out of a queue, and adds its updates to a batch.
+    pub(crate) fn take(
+        &mut self,
+        (slot, priority): (usize, Priority),
+        delay: Delay,
+        now: Micros,
+        batch: &mut Vec<Update>,
+    ) {
+        let key = &mut self.keys[slot];
+        key.clear(match priority {
+            Priority::NearLimit => HURRIED[0],
+            Priority::Urgent => HURRIED[1],
+            _ => QUEUED,
+        });
+        if !key.clear(OWED) {
+            return;
+        }
+        self.owed -= 1;
+        let (age, seen) = (key.age(now), key.seen());
+        let read = if key.has(REFUSED) { Change::Switch } else { Change::Read };
+        let rereads = key.clear(REFUSED | REREAD);
+        key.clear(HOT | REWEIGHED);
+        key.stamp(now);
+        let has_waited = self.keys.set_waiting(slot, false);
+        let Some(mut taken) = self.take_unsent(slot) else { return };
+        let met_outage = age > delay.outage_after;
+        if met_outage && self.table.signals().on_outage == OnOutage::Divide {
+            self.undivide(slot, age, &mut taken.unsent);
+        }
+        let Taken { digest, unsent, own } = taken;
+        if delay.is_behind && !met_outage && !has_waited && age > self.table.window() {
+            self.totals.dropped += seen.saturating_sub(self.cost_of(unsent));
+        }
+        let reads = unsent.cost == 0 && (rereads || unsent.usage.extra > 0);
+        let read = reads.then_some(Entry { digest, at: unsent.usage.at, own, change: read });
+        let is_late = has_waited || age > delay.late_after;
+        // A manual clock can have moved by any amount since the cost was admitted.
+        let age = if self.config.follows_store { age } else { self.table.clock.now() };
+        for entry in self.entries(taken, age).chain(read) {
+            let entry = entry.late(is_late && self.table.is_bucket());
+            batch.push(self.wrap(entry, Origin::Slot(slot as u32)));
+        }
+    }
+
+    /// With what a window has from the one before.
+    fn cost_of(&self, unsent: Unsent) -> u64 {
+        unsent.cost + if self.table.is_bucket() { 0 } else { unsent.usage.extra }
+    }
+
+    fn take_unsent(&mut self, slot: usize) -> Option<Taken> {
+        self.note_arrival(slot);
+        let (seen, drained) = (self.keys.see(slot, 0), self.drained.remove(&slot));
+        let (table, mut taken) = (self.table.clone(), self.table.take(slot)?);
+        if let Some((_, drained)) = drained.filter(|(digest, _)| *digest == taken.digest) {
+            taken.unsent.keep_undrained(taken.unsent.cost.saturating_sub(drained));
+        }
+        if table.is_bucket() && taken.unsent.cost > seen {
+            let rule = table.rule(taken.own, 0);
+            self.add_to_shadow(slot, &rule, taken.unsent.cost - seen);
+        }
+        self.keys[slot].note_told(taken.own);
+        Some(taken)
+    }
+
+    /// Lets notices and restores reach a key that a check is asking the store about.
+    pub(crate) fn note_asked(&mut self, slot: usize, own: Option<Quota>) {
+        self.note_arrival(slot);
+        self.keys[slot].note_told(own);
+    }
+
+    /// Under `divide` an admission took the room of one from every node, so a bucket's use
+    /// overstates its late cost. Cost from before the outage was noticed took only its own room,
+    /// so what cannot have drained in the time stays.
+    fn undivide(&self, slot: usize, age: Micros, unsent: &mut Unsent) {
+        let table = &self.table;
+        let Some(key) = table.at(slot).filter(|_| table.is_bucket()) else { return };
+        let (rule, state) = key.view(table.clock.now());
+        let drained = u128::from(age) * u128::from(rule.limit()) / u128::from(table.window());
+        let least = u128::from(unsent.cost).saturating_sub(drained) as u64;
+        let count = least.max(rule.used(state) / u64::from(table.signals().nodes()));
+        unsent.keep_undrained(count);
+    }
+
+    /// The entries that carry this unsent cost: the previous window's first.
+    fn entries(&self, taken: Taken, age: Micros) -> impl Iterator<Item = Entry> + use<> {
+        let Taken { digest, unsent: Unsent { cost, usage }, own } = taken;
+        let add = |at, cost, undrained| Entry {
+            digest,
+            at,
+            own,
+            change: Change::Add { cost, age, undrained },
+        };
+        let earlier = (!self.table.is_bucket() && usage.extra > 0).then(|| {
+            let before = self.table.span(own, usage.at).start.saturating_sub(1);
+            add(before, usage.extra, Usage::default())
+        });
+        earlier.into_iter().chain((cost > 0).then(|| add(usage.at, cost, usage)))
+    }
+
+    /// Every update must come back to [`Self::confirm`] or [`Self::lose`].
+    fn wrap(&mut self, entry: Entry, origin: Origin) -> Update {
+        self.updates += 1;
+        self.cost_in_updates += entry.change.cost();
+        if !matches!(origin, Origin::Slot(_)) {
+            self.adjustments.add(&entry, Terms::of(&self.table).span(entry.own, entry.at));
+        }
+        Update { ledger: self.id, entry, origin }
+    }
+
+    pub(super) fn unwrap(&mut self, update: &Update) {
+        self.updates -= 1;
+        self.cost_in_updates -= update.entry.change.cost();
+        if !matches!(update.origin, Origin::Slot(_)) {
+            self.adjustments.settle(&update.entry);
+        }
+    }
+
+    /// The update will never reach the store.
+    pub(crate) fn lose(&mut self, update: &Update) {
+        self.unwrap(update);
+        self.totals.dropped += update.entry.change.cost();
+        self.totals.losses += u64::from(update.entry.change.changes_count());
+    }
+
+    pub(crate) fn adjust(&mut self, backlog: &mut Backlog, entry: Entry) {
+        let slot = self.directory.find(&self.table, entry.digest).map(|key| key.slot());
+        if let (Change::Reset, Some(slot)) = (entry.change, slot) {
+            self.drained.remove(&slot);
+        }
+        // Only an eventual limiter's refund has nobody waiting for it.
+        let can_wait = !self.config.checks_wait
+            && matches!(entry.change, Change::Refund(_) | Change::Undo { .. });
+        backlog.push_adjustment(self.wrap(entry, Origin::Adjustment), !can_wait);
+    }
+
+    /// Sends a slot's unsent cost as an adjustment, less what the store may have been charged.
+    pub(crate) fn send_now(&mut self, backlog: &mut Backlog, slot: usize, less: u64) {
+        let has_waited = self.keys.is_waiting(slot);
+        self.keys.set_waiting(slot, has_waited && self.keys[slot].has(OWED));
+        let Some(mut taken) = self.take_unsent(slot) else { return };
+        let unsent = &mut taken.unsent;
+        unsent.cost = unsent.cost.saturating_sub(less);
+        if self.table.is_bucket() {
+            unsent.keep_undrained(unsent.cost);
+        }
+        for entry in self.entries(taken, 0) {
+            self.adjust(backlog, entry.late(has_waited && self.table.is_bucket()));
+        }
+    }
+
+    /// How many slots [`Self::restore`] has to go through.
+    pub(crate) fn slots_of(&self, keys: Restored) -> usize {
+        match keys {
+            Restored::Checked => self.table.slots(),
+            Restored::Heard => self.table.remote_slots(),
+        }
+    }
+
+    /// Gives tags that have lost their data what it knew of these slots, where that was near the
+    /// limit. Returns the first slot that has to wait for room or for a turn.
+    pub(crate) fn restore(
+        &mut self,
+        (keys, slots): (Restored, Range<usize>),
+        tags: u64,
+        cx: &mut Context,
+    ) -> usize {
+        let (table, now) = (self.table.clone(), self.table.clock.now());
+        for slot in slots.clone() {
+            let is_turn = keys == Restored::Checked || cx.traffic.turns.may_work(cx.now);
+            if self.updates >= MAX_UPDATES / 2 || !is_turn {
+                return slot;
+            }
+            let found = match keys {
+                Restored::Checked => table.at(slot).map(|key| (table.digest(slot), key.own(), key)),
+                Restored::Heard => table.remote_at(slot),
+            };
+            let Some((digest, own, key)) = found else { continue };
+            if tags >> digest.tag() & 1 == 0 || self.adjustments.has_any(digest) {
+                continue;
+            }
+            let (rule, state) = key.view(now);
+            let usage = rule.sent_usage(state, table.clock.unix(now));
+            let is_near = rule.used(state) * 2 >= table.rule(own, now).capacity();
+            if is_near && usage.count | usage.extra != 0 {
+                let entry = Entry { digest, at: usage.at, own, change: Change::Restore(usage) };
+                let origin = match keys {
+                    Restored::Checked => Origin::Adjustment,
+                    Restored::Heard => {
+                        cx.traffic.turns.spend(STORE_TIME_PER_RESTORE);
+                        Origin::Hearsay
+                    }
+                };
+                cx.backlog.push_adjustment(self.wrap(entry, origin), true);
+            }
+        }
+        slots.end
+    }
+}
