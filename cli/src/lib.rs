@@ -2,8 +2,12 @@
 
 mod control;
 mod demo;
+mod input;
 mod list;
+mod log;
 mod output;
+mod pasted;
+mod reach;
 mod replay;
 mod reset;
 mod rules;
@@ -34,22 +38,26 @@ enum Command {
     Replay(replay::Options),
     /// Compare stores, modes and intervals for a fleet, in simulated time
     Simulate(simulate::Options),
-    /// Show who is refused most, and by which limiter
+    /// Show which keys or networks are refused or admitted most
     Top(top::Options),
     /// Show what a key has used, and any block or override
     Status(status::Options),
     /// Forget what a key has used and lift its block, on every node
     Reset(reset::Options),
-    /// Refuse a key on every node, for a time
-    Block(control::Block),
+    /// Refuse keys or networks on every node, for a time
+    Block(control::Access),
+    /// Admit keys or networks whatever they have used, for a time
+    Exempt(control::Access),
     /// Give a key another rate, for a time
     Override(control::Override),
-    /// Change a limiter's rate or its dry run, for a time
+    /// Change or cap a limiter's rate, or change its dry run, for a time
     Set(control::Set),
-    /// Lift a key's block and override, or with no key, what `set` changed
+    /// Lift the blocks, exemptions and overrides of keys or networks, or with no key, what `set` changed
     Unset(control::Unset),
     /// Show a store's limiters, their live nodes and the controls in force
     List(list::Options),
+    /// Show what operators have changed, when and why
+    Log(log::Options),
     #[command(hide = true)]
     DemoNode(demo::node::Options),
 }
@@ -63,13 +71,15 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, launcher: Launcher) ->
         Command::Replay(options) => replay::run(&options, out),
         Command::Simulate(options) => simulate::run(&options, out),
         Command::Top(options) => top::run(&options, out),
-        Command::Block(options) => options.run(out),
+        Command::Block(options) => options.run(false, out),
+        Command::Exempt(options) => options.run(true, out),
         Command::Override(options) => options.run(out),
         Command::Set(options) => options.run(out),
         Command::Unset(options) => options.run(out),
         Command::Status(options) => status::run(&options, out),
         Command::Reset(options) => reset::run(&options, out),
         Command::List(options) => list::run(&options, out),
+        Command::Log(options) => log::run(&options, out),
         Command::DemoNode(options) => demo::node::run(&options, out),
     };
     let Err(error) = outcome.and_then(|()| Ok(out.flush()?)) else { return 0 };

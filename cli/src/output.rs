@@ -1,7 +1,7 @@
 //! Text for a terminal.
 
 use std::io::{self, Write};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 use tidegate::{Algorithm, Rate};
@@ -68,12 +68,21 @@ pub fn described(rates: &[(Rate, Algorithm)]) -> String {
     each.join("; ")
 }
 
+pub fn unix_seconds(time: SystemTime) -> f64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+/// An unlimited rate has no limit, burst or remainder to show.
+pub fn if_limited(rate: Rate, figure: u64) -> Option<u64> {
+    (!rate.is_unlimited()).then_some(figure)
+}
+
 pub fn rate_json(rate: Rate, algorithm: Algorithm) -> Value {
     serde_json::json!({
         "rate": rate.to_string(),
         "algorithm": algorithm.as_str(),
-        "limit": rate.limit(),
-        "burst": rate.burst(),
+        "limit": if_limited(rate, rate.limit()),
+        "burst": if_limited(rate, rate.burst()),
         "window": rate.window().as_secs_f64(),
         "billing_day": rate.billing_day(),
     })

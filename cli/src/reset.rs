@@ -4,29 +4,31 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 
-use crate::Result;
 use crate::output::{self, grouped, printable};
 use crate::status::{on_route, status_json};
-use crate::target::{Client, Standing, Target};
+use crate::target::{Change, Client, Standing};
+use crate::{Result, reach};
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     client: Client,
+    /// The limiter's name; `tidegate list` shows them
+    #[arg(long)]
+    name: String,
     #[command(flatten)]
-    target: Target,
+    change: Change,
 }
 
-pub fn run(Options { client, target }: &Options, out: &mut impl Write) -> Result {
-    let admin = target.store.open()?;
-    let Standing { named, statuses: before, .. } =
-        client.standing(&admin, &admin.find(&target.name)?)?;
+pub fn run(Options { client, name, change }: &Options, out: &mut impl Write) -> Result {
+    let admin = change.admin()?;
+    let Standing { named, statuses: before, .. } = client.standing(&admin, &admin.find(name)?)?;
     for named in client.readings() {
-        admin.reset(&target.name, named.get())?;
+        admin.reset(name, named.get())?;
     }
-    if target.json {
+    if change.json {
         let report = json!({
-            "name": target.name,
+            "name": name,
             "key": named.json(),
             "reset": true,
             "before": before.iter().map(status_json).collect::<Value>(),
@@ -38,8 +40,17 @@ pub fn run(Options { client, target }: &Options, out: &mut impl Write) -> Result
         used.map(|of| format!("{} of {}{}", grouped(of.used), of.rate, on_route(of))).collect();
     // Saying so shows up a mistyped key.
     let used = if used.is_empty() { "nothing".into() } else { used.join(" and ") };
-    let (key, name) = (named.shown(), printable(target.name.as_bytes()));
+    let around = reach::of_networks_around(&admin, name, &named)?;
     let was_blocked = before.iter().any(|status| !status.blocked_for.is_zero());
-    let block = if was_blocked { ", and its block is lifted" } else { "" };
-    Ok(writeln!(out, "Reset {key} in {name}. It had used {used}{block}.")?)
+    let block = if was_blocked && around.is_empty() { ", and its block is lifted" } else { "" };
+    writeln!(
+        out,
+        "Reset {} in {}. It had used {used}{block}.",
+        named.shown(),
+        printable(name.as_bytes())
+    )?;
+    Ok(reach::of_one_key(&named)
+        .iter()
+        .chain(&around)
+        .try_for_each(|note| writeln!(out, "{note}"))?)
 }

@@ -4,11 +4,11 @@ use std::io::Write;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tidegate::admin::{Admin, Listing, Status};
+use tidegate::admin::{Admin, ControlKind, Listing, Status};
 
 use crate::Result;
 use crate::control::{controls_json, sentence};
-use crate::output::{self, counted, grouped, printable, span};
+use crate::output::{self, counted, grouped, if_limited, printable, span};
 use crate::target::{Client, Standing, Store};
 
 #[derive(clap::Args)]
@@ -72,7 +72,12 @@ fn run_over_all(options: &Options, admin: &Admin, out: &mut impl Write) -> Resul
 }
 
 fn is_limited(standing: &Standing) -> bool {
-    standing.statuses.iter().any(|status| status.remaining == 0 || !status.blocked_for.is_zero())
+    standing.statuses.iter().any(|status| !status.retry_after.is_zero())
+}
+
+/// Controls come in the order in which they win, so a block that does has its time in the statuses.
+fn is_exempt(standing: &Standing) -> bool {
+    !is_limited(standing) && standing.controls.iter().any(|it| it.kind == ControlKind::Exempt)
 }
 
 fn longest(standing: &Standing, time: impl Fn(&Status) -> Duration) -> Duration {
@@ -84,6 +89,7 @@ fn describe(limiter: &Listing, standing: &Standing, out: &mut impl Write) -> Res
     let used_up = statuses.iter().filter(|it| it.remaining == 0).max_by_key(|it| it.retry_after);
     let verdict = match used_up {
         _ if !blocked_for.is_zero() => format!("is blocked for another {}", span(blocked_for)),
+        _ if is_exempt(standing) => "is exempt".into(),
         _ if statuses.iter().any(|it| it.rate.limit() == 0) => "is refused: the limit is 0".into(),
         Some(it) => {
             let wait = span(it.retry_after);
@@ -106,7 +112,7 @@ fn describe(limiter: &Listing, standing: &Standing, out: &mut impl Write) -> Res
         [
             output::described(&[(status.rate, status.algorithm)]) + &on_route(status),
             grouped(status.used),
-            grouped(status.remaining),
+            if_limited(status.rate, status.remaining).map_or("-".into(), grouped),
             span(status.retry_after),
             span(status.reset_after),
         ]
@@ -130,7 +136,7 @@ fn standing_json(limiter: &Listing, standing: &Standing) -> Value {
         "key": standing.named.json(),
         "limited": is_limited(standing),
         "blocked_for": longest(standing, |status| status.blocked_for).as_secs_f64(),
-        "remaining": standing.statuses.iter().map(|status| status.remaining).min(),
+        "remaining": standing.statuses.iter().filter_map(|it| if_limited(it.rate, it.remaining)).min(),
         "retry_after": longest(standing, |status| status.retry_after).as_secs_f64(),
         "rates": standing.statuses.iter().map(status_json).collect::<Value>(),
         "controls": controls_json(&standing.controls),
@@ -141,7 +147,7 @@ pub fn status_json(status: &Status) -> Value {
     let mut value = output::rate_json(status.rate, status.algorithm);
     value["route"] = status.route.into();
     value["used"] = status.used.into();
-    value["remaining"] = status.remaining.into();
+    value["remaining"] = if_limited(status.rate, status.remaining).into();
     value["retry_after"] = status.retry_after.as_secs_f64().into();
     value["reset_after"] = status.reset_after.as_secs_f64().into();
     value

@@ -36,6 +36,8 @@ pub use api::limiter::Limiter;
 #[cfg(feature = "metrics")]
 pub use api::metrics;
 pub use api::reservation::Reservation;
+#[doc(hidden)]
+pub use api::sandbox;
 pub use api::together::{check_all, check_all_async};
 #[cfg(feature = "tower")]
 pub use api::tower;
@@ -45,6 +47,6 @@ pub use base::future::Pending;
 pub use base::key::Key;
 pub use limit::decision::{Decision, Reason};
 pub use limit::options::{Algorithm, Mode, OnOutage};
-pub use limit::rate::Rate;
+pub use limit::rate::{Rate, UNLIMITED};
 pub use store::inspect::Status;
 pub use store::stats::Stats;

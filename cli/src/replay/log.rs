@@ -10,12 +10,12 @@ use jiff::tz::TimeZone;
 use serde_json::{Value, json};
 
 use super::arrivals::Arrivals;
-use super::input::{self, Piece};
 use super::line::{Line, Parser, Times};
 use super::progress::Progress;
 use super::request::{Extractor, Reading, Request, Selection, Skip, label};
 use super::rows::Joiner;
 use crate::Result;
+use crate::input::{self, Piece};
 use crate::output::{counted, grouped, printable};
 
 const QUOTED_OF_A_LINE: usize = 120;

@@ -7,7 +7,6 @@
 mod amount;
 mod arrivals;
 mod client;
-mod input;
 mod line;
 mod log;
 mod peaks;

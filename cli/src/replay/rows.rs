@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::input::{KEPT_OF_A_LINE, Piece};
 use super::line::{Parser, has_odd_quotes};
+use crate::input::{KEPT_OF_A_LINE, Piece};
 
 /// The lines since one that left a quote open.
 #[derive(Default)]

@@ -105,6 +105,18 @@ fn the_operating_page_sees_frees_and_changes_a_limit() {
 }
 
 #[test]
+fn the_operating_page_plays_an_incident_and_leaves_nothing_behind() {
+    let shell = Shell::new();
+    let store = format!("shm://{}/store", shell.0.path().display());
+    let api = Limiter::builder("60/minute").name("api").store(&store).build().unwrap();
+    let script = format!("export TIDEGATE_STORE={store}\n{}", example("operating-sh-2", &[]));
+    let output = shell.run(&script);
+    assert!(output.contains("all limiters: block 198.51.100.0/24 until"), "{output}");
+    assert_eq!(output.matches("Lifted: ").count(), 3, "{output}");
+    assert_eq!(api.peek("198.51.100.7", 1).remaining, 60);
+}
+
+#[test]
 fn list_prints_what_the_manual_shows() {
     let shell = Shell::new();
     let store = format!("shm://{}/store", shell.0.path().display());

@@ -3,6 +3,7 @@
 mod controls;
 mod demo;
 mod docs;
+mod incidents;
 mod operating;
 mod replay;
 mod simulate;

@@ -22,6 +22,8 @@ use crate::store::settings::{MAX_NAME, Settings};
 const FREEZING_PLATFORMS: [&str; 4] =
     ["AWS_LAMBDA_FUNCTION_NAME", "FUNCTION_TARGET", "K_SERVICE", "VERCEL"];
 
+const MAX_BANS: usize = 32;
+
 impl Limiter {
     /// A limiter for this process alone, from a rate such as `100/minute`.
     pub fn new(rate: &str) -> Result<Self, Error> {
@@ -141,8 +143,14 @@ impl Builder {
 
     /// A key that is refused for being over its limit is blocked for this long, up to 366 days.
     /// Refusals during a ban do not extend it.
-    pub fn ban(mut self, length: Duration) -> Self {
-        self.settings.ban = Some(length);
+    pub fn ban(self, length: Duration) -> Self {
+        self.bans([length])
+    }
+
+    /// [`ban`](Self::ban) with growing lengths. Each further ban of a key, on any node, takes the next
+    /// of them or again the last. A day after a ban ends, or after a `reset`, they start again.
+    pub fn bans(mut self, lengths: impl IntoIterator<Item = Duration>) -> Self {
+        self.settings.ban = Some(lengths.into_iter().take(MAX_BANS + 1).collect());
         self
     }
 
@@ -192,8 +200,11 @@ impl Builder {
         settings.on_outage = self.on_outage.unwrap_or(by_mode);
         check_time("sync_interval", settings.sync_interval)?;
         check_time("timeout", settings.timeout)?;
-        if let Some(length) = settings.ban {
-            check_length("ban", length)?;
+        if let Some(lengths) = &settings.ban {
+            if !(1..=MAX_BANS).contains(&lengths.len()) {
+                return Err(Error::Invalid(format!("ban takes from 1 to {MAX_BANS} lengths")));
+            }
+            lengths.iter().try_for_each(|length| check_length("ban", *length).map(drop))?;
             if kind == Kind::Gossip {
                 return Err(Error::Invalid(
                     "gossip:// cannot ban, since its counts only grow; Redis and shm:// can".into(),

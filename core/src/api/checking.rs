@@ -5,6 +5,7 @@ use std::sync::atomic::fence;
 use std::time::Instant;
 
 use super::limiter::{Limiter, Routes, Shared};
+use super::unlimited::without_widest_bucket;
 use crate::base::error::Error;
 use crate::base::key::Key;
 use crate::limit::decision::{Decision, Reason};
@@ -58,6 +59,8 @@ impl Limiter {
     #[inline(never)]
     pub(super) fn answer_through_store<A: Answer>(&self, key: &[u8], cost: u64) -> A {
         let mut request = self.request(key, cost, Intent::Check);
+        // The route that led here samples the admission.
+        request.is_sampled = false;
         // With no `retry_after` to work out, a block is the whole answer.
         if !A::HAS_FIGURES && request.is_blocked() && self.first.decides_alone(self.first.shape()) {
             return A::from_decision(self.report(&request, Decision::UNLIMITED));
@@ -96,12 +99,14 @@ impl Limiter {
         if self.shared.controls.may_apply() {
             self.impose_controls(&mut request);
         }
+        self.note_unlimited(&mut request);
         request
     }
 
     #[inline(never)]
     fn impose_controls(&self, request: &mut Request) {
         let (first, key) = (self.first_table(), request.key);
+        request.is_sampled = self.shared.controls.samples_admissions();
         let Some(ruling) = self.shared.controls.ruling(first, key, first.fingerprint(key)) else {
             return;
         };
@@ -111,6 +116,7 @@ impl Limiter {
         }
         (request.blocked_for, request.blocked_until) =
             (ruling.blocked_for(), ruling.blocked_until());
+        request.is_exempt = ruling.is_exempt;
         request.is_dry_run = ruling.dry_run().unwrap_or(request.is_dry_run);
         // A ban from an operator's dry run would outlast it.
         request.bans &= !request.is_dry_run || self.shared.settings.dry_run;
@@ -129,6 +135,7 @@ impl Limiter {
     pub(super) fn try_decide(&self, request: &mut Request) -> Option<Decision> {
         let decision = match request.is_blocked() {
             true => self.try_rates_alone(request)?,
+            false if request.is_exempt => self.admit_exempt(request),
             false => self.shared.store.try_decide(request)?,
         };
         Some(self.report(request, decision))
@@ -148,7 +155,11 @@ impl Limiter {
         let Request { key, is_dry_run, .. } = *request;
         let decision =
             if request.is_blocked() { self.blocked(request, decision) } else { decision };
-        let decision = Decision { name: self.shared.name, ..decision };
+        let decision =
+            Decision { name: self.shared.name, ..without_widest_bucket(request, decision) };
+        if request.is_sampled && request.intent == Intent::Check && decision.allowed {
+            self.shared.refusals.sample_admission(&self.first, key, self.first.fingerprint(key));
+        }
         // A dry run's probe is followed by its check.
         let is_final = request.intent == Intent::Check && (is_dry_run || !request.is_waiting)
             || request.intent == Intent::Probe && !is_dry_run;
@@ -185,11 +196,14 @@ impl Limiter {
     ) -> A {
         let reason = answer.reason();
         self.shared.refusals.count((!is_dry_run).then_some(reason), &self.first, key, fingerprint);
-        let answer = match self.shared.ban {
-            Some(length) if bans && reason == Reason::OverLimit && !self.is_dividing() => {
-                self.shared.controls.ban(&self.first, key, fingerprint, length);
-                answer.banned_for(length)
-            }
+        let answer = match &self.shared.ban {
+            Some(lengths) if bans && reason == Reason::OverLimit && !self.is_dividing() => answer
+                .banned_for(self.shared.controls.ban_in_steps(
+                    &self.first,
+                    key,
+                    fingerprint,
+                    lengths,
+                )),
             _ => answer,
         };
         if is_dry_run { answer.admitted_anyway() } else { answer }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::limiter::{Limiter, intern};
 use super::waiting::unconfirmed;
 use crate::base::error::Error;
+use crate::base::key::Key;
 use crate::base::key_prefix::{route_of, split_prefix};
 use crate::base::log::warn;
 use crate::base::text::quoted;
@@ -92,7 +93,7 @@ impl Limiter {
         };
         let routes: Vec<_> = self.prefixed_keys(key).into_iter().filter_map(start).collect();
         let own = self.shared.store.usage(&request, deadline).await?;
-        let mut statuses: Vec<_> = own.iter().map(|it| it.blocked(request.blocked_for)).collect();
+        let mut statuses: Vec<_> = own.iter().map(|it| it.ruled(&request)).collect();
         let client_blocked_for = Duration::from_micros(request.blocked_for);
         for (route, read) in routes {
             let (of_route, blocked_for) = read.await?;
@@ -100,6 +101,42 @@ impl Limiter {
             keep_tightest(&mut statuses, client_blocked_for, route, of_route);
         }
         Ok(statuses)
+    }
+
+    /// [`usage`](Self::usage) as this node knows it. It never waits or fails. On Redis it lacks what
+    /// other nodes have admitted since this one last heard of the key.
+    ///
+    /// ```
+    /// let api = tidegate::Limiter::new("1000/day")?;
+    /// assert!(api.check("acme", 800).allowed);
+    /// assert_eq!(api.known_usage("acme")[0].used, 800);
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn known_usage(&self, key: impl Key) -> Vec<Status> {
+        key.with_bytes(|key| {
+            let mut statuses = self.known_statuses(key);
+            let client_blocked_for = statuses[0].blocked_for;
+            for key in self.prefixed_keys(key) {
+                if let Some(route) = route_of(&key) {
+                    keep_tightest(
+                        &mut statuses,
+                        client_blocked_for,
+                        intern(route),
+                        self.known_statuses(&key),
+                    );
+                }
+            }
+            statuses
+        })
+    }
+
+    fn known_statuses(&self, key: &[u8]) -> Vec<Status> {
+        let request = self.request(key, 1, Intent::Peek);
+        let statuses = self.tables().iter().enumerate().map(|(number, table)| {
+            let (rule, state) = table.view_known(key, request.own(number));
+            Status::of(table.rate_under(request.own(number)), table.algorithm, &rule, state)
+        });
+        statuses.map(|status| status.ruled(&request)).collect()
     }
 }
 

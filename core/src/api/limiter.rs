@@ -79,7 +79,8 @@ pub(super) struct Shared {
     pub store: Arc<dyn Store>,
     pub settings: Settings,
     pub name: Option<&'static str>,
-    pub ban: Option<Micros>,
+    /// The length of a first ban, a second and so on.
+    pub ban: Option<Box<[Micros]>>,
     pub controls: Arc<Controls>,
     pub refusals: Arc<Refusals>,
     /// The blocks of keys whose use the store has been asked for.
@@ -110,8 +111,11 @@ impl Limiter {
     ) -> Self {
         let RateSet { tables, controls, refusals } = store.rate_set().clone();
         let [first, last] = [0, tables.len() - 1].map(|number| tables[number].clone());
-        let may_wait = first.is_synced() && settings.mode != Mode::Eventual;
-        let (name, ban) = (settings.name.as_deref().map(intern), settings.ban.map(micros));
+        let may_wait =
+            first.is_synced() && settings.mode != Mode::Eventual || store.judges_every_check();
+        let name = settings.name.as_deref().map(intern);
+        let ban =
+            settings.ban.as_ref().map(|lengths| lengths.iter().copied().map(micros).collect());
         let only_counts_refusals = !settings.dry_run && ban.is_none();
         let is_plain = tables.len() == 1 && !may_wait && only_counts_refusals;
         let shared = Arc::new(Shared {

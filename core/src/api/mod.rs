@@ -19,7 +19,9 @@ mod quota;
 mod rates;
 pub(crate) mod reservation;
 mod route;
+pub mod sandbox;
 pub(crate) mod together;
 #[cfg(feature = "tower")]
 pub mod tower;
+mod unlimited;
 mod waiting;

@@ -150,7 +150,7 @@ static ATTEMPTS: [[Attempts; 3]; 2] = [
 static CONTROLLED: Routes = Routes {
     allow: |limiter, key, given| {
         let fingerprint = limiter.first.hasher.complete(key, given);
-        match limiter.shared.controls.ruling(&limiter.first, key, fingerprint) {
+        let answer = match limiter.shared.controls.ruling(&limiter.first, key, fingerprint) {
             None => (limiter.routes.allow)(limiter, key, fingerprint),
             Some(ruling) => answer_as_ruled(
                 limiter,
@@ -158,20 +158,30 @@ static CONTROLLED: Routes = Routes {
                 (key, fingerprint, 1),
                 limiter.shared.attempts.allow,
             ),
-        }
+        };
+        sampled(limiter, answer, key, fingerprint)
     },
     check: |limiter, key, given, cost| {
         let fingerprint = limiter.first.hasher.complete(key, given);
-        match limiter.shared.controls.ruling(&limiter.first, key, fingerprint) {
+        let answer = match limiter.shared.controls.ruling(&limiter.first, key, fingerprint) {
             None => (limiter.routes.check)(limiter, key, fingerprint, cost),
             Some(ruling) => {
                 let attempt = |check: &Check| Some((limiter.shared.attempts.check)(check)?.0);
                 let decision = answer_as_ruled(limiter, &ruling, (key, fingerprint, cost), attempt);
                 Decision { name: limiter.shared.name, ..decision }
             }
-        }
+        };
+        sampled(limiter, answer, key, fingerprint)
     },
 };
+
+#[inline(always)]
+fn sampled<A: Answer>(limiter: &Limiter, answer: A, key: &[u8], fingerprint: u64) -> A {
+    if answer.is_allowed() && limiter.shared.controls.samples_admissions() {
+        limiter.shared.refusals.sample_admission(&limiter.first, key, fingerprint);
+    }
+    answer
+}
 
 #[inline(never)]
 fn answer_as_ruled<A: Answer>(
@@ -180,7 +190,8 @@ fn answer_as_ruled<A: Answer>(
     (key, fingerprint, cost): (&[u8], u64, u64),
     attempt: impl FnOnce(&Check) -> Option<A>,
 ) -> A {
-    let (table, is_usual) = (limiter.first_table(), ruling.dry_run().is_none());
+    let (table, is_usual) =
+        (limiter.first_table(), ruling.dry_run().is_none() && !ruling.is_exempt);
     let attempt =
         || attempt(&table.check(key, fingerprint, limiter.ruled_quota(ruling, 0, table), cost));
     let is_plain = is_usual && limiter.shared.is_plain && ruling.blocked_for() == 0;
@@ -193,7 +204,10 @@ fn answer_as_ruled<A: Answer>(
 impl Limiter {
     pub(crate) fn over(store: Arc<dyn Store>, settings: Settings) -> Self {
         let (tables, mode) = (&store.rate_set().tables, settings.mode);
-        let routes = [choose::<false>(tables, mode), choose::<true>(tables, mode), &CONTROLLED];
+        let routes = match store.judges_every_check() {
+            true => [&ThroughStore::ROUTES, &ThroughStore::ROUTES, &CONTROLLED],
+            false => [choose::<false>(tables, mode), choose::<true>(tables, mode), &CONTROLLED],
+        };
         let attempts = &ATTEMPTS[usize::from(tables[0].is_synced())][tables[0].algorithm as usize];
         Self::with_routes(store, settings, routes, attempts)
     }

@@ -126,6 +126,11 @@ impl ManualClock {
         let _ = self.elapsed_nanos.fetch_update(Relaxed, Relaxed, add);
     }
 
+    /// Only for a clock whose limiters are then emptied.
+    pub(crate) fn rewind(&self) {
+        self.elapsed_nanos.store(0, Relaxed);
+    }
+
     /// The time since the Unix epoch.
     pub fn now(&self) -> Duration {
         Duration::from_micros(self.start) + Duration::from_nanos(self.elapsed_nanos.load(Relaxed))

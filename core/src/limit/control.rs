@@ -1,11 +1,13 @@
-//! What is imposed on a key or a whole limiter for a time: a block, another rate or a dry run.
+//! What is imposed on a key, a network or a whole limiter for a time.
 
+use std::fmt;
 use std::time::Duration;
 
 use super::rate::{Rate, join};
 use crate::base::clock::{MILLISECOND, Micros, SECOND, micros};
 use crate::base::digest::Digest;
 use crate::base::error::Error;
+use crate::base::network::Network;
 
 /// The longest that a control lasts.
 pub(crate) const LONGEST_CONTROL: Micros = 366 * 86_400 * SECOND;
@@ -51,19 +53,122 @@ pub(crate) enum Effect {
     DryRun(bool),
     /// Imposes nothing. It records that clients have counts under this key prefix.
     Prefix(Vec<u8>),
+    /// Only on a key.
+    Exempt,
+    /// Only on [`EVERY_KEY`]. A window that it leaves out is not affected.
+    AtMost(Vec<Rate>),
+    /// Imposes nothing. It records how often a key has been banned, and how long the last ban was.
+    Bans {
+        count: u8,
+        length: Micros,
+    },
+    /// Only on [`EVERY_KEY`].
+    Sample(Sample),
+    /// A block or an exemption. The subject is the network's address.
+    Network {
+        bits: u8,
+        is_exempt: bool,
+    },
+}
+
+/// What `top` can have nodes tally, beside the keys that they refuse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sample {
+    Admissions,
+    Addresses,
+    /// [Groups](Network::group) of this many bits, from 1 to 32.
+    Networks(u8),
+}
+
+impl fmt::Display for Sample {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Admissions => f.write_str("admissions"),
+            Self::Addresses => f.write_str("addresses"),
+            Self::Networks(bits) => write!(f, "networks by /{bits}"),
+        }
+    }
+}
+
+/// What blocks and exemptions make of a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Exempt,
+    /// In the past if it is not blocked.
+    BlockedUntil(Micros),
+}
+
+impl Access {
+    /// Takes the end of each control, and whether it is an exemption, in the order in which they win:
+    /// the key's block, its exemption, its networks from the narrowest, and last its ban.
+    pub(crate) fn of(controls: impl IntoIterator<Item = (Micros, bool)>, now: Micros) -> Self {
+        let mut blocked_until = 0;
+        for (ends, is_exempt) in controls.into_iter().filter(|(ends, _)| *ends > now) {
+            match is_exempt {
+                true if blocked_until == 0 => return Self::Exempt,
+                // The key is admitted as soon as the narrower blocks end.
+                true if ends > blocked_until => break,
+                true => {}
+                false => blocked_until = blocked_until.max(ends),
+            }
+        }
+        Self::BlockedUntil(blocked_until)
+    }
 }
 
 impl Effect {
+    pub(crate) const NO_BANS: Self = Self::Bans { count: 0, length: 0 };
+
+    /// The kind of a network of no bits. Each length has a kind of its own.
+    pub(crate) const FIRST_NETWORK: u8 = 127;
+
+    /// The stores keep these numbers.
     pub(crate) fn kind(&self) -> u8 {
         match self {
             Self::Block(_) => 0,
             Self::Rate(_) => 1,
             Self::DryRun(_) => 2,
             Self::Prefix(_) => 3,
+            Self::Exempt => 4,
+            Self::AtMost(_) => 5,
+            Self::Bans { .. } => 6,
+            Self::Sample(Sample::Admissions) => 7,
+            Self::Sample(Sample::Addresses) => 8,
+            Self::Sample(Sample::Networks(bits)) => 16 + bits,
+            Self::Network { bits, .. } => Self::FIRST_NETWORK + bits,
         }
     }
 
-    /// One of each kind that a subject can have.
+    /// An effect of this kind, if that is one after [`Self::Prefix`].
+    pub(crate) fn of_kind(kind: u8) -> Option<Self> {
+        Some(match kind {
+            4 => Self::Exempt,
+            5 => Self::AtMost(Vec::new()),
+            6 => Self::NO_BANS,
+            7 => Self::Sample(Sample::Admissions),
+            8 => Self::Sample(Sample::Addresses),
+            17..=48 => Self::Sample(Sample::Networks(kind - 16)),
+            _ => Self::Network { bits: kind.checked_sub(Self::FIRST_NETWORK)?, is_exempt: false },
+        })
+    }
+
+    pub(crate) fn rates(&self) -> &[Rate] {
+        match self {
+            Self::Rate(rates) | Self::AtMost(rates) => rates,
+            _ => &[],
+        }
+    }
+
+    /// One of each kind that an operator can lift from a key, or from the whole limiter.
+    pub(crate) fn all_for(subject: Digest) -> Vec<Self> {
+        let more: &[Self] = match subject {
+            EVERY_KEY => &[Self::AtMost(Vec::new())],
+            _ => &[Self::Exempt, Self::NO_BANS],
+        };
+        [&Self::kinds_for(subject), more].concat()
+    }
+
+    /// One of each kind that a subject's head holds.
     pub(crate) fn kinds_for(subject: Digest) -> [Self; 2] {
         let first = match subject {
             EVERY_KEY => Self::DryRun(false),
@@ -93,29 +198,54 @@ impl Control {
     }
 
     pub(crate) fn is_operators(&self) -> bool {
-        !matches!(self.effect, Effect::Block(Cause::Application | Cause::Ban) | Effect::Prefix(_))
+        use Effect::{Bans, Block, Prefix};
+        !matches!(self.effect, Block(Cause::Application | Cause::Ban) | Prefix(_) | Bans { .. })
+    }
+
+    pub(crate) fn network(&self) -> Option<Network> {
+        let Effect::Network { bits, .. } = self.effect else { return None };
+        Some(Network::new(self.subject.0, bits))
     }
 
     /// What now holds, given that `ends` is a Unix time.
     pub(crate) fn describe(&self) -> String {
-        let key = format!("key {}", self.subject.short());
+        let key = self
+            .network()
+            .map_or_else(|| format!("key {}", self.subject.short()), |it| it.to_string());
         let what = match (&self.effect, self.subject, self.ends) {
             (Effect::Prefix(_), ..) => return "a route is counted apart".into(),
+            (Effect::Bans { count, .. }, ..) => return format!("{key} has had {count} bans"),
+            (Effect::Sample(sample), _, 0) => return format!("{sample} are no longer sampled"),
+            (Effect::Network { .. }, _, 0) => {
+                return format!("{key} is no longer blocked or exempt");
+            }
+            (Effect::Exempt, _, 0) => return format!("{key} is no longer exempt"),
+            (Effect::AtMost(_), _, 0) => return "rates are no longer capped".into(),
             (Effect::Block(_), _, 0) => return format!("{key} is no longer blocked"),
             (Effect::Rate(_), EVERY_KEY, 0) => return "the rate is the code's again".into(),
             (Effect::Rate(_), _, 0) => return format!("{key} is no longer overridden"),
             (Effect::DryRun(_), _, 0) => return "the dry run is as in the code again".into(),
             (Effect::Block(Cause::Ban), ..) => format!("{key} is banned"),
-            (Effect::Block(_), ..) => format!("{key} is blocked"),
+            (Effect::Block(_) | Effect::Network { is_exempt: false, .. }, ..) => {
+                format!("{key} is blocked")
+            }
+            (Effect::Exempt | Effect::Network { .. }, ..) => format!("{key} is exempt"),
+            (Effect::AtMost(rates), ..) => format!("every rate is at most {}", join(rates.clone())),
+            (Effect::Sample(sample), ..) => format!("{sample} are sampled for top"),
             (Effect::Rate(rates), EVERY_KEY, _) => format!("the rate is {}", join(rates.clone())),
             (Effect::Rate(rates), ..) => format!("{key} gets {}", join(rates.clone())),
             (Effect::DryRun(is_on), ..) => {
                 format!("the dry run is {}", if *is_on { "on" } else { "off" })
             }
         };
-        let ends = jiff::Timestamp::from_second(self.ends.div_ceil(SECOND) as i64);
-        format!("{what} until {}", ends.unwrap_or(jiff::Timestamp::MAX))
+        format!("{what} {}", until(self.ends))
     }
+}
+
+/// Such as `until 2027-01-03T06:00:00Z`.
+pub(crate) fn until(unix: Micros) -> String {
+    let time = jiff::Timestamp::from_second(unix.div_ceil(SECOND) as i64);
+    format!("until {}", time.unwrap_or(jiff::Timestamp::MAX))
 }
 
 /// What to do with a control. `controls.lua` knows these by number.

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::rate::UNLIMITED;
+
 /// Why a request was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reason {
@@ -62,6 +64,13 @@ pub struct Decision {
 }
 
 impl Decision {
+    /// Whether no limit bears on it, since the key is exempt or its rates are `unlimited`. Its `limit`
+    /// and `remaining` are then no figures to show.
+    #[inline]
+    pub fn is_unlimited(&self) -> bool {
+        self.limit >= UNLIMITED
+    }
+
     /// The answer where no limit applies.
     pub(crate) const UNLIMITED: Self = Self {
         allowed: true,

@@ -6,13 +6,14 @@ use std::str::FromStr;
 
 use arrayvec::ArrayVec;
 
-use super::rate::{DAY, MAX_QUOTA, MAX_RATES, MONTH, Rate, UNITS};
+use super::rate::{DAY, MAX_QUOTA, MAX_RATES, MONTH, Rate, UNITS, UNLIMITED};
 use crate::base::clock::Micros;
 use crate::base::error::Error;
 use crate::base::text::{quoted, trim};
 
 const MAX_WINDOW: Micros = 366 * DAY;
 const MAX_TEXT: usize = 1024;
+const NO_LIMIT: &str = "unlimited";
 
 pub(crate) type Rates = ArrayVec<Rate, MAX_RATES>;
 
@@ -66,13 +67,13 @@ fn invalid(part: &str, why: &str) -> Error {
     Error::Invalid(format!("invalid rate {}: {why}", quoted(part.trim())))
 }
 
-/// Splits at `;`, or at a comma that comes before a number and is not inside one.
+/// Splits at `;`, or at a comma that comes before a limit and is not inside a number.
 fn split_first(text: &str) -> (&str, &str) {
     let is_digit = |c: char| c.is_ascii_digit();
     let starts_a_rate = |at: usize| {
         let (before, after) = (&text[..at], &text[at + 1..]);
         let in_number = before.ends_with(is_digit) && after.starts_with(is_digit);
-        !in_number && after_spaces(after).starts_with(is_digit)
+        !in_number && after_spaces(after).starts_with(is_digit) || Cursor(after).skip(&[NO_LIMIT])
     };
     let separates = |&(at, byte): &(usize, u8)| byte == b';' || (byte == b',' && starts_a_rate(at));
     match text.bytes().enumerate().find(separates) {
@@ -83,11 +84,13 @@ fn split_first(text: &str) -> (&str, &str) {
 
 fn parse(text: &str) -> Result<Rate, String> {
     let mut rest = Cursor(text);
-    let limit = rest.number()?.ok_or("it must start with a whole number, like `100/minute`")?;
+    let limit = rest.number()?.or_else(|| rest.skip(&[NO_LIMIT]).then_some(UNLIMITED));
+    let limit =
+        limit.ok_or("it must start with a whole number or `unlimited`, like `100/minute`")?;
     if !rest.skip(&["/"]) {
         rest.skip(&["requests", "request", "reqs", "req", "r"]);
         if !rest.skip(&["/", "per"]) {
-            return Err("`/` or `per` must follow the number, like `100/minute`".into());
+            return Err("`/` or `per` must follow the limit, like `100/minute`".into());
         }
     }
     let (units, unit) = (rest.number()?.unwrap_or(1), unit(rest.word())?);
@@ -108,6 +111,9 @@ fn parse(text: &str) -> Result<Rate, String> {
     } else if rest.skip(&["burst"]) {
         rest.skip(&["=", ":"]);
         rate.burst = Some(rest.number()?.ok_or("a number must follow `burst`")?);
+    }
+    if rate.burst.is_some() && limit == UNLIMITED {
+        return Err("an unlimited rate has no burst".into());
     }
     if rate.burst == Some(0) && limit > 0 {
         return Err("the burst must be at least 1".into());

@@ -1,7 +1,7 @@
 //! The part of a rate that can differ from key to key, in one word so that it changes atomically.
 
 use super::options::Algorithm;
-use super::rate::{MAX_LIMIT, MONTH, Rate};
+use super::rate::{MAX_LIMIT, MONTH, Rate, UNLIMITED};
 use crate::base::clock::Micros;
 use crate::base::error::Error;
 
@@ -15,6 +15,13 @@ impl Quota {
     /// No rate gives this word, since a limit of 0 has a burst of 0.
     pub(crate) const NONE: Self = Self(1 << 63);
 
+    /// An `unlimited` bucket. No cost fits it, so no first attempt settles its check. A window needs no
+    /// such word, as it has room for a limit that no count reaches.
+    pub(crate) const UNLIMITED_BUCKET: Self = Self(u32::MAX as u64);
+
+    /// What stands for that where a cost must be judged. Its burst tells it from `4294967295/minute`.
+    pub(crate) const WIDEST_BUCKET: Self = Self(u64::MAX - (1 << 32));
+
     /// An error if the algorithm cannot apply the rate.
     #[inline]
     pub(crate) fn of(rate: Rate, algorithm: Algorithm) -> Result<Self, Error> {
@@ -26,7 +33,8 @@ impl Quota {
                 return Ok(Self(u64::from(rate.billing_day) << DAY_SHIFT | rate.limit));
             }
             _ if rate.window == MONTH => "is a calendar month, which needs fixed_window",
-            _ if rate.limit.max(rate.burst()) > MAX_LIMIT => {
+            Algorithm::TokenBucket if rate.is_unlimited() => return Ok(Self::UNLIMITED_BUCKET),
+            _ if !rate.is_unlimited() && rate.limit.max(rate.burst()) > MAX_LIMIT => {
                 "goes over 4294967295, which needs fixed_window"
             }
             Algorithm::SlidingWindow => return Ok(Self(rate.limit)),
@@ -54,12 +62,20 @@ impl Quota {
 
     #[inline(always)]
     pub(crate) fn window_limit(self) -> u64 {
-        self.0 & ((1 << 44) - 1)
+        self.0 & ((1 << DAY_SHIFT) - 1)
     }
 
     #[inline(always)]
     pub(crate) fn billing_day(self) -> u8 {
         (self.0 >> DAY_SHIFT) as u8 & 31
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_unlimited(self, algorithm: Algorithm) -> bool {
+        match algorithm {
+            Algorithm::TokenBucket => self == Self::UNLIMITED_BUCKET || self == Self::WIDEST_BUCKET,
+            _ => self.window_limit() == UNLIMITED,
+        }
     }
 
     /// The most that is admitted at once.
@@ -82,8 +98,24 @@ impl Quota {
         }
     }
 
+    /// With neither its limit nor its burst above the cap's.
+    pub(crate) fn at_most(self, cap: Self, algorithm: Algorithm) -> Self {
+        match algorithm {
+            _ if cap.is_unlimited(algorithm) => self,
+            Algorithm::TokenBucket if self.is_unlimited(algorithm) => cap,
+            Algorithm::TokenBucket => {
+                Self::bucket(self.refill().min(cap.refill()), self.burst().min(cap.burst()))
+            }
+            _ => Self(self.window_limit().min(cap.window_limit()))
+                .with_billing_day(self.billing_day()),
+        }
+    }
+
     pub(crate) fn rate(self, window: Micros, algorithm: Algorithm) -> Rate {
         match algorithm {
+            Algorithm::TokenBucket if self.is_unlimited(algorithm) => {
+                Rate { limit: UNLIMITED, window, burst: None, billing_day: 0 }
+            }
             Algorithm::TokenBucket => {
                 let (limit, burst) = (self.refill().into(), Some(self.burst().into()));
                 Rate { limit, window, burst, billing_day: 0 }.normalized()
@@ -94,6 +126,19 @@ impl Quota {
                 burst: None,
                 billing_day: self.billing_day(),
             },
+        }
+    }
+}
+
+impl Rate {
+    /// With the figures by which a store must judge it.
+    pub(crate) fn as_stored(self, algorithm: Algorithm) -> Self {
+        let widest = Quota::WIDEST_BUCKET;
+        match algorithm == Algorithm::TokenBucket && self.is_unlimited() {
+            true => {
+                Self { limit: widest.refill().into(), burst: Some(widest.burst().into()), ..self }
+            }
+            false => self,
         }
     }
 }

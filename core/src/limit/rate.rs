@@ -19,6 +19,10 @@ pub(crate) const MAX_RATES: usize = 8;
 pub(crate) const MAX_QUOTA: u64 = 10_000_000_000_000;
 pub(crate) const MAX_LIMIT: u64 = u32::MAX as u64;
 
+/// The limit of an `unlimited` rate, which no count can reach. A [`Decision`](crate::Decision) that no
+/// limit bears on has at least this.
+pub const UNLIMITED: u64 = 1 << 48;
+
 /// The first spelling is the one printed.
 pub(super) const UNITS: [(Micros, &[&str]); 7] = [
     (MONTH, &["month", "months", "mo", "mon"]),
@@ -41,9 +45,14 @@ pub struct Rate {
 }
 
 impl Rate {
-    /// The cost admitted per window.
+    /// The cost admitted per window, or [`UNLIMITED`].
     pub fn limit(&self) -> u64 {
         self.limit
+    }
+
+    /// Whether it counts and never refuses.
+    pub fn is_unlimited(&self) -> bool {
+        self.limit == UNLIMITED
     }
 
     /// The length of the window. For a calendar month, the average.
@@ -71,9 +80,10 @@ impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let whole = UNITS.iter().find(|(length, _)| self.window.is_multiple_of(*length));
         let (length, names) = whole.unwrap_or(&UNITS[UNITS.len() - 1]);
+        let limit: &dyn fmt::Display = if self.is_unlimited() { &"unlimited" } else { &self.limit };
         match self.window / length {
-            1 => write!(f, "{}/{}", self.limit, names[0])?,
-            many => write!(f, "{}/{many} {}", self.limit, names[1])?,
+            1 => write!(f, "{limit}/{}", names[0])?,
+            many => write!(f, "{limit}/{many} {}", names[1])?,
         }
         if self.billing_day > 1 {
             write!(f, " from day {}", self.billing_day)?;

@@ -1,8 +1,9 @@
-//! The controls in force on a limiter: blocks, bans, other rates and the dry run.
+//! The controls in force on a limiter, and what they make of one check.
 //!
 //! They have a table of their own, so no flood of keys can push one out. A subject's head holds when
 //! its block and its rate end, and a further entry holds its quota for each window. For
-//! [`EVERY_KEY`], the dry run stands where a block would. All times are readings of the table's clock.
+//! [`EVERY_KEY`], the dry run stands where a block would. Every other kind of control is a
+//! [record](super::records). All times are readings of the table's clock.
 //!
 //! One word, the [`Summary`], tells a check whether to look at all. A writer changes the entries and
 //! then the summary, whose version rises each time. A lifting works it out afresh from the entries,
@@ -19,12 +20,13 @@ use crate::base::clock::{Micros, SECOND};
 use crate::base::digest::Digest;
 use crate::base::key_prefix::split_prefix;
 use crate::base::log::warn;
+use crate::base::network::Network;
 use crate::base::text::quoted;
 use crate::base::thread::spawn;
-use crate::limit::control::{Action, Cause, Control, EVERY_KEY, Effect, Order};
+use crate::limit::control::{Access, Action, Cause, Control, EVERY_KEY, Effect, Order, Sample};
 use crate::limit::options::Algorithm;
 use crate::limit::quota::Quota;
-use crate::limit::rate::{MAX_RATES, Rate, join};
+use crate::limit::rate::{DAY, MAX_RATES, Rate, join};
 use crate::limit::state::State;
 use crate::table::eviction::{EvictionPolicy, EvictionRank};
 use crate::table::marks::Marks;
@@ -35,6 +37,13 @@ pub(crate) const CONTROL_ENTRIES: usize = if cfg!(tidegate_loom) { 4 } else { 1_
 
 /// The part of [`EVERY_KEY`] that has an operator's last change to a shared table.
 const LAST_CHANGE: u64 = 1;
+/// In that part, the high half of a value whose low half is the slot of a record.
+const IN_SLOT: u64 = u32::MAX as u64;
+/// Marks the parts of [`EVERY_KEY`] that have the cap on a window.
+const CAP: u64 = 1 << 62;
+/// How long a key's bans are remembered after the last has ended.
+const BANS_REMEMBERED: Micros = DAY;
+const AT_MOST: Effect = Effect::AtMost(Vec::new());
 /// Later than any reading.
 const NEVER: Micros = 1 << 51;
 
@@ -60,6 +69,15 @@ impl Head {
             | u128::from(detail) << 12
     }
 
+    /// When its block and its ban end. It has one of them at most.
+    fn block_and_ban(self) -> [Micros; 2] {
+        if self.detail == Cause::Ban as u8 {
+            [0, self.blocked_until]
+        } else {
+            [self.blocked_until, 0]
+        }
+    }
+
     #[inline(always)]
     fn ends(self) -> Micros {
         self.blocked_until.max(self.rated_until)
@@ -75,8 +93,8 @@ pub(super) fn unpack_part(state: State) -> (Micros, u64) {
     ((state >> 76) as u64, (state >> 12) as u64)
 }
 
-/// From the top: a version, whether keys and whether the limiter may have controls, and the second by
-/// which all have ended.
+/// From the top: which kinds of record may be in force, a version, whether keys and whether the
+/// limiter may have controls, and the second by which all have ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Summary(u64);
 
@@ -84,6 +102,29 @@ impl Summary {
     const ON_LIMITER: u64 = 1 << 32;
     const ON_KEYS: u64 = 1 << 33;
     const VERSION: u64 = 1 << 34;
+    const VERSIONS: u64 = Self::SAMPLES - Self::VERSION;
+    const SAMPLES: u64 = 1 << 60;
+    const CAPS: u64 = 1 << 61;
+    const EXEMPTS: u64 = 1 << 62;
+    const ON_NETWORKS: u64 = 1 << 63;
+
+    /// The bits that a control sets. With none, it bears on no check.
+    fn bits_for(Control { subject, effect, .. }: &Control) -> u64 {
+        match effect {
+            Effect::Network { .. } => Self::ON_NETWORKS,
+            Effect::Exempt => Self::EXEMPTS | Self::ON_KEYS,
+            Effect::AtMost(_) => Self::CAPS | Self::ON_LIMITER,
+            Effect::Sample(Sample::Admissions) => Self::SAMPLES,
+            Effect::Sample(_) | Effect::Bans { .. } | Effect::Prefix(_) => 0,
+            _ if *subject == EVERY_KEY => Self::ON_LIMITER,
+            _ => Self::ON_KEYS,
+        }
+    }
+
+    #[inline(always)]
+    fn has(self, bits: u64) -> bool {
+        self.0 & bits != 0
+    }
 
     #[inline(always)]
     fn ends(self) -> Micros {
@@ -91,16 +132,20 @@ impl Summary {
     }
 
     fn next(self) -> Self {
-        Self(self.0.wrapping_add(Self::VERSION))
+        Self(self.0 & !Self::VERSIONS | self.0.wrapping_add(Self::VERSION) & Self::VERSIONS)
     }
 
     fn cleared(self) -> Self {
-        Self(self.0 & !(Self::VERSION - 1))
+        Self(self.0 & Self::VERSIONS)
     }
 
-    fn with(self, subject: Digest, ends: Micros) -> Self {
-        let on = if subject == EVERY_KEY { Self::ON_LIMITER } else { Self::ON_KEYS };
-        Self(self.0 >> 32 << 32 | on | self.ends().max(ends).div_ceil(SECOND))
+    fn with(self, control: &Control) -> Self {
+        match Self::bits_for(control) {
+            0 => self,
+            bits => {
+                Self(self.0 >> 32 << 32 | bits | self.ends().max(control.ends).div_ceil(SECOND))
+            }
+        }
     }
 }
 
@@ -111,6 +156,8 @@ pub(crate) struct Ruling {
     key: Head,
     limiter: Head,
     now: Micros,
+    is_capped: bool,
+    pub is_exempt: bool,
 }
 
 impl Ruling {
@@ -186,40 +233,58 @@ impl Controls {
             self.log_change(summary);
         }
         let (mut subject, mut own) = (EVERY_KEY, 0);
-        if summary.0 & Summary::ON_KEYS != 0 {
+        if summary.has(Summary::ON_KEYS) {
             subject = self.side.subject_in(table, key, fingerprint);
             own = self.side.get(subject, HEAD);
-            if let Some((_, client)) = split_prefix(key) {
-                return self.rule_with_client(summary, subject, Head::unpack(own), client);
-            }
-            // Reading the clock would cost as much as the rest, so most keys leave that to a few.
-            if own == 0 && summary.0 & Summary::ON_LIMITER == 0 && !fingerprint.is_multiple_of(16) {
-                return None;
-            }
         }
-        self.rule(summary, subject, Head::unpack(own))
+        if summary.has(Summary::ON_NETWORKS | Summary::EXEMPTS)
+            || summary.has(Summary::ON_KEYS) && split_prefix(key).is_some()
+        {
+            return self.rule_widely(summary, (subject, Head::unpack(own)), key);
+        }
+        // Reading the clock would cost as much as the rest, so only one key in 16 checks for expiry.
+        if own == 0 && !summary.has(Summary::ON_LIMITER) && !fingerprint.is_multiple_of(16) {
+            return None;
+        }
+        self.rule(summary, subject, Head::unpack(own), false)
     }
 
-    /// A client's block and override hold for its prefixed keys, which can have their own too.
+    /// For a key that controls other than its head can bear on: an exemption, a network's, or those of
+    /// the client whose route or preflights it counts.
     #[inline(never)]
-    fn rule_with_client(
+    fn rule_widely(&self, summary: Summary, own: (Digest, Head), key: &[u8]) -> Option<Ruling> {
+        let now = self.side.clock.coarse();
+        let client = match split_prefix(key).filter(|_| summary.has(Summary::ON_KEYS)) {
+            Some((_, client)) => {
+                let client = self.side.subject(client);
+                (client, Head::unpack(self.side.get(client, HEAD)))
+            }
+            None => own,
+        };
+        let [blocks, bans] =
+            [0, 1].map(|at| [own, client].map(|(_, head)| (head.block_and_ban()[at], false)));
+        let exemption = |subject| match summary.has(Summary::EXEMPTS) {
+            true => (self.record(subject, &Effect::Exempt).0, true),
+            false => (0, true),
+        };
+        let address = summary.has(Summary::ON_NETWORKS).then(|| Network::of_key(key)).flatten();
+        let networks = address.into_iter().flat_map(|address| self.networks_around(address));
+        let of_keys = [blocks[0], exemption(own.0), blocks[1], exemption(client.0)];
+        let access = Access::of(of_keys.into_iter().chain(networks).chain(bans), now);
+        let blocked_until = if let Access::BlockedUntil(ends) = access { ends } else { 0 };
+        let (subject, rated) = if own.1.rated_until > now { own } else { client };
+        self.rule(summary, subject, Head { blocked_until, ..rated }, access == Access::Exempt)
+    }
+
+    #[inline(never)]
+    fn rule(
         &self,
         summary: Summary,
         subject: Digest,
-        own: Head,
-        client: &[u8],
+        key: Head,
+        is_exempt: bool,
     ) -> Option<Ruling> {
-        let client = self.side.subject(client);
-        let of_client = Head::unpack(self.side.get(client, HEAD));
-        let has_own_rate = own.rated_until != 0 && own.rated_until > self.side.clock.coarse();
-        let (subject, rated) = if has_own_rate { (subject, own) } else { (client, of_client) };
-        let blocked_until = own.blocked_until.max(of_client.blocked_until);
-        self.rule(summary, subject, Head { blocked_until, ..rated })
-    }
-
-    #[inline(never)]
-    fn rule(&self, summary: Summary, subject: Digest, key: Head) -> Option<Ruling> {
-        let has_own = summary.0 & Summary::ON_LIMITER != 0;
+        let has_own = summary.has(Summary::ON_LIMITER);
         let limiter = Head::unpack(if has_own { self.side.get(EVERY_KEY, HEAD) } else { 0 });
         let ends = key.ends().max(limiter.ends());
         let now = self.side.clock.coarse();
@@ -227,7 +292,32 @@ impl Controls {
             self.quiet.store(summary.0, Relaxed);
         }
         let now = if key.blocked_until > now { self.side.clock.now() } else { now };
-        (ends > now).then_some(Ruling { subject, key, limiter, now })
+        let is_capped = summary.has(Summary::CAPS) && self.record(EVERY_KEY, &AT_MOST).0 > now;
+        (ends > now || is_capped || is_exempt).then_some(Ruling {
+            subject,
+            key,
+            limiter,
+            now,
+            is_capped,
+            is_exempt,
+        })
+    }
+
+    /// Whether a check must offer its admission to the tally.
+    #[inline(always)]
+    pub(crate) fn samples_admissions(&self) -> bool {
+        self.summary().has(Summary::SAMPLES)
+    }
+
+    /// Once the sampling of admissions is over, this spares later checks the question.
+    pub(super) fn goes_on_sampling(&self, now: Micros) -> bool {
+        let before = self.summary();
+        let goes_on = self.record(EVERY_KEY, &Effect::Sample(Sample::Admissions)).0 > now;
+        if !goes_on {
+            let after = before.next().0 & !Summary::SAMPLES;
+            let _ = self.side.table.extra().compare_exchange(before.0, after, AcqRel, Acquire);
+        }
+        goes_on
     }
 
     /// Whether an operator has turned the dry run on or off.
@@ -247,11 +337,19 @@ impl Controls {
     ) -> Option<Quota> {
         let of = |subject, head: Head| {
             let quota = (head.rated_until > ruling.now)
-                .then(|| self.quota_of(subject, number, ruling.now))??;
+                .then(|| self.quota_of(subject, self.part_of(number), ruling.now))??;
             table.expect(quota);
             Some(quota.in_place_of(|| table.applied(own).quota, table.algorithm))
         };
-        of(ruling.subject, ruling.key).or(own).or_else(|| of(EVERY_KEY, ruling.limiter))
+        of(ruling.subject, ruling.key).or_else(|| {
+            let usual = own.or_else(|| of(EVERY_KEY, ruling.limiter));
+            let cap = ruling
+                .is_capped
+                .then(|| self.quota_of(EVERY_KEY, CAP | self.part_of(number), ruling.now));
+            let uncapped = table.applied(usual).quota;
+            let capped = cap.flatten().map(|cap| uncapped.at_most(cap, table.algorithm));
+            capped.filter(|capped| *capped != uncapped).inspect(|it| table.expect(*it)).or(usual)
+        })
     }
 
     /// Processes that share the table may differ in their windows.
@@ -262,27 +360,37 @@ impl Controls {
     }
 
     #[inline]
-    fn quota_of(&self, subject: Digest, table: usize, now: Micros) -> Option<Quota> {
-        let (ends, quota) = unpack_part(self.side.get(subject, self.part_of(table)));
+    fn quota_of(&self, subject: Digest, part: u64, now: Micros) -> Option<Quota> {
+        let (ends, quota) = unpack_part(self.side.get(subject, part));
         (ends > now).then_some(Quota(quota))
+    }
+
+    /// The part that has a window's quota, for an effect that has rates.
+    fn part_for(&self, effect: &Effect, table: usize) -> u64 {
+        self.part_of(table) | if matches!(effect, Effect::AtMost(_)) { CAP } else { 0 }
+    }
+
+    pub(super) fn rates_of(&self, subject: Digest, like: &Effect, now: Micros) -> Vec<Rate> {
+        let rate = |(table, (rate, algorithm)): (usize, &(Rate, Algorithm))| {
+            Some(
+                self.quota_of(subject, self.part_for(like, table), now)?
+                    .rate(rate.window, *algorithm),
+            )
+        };
+        self.rates.iter().enumerate().filter_map(rate).collect()
     }
 
     /// The subject's control of the same kind as `like`. Its end is zero if there is none.
     fn control(&self, subject: Digest, head: Head, like: &Effect, now: Micros) -> Control {
-        let rate = |(table, (rate, algorithm)): (usize, &(Rate, Algorithm))| {
-            Some(self.quota_of(subject, table, now)?.rate(rate.window, *algorithm))
-        };
         let (effect, ends) = match like {
-            Effect::Rate(_) => {
-                let rates = self.rates.iter().enumerate().filter_map(rate);
-                (Effect::Rate(rates.collect()), head.rated_until)
-            }
+            Effect::Rate(_) => (Effect::Rate(self.rates_of(subject, like, now)), head.rated_until),
             Effect::Prefix(prefix) => (like.clone(), self.prefix_listed_until(prefix)),
             Effect::DryRun(_) => (Effect::DryRun(head.detail != 0), head.blocked_until),
             Effect::Block(_) => {
                 let cause = Cause::ALL.get(usize::from(head.detail)).unwrap_or(&Cause::Operator);
                 (Effect::Block(*cause), head.blocked_until)
             }
+            _ => return self.recorded(subject, like, now),
         };
         Control { subject, effect, ends: if ends > now { ends } else { 0 } }
     }
@@ -302,7 +410,9 @@ impl Controls {
                 Effect::kinds_for(subject).map(|it| self.control(subject, head, &it, now));
             controls.into_iter().filter(|control| control.ends != 0)
         });
-        imposed.chain(self.prefixes())
+        let records =
+            (0..self.side.table.len()).filter_map(move |slot| self.recorded_at(slot, now));
+        imposed.chain(records.filter(|control| control.ends != 0)).chain(self.prefixes())
     }
 
     /// Carries out orders, and gives `done` each with the control that it found, or why it failed.
@@ -320,7 +430,11 @@ impl Controls {
                 action => action == Action::Replace && *ends + SECOND < former.ends,
             };
             is_overstated |= is_cut_short
-                && (*subject == EVERY_KEY || former.ends + SECOND > self.summary().ends());
+                && match Summary::bits_for(&former) {
+                    0 => false,
+                    Summary::ON_KEYS => former.ends + SECOND > self.summary().ends(),
+                    _ => true,
+                };
             done(order, self.write(order).map(|_| former));
         }
         if is_overstated {
@@ -335,28 +449,50 @@ impl Controls {
         outcome
     }
 
-    /// Returns the slot of the subject's head.
+    /// Returns the slot of the subject's head, or of the record.
     fn write(&self, Order { action, control, .. }: &Order) -> Result<usize, String> {
         let (subject, now) = (control.subject, self.side.clock.now());
         let is_over = *action == Action::Lift || control.ends <= now;
         let ends = if is_over { 0 } else { control.ends };
         let no_room = || String::from("there is no room for another control");
-        let detail = match &control.effect {
+        match &control.effect {
             _ if *action == Action::Look => return Ok(0),
             Effect::Prefix(_) if is_over => return Ok(0),
             Effect::Prefix(prefix) => return self.list_prefix(prefix, ends).map(|()| 0),
-            Effect::Block(cause) => Some(*cause as u8),
-            Effect::DryRun(is_on) => Some(u8::from(*is_on)),
-            Effect::Rate(rates) => {
+            effect @ (Effect::Rate(rates) | Effect::AtMost(rates)) => {
                 let quotas = quotas_of(if is_over { &[] } else { rates }, &self.rates)?;
                 for (table, quota) in quotas.iter().enumerate().take(self.rates.len()) {
                     let state = quota.map_or(0, |quota| pack_part(ends, quota.0));
-                    let part = (subject, self.part_of(table));
+                    let part = (subject, self.part_for(effect, table));
                     self.side.update(part, self, |_| state).ok_or_else(no_room)?;
                 }
-                None
             }
+            _ => {}
+        }
+        let write_head = |detail| self.write_head(subject, *action, detail, [ends, now]);
+        let slot = match control.effect {
+            Effect::Block(cause) => write_head(Some(cause as u8)),
+            Effect::DryRun(is_on) => write_head(Some(is_on.into())),
+            Effect::Rate(_) => write_head(None),
+            _ => self.write_record(*action, control, ends),
         };
+        let slot = slot.ok_or_else(no_room)?;
+        if !is_over && Summary::bits_for(control) != 0 {
+            let add = |word| Some(Summary(word).with(control).next().0);
+            let _ = self.side.table.extra().fetch_update(AcqRel, Acquire, add);
+            self.is_watched.store(true, Release);
+        }
+        Ok(slot)
+    }
+
+    /// With no `detail`, it is the end of the rate that is written.
+    fn write_head(
+        &self,
+        subject: Digest,
+        action: Action,
+        detail: Option<u8>,
+        [ends, now]: [Micros; 2],
+    ) -> Option<usize> {
         let change = |state| {
             let head = Head::unpack(state);
             match (detail, action) {
@@ -367,22 +503,13 @@ impl Controls {
             }
             .pack()
         };
-        let (slot, _) = self.side.update((subject, HEAD), self, change).ok_or_else(no_room)?;
-        if !is_over {
-            let add = |word| Some(Summary(word).with(subject, ends).next().0);
-            let _ = self.side.table.extra().fetch_update(AcqRel, Acquire, add);
-            self.is_watched.store(true, Release);
-        }
-        Ok(slot)
+        Some(self.side.update((subject, HEAD), self, change)?.0)
     }
 
     /// If a writer gets in between, the summary only goes on promising too much.
     fn summarize(&self) {
-        let (before, now) = (self.summary(), self.side.clock.now());
-        let ends = self.side.heads().map(|(subject, state)| (subject, Head::unpack(state).ends()));
-        let after = ends
-            .filter(|(_, ends)| *ends > now)
-            .fold(before.cleared().next(), |summary, (subject, ends)| summary.with(subject, ends));
+        let before = self.summary();
+        let after = self.in_force().fold(before.cleared().next(), |summary, it| summary.with(&it));
         let _ = self.side.table.extra().compare_exchange(before.0, after.0, AcqRel, Acquire);
     }
 
@@ -390,12 +517,63 @@ impl Controls {
     /// lock.
     #[cold]
     pub(crate) fn ban(&self, table: &RateTable, key: &[u8], fingerprint: u64, length: Micros) {
+        self.start_ban(self.side.subject_in(table, key, fingerprint), length, None);
+    }
+
+    /// [`Self::ban`] for the next of these lengths, or again for the last. Returns the length.
+    #[cold]
+    pub(crate) fn ban_in_steps(
+        &self,
+        table: &RateTable,
+        key: &[u8],
+        fingerprint: u64,
+        lengths: &[Micros],
+    ) -> Micros {
+        if let [length] = *lengths {
+            self.ban(table, key, fingerprint, length);
+            return length;
+        }
         let (subject, now) = (self.side.subject_in(table, key, fingerprint), self.side.clock.now());
-        let order = Action::Ban.of(subject, Effect::Block(Cause::Ban), now + length);
-        if let (Ok(slot), Some(bans)) = (self.write(&order), &self.bans) {
+        // The history is written after the ban and read before it, so racing threads take one step.
+        let count = match self.recorded(subject, &Effect::NO_BANS, now) {
+            Control { effect: Effect::Bans { count, .. }, ends: 1.., .. } => count,
+            _ => 0,
+        };
+        if let left @ 1.. =
+            Head::unpack(self.side.get(subject, HEAD)).blocked_until.saturating_sub(now)
+        {
+            return left;
+        }
+        let length = lengths[usize::from(count).min(lengths.len() - 1)];
+        self.start_ban(subject, length, Some(count.saturating_add(1)));
+        length
+    }
+
+    /// With `count`, the key's history then has so many bans.
+    fn start_ban(&self, subject: Digest, length: Micros, count: Option<u8>) {
+        let ends = self.side.clock.now() + length;
+        let Ok(slot) = self.write(&Action::Ban.of(subject, Effect::Block(Cause::Ban), ends)) else {
+            return;
+        };
+        if let Some(count) = count {
+            let _ = self.write(&Action::Extend.of(
+                subject,
+                Effect::Bans { count, length },
+                ends + BANS_REMEMBERED,
+            ));
+        }
+        if let Some(bans) = &self.bans {
             self.ban_length.store(length, Relaxed);
             self.notify.wake(bans.reserve(slot + 1) && bans.mark_always(slot));
         }
+    }
+
+    /// An order that forgets a key's bans, if this one lifts its block and it has had any.
+    pub(crate) fn forgetting_of_bans(&self, order: &Order) -> Option<Order> {
+        let frees =
+            order.action == Action::Lift && matches!(order.control.effect, Effect::Block(_));
+        let history = frees.then(|| self.get(order.control.subject, &Effect::NO_BANS))?;
+        (history.ends != 0).then(|| Action::Lift.on(history))
     }
 
     /// Visits the bans that have started here since the last call.
@@ -406,21 +584,35 @@ impl Controls {
             let (like, now) = (Effect::Block(Cause::Ban), self.side.clock.now());
             let ban = self.control(subject, Head::unpack(state), &like, now);
             if ban.effect == like && ban.ends != 0 {
-                let age = (now + self.ban_length.load(Relaxed)).saturating_sub(ban.ends);
+                let history =
+                    Some(self.recorded(subject, &Effect::NO_BANS, now)).filter(|it| it.ends != 0);
+                let length = match history {
+                    Some(Control { effect: Effect::Bans { length, .. }, .. }) => length,
+                    _ => self.ban_length.load(Relaxed),
+                };
+                let age = (now + length).saturating_sub(ban.ends);
                 visit(Order { age, ..Action::Ban.on(ban) });
+                if let Some(history) = history {
+                    visit(Order { age, ..Action::Extend.on(history) });
+                }
             }
         });
     }
 
     /// Leaves word of an operator's change, for the processes that share the table to log.
-    pub(crate) fn note_change(&self, control: &Control) {
+    pub(crate) fn note_change(&self, control: &Control, changes: u64) {
         let is_rate = u64::from(matches!(control.effect, Effect::Rate(_)));
+        let value = match self.slot_of_record(control) {
+            Some(slot) => IN_SLOT << 32 | slot as u64,
+            None => (control.subject.0 >> 64) as u64,
+        };
         let note = |state| {
-            let number = (unpack_part(state).0 | 1) + 1;
-            pack_part(NEVER | number | is_rate, (control.subject.0 >> 64) as u64)
+            let number = (unpack_part(state).0 & !1) + 2 * changes;
+            pack_part(NEVER | number | is_rate, value)
         };
         self.side.update((EVERY_KEY, LAST_CHANGE), self, note);
-        self.side.table.extra().fetch_add(Summary::VERSION, AcqRel);
+        let _ =
+            self.side.table.extra().fetch_update(AcqRel, Acquire, |it| Some(Summary(it).next().0));
     }
 
     #[cold]
@@ -433,7 +625,11 @@ impl Controls {
             return;
         }
         let (subject, now) = (Digest(u128::from(high) << 64), self.side.clock.now());
-        let control = self.get(subject, &Effect::kinds_for(subject)[number as usize % 2]);
+        let control = match high >> 32 {
+            IN_SLOT => self.recorded_at(high as u32 as usize, now),
+            _ => Some(self.get(subject, &Effect::kinds_for(subject)[number as usize % 2])),
+        };
+        let Some(control) = control else { return };
         let others = number % NEVER / 2 - former % NEVER / 2;
         let line =
             tell_of(&control.moved(now, self.side.clock.unix(now)), others.saturating_sub(1));
@@ -442,9 +638,20 @@ impl Controls {
         let _ = spawn("tidegate-log", move || warn(&line));
     }
 
-    /// Lifts every block and ban.
+    /// Forgets everything, also what has ended, so that the clock can be set back.
+    pub(crate) fn clear(&self) {
+        self.side.clear();
+        self.summarize();
+    }
+
+    /// Lifts every block and ban, and forgets the bans so far.
     pub(crate) fn lift_blocks(&self) {
-        let blocks = self.in_force().filter(|it| matches!(it.effect, Effect::Block(_)));
+        let blocks = self.in_force().filter(|it| {
+            matches!(
+                it.effect,
+                Effect::Block(_) | Effect::Bans { .. } | Effect::Network { is_exempt: false, .. }
+            )
+        });
         let orders: Vec<_> = blocks.map(|control| Action::Lift.on(control)).collect();
         self.carry_out(&orders, |_, _| {});
     }
@@ -487,6 +694,9 @@ impl EvictionPolicy for Controls {
         match if is_head { head.ends() } else { unpack_part(entry.state()).0 }.saturating_sub(now) {
             0 => EvictionRank::Idle,
             left if is_ban => EvictionRank::Used { is_unsent: false, used: left },
+            _ if SideTable::is_listed(entry) && Self::is_ban_history(entry.state()) => {
+                EvictionRank::Used { is_unsent: false, used: 0 }
+            }
             _ => EvictionRank::Pinned,
         }
     }

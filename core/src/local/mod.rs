@@ -6,6 +6,7 @@
 mod attempt;
 pub(crate) mod check;
 pub(crate) mod controls;
+mod counting;
 pub(crate) mod credit;
 pub(crate) mod directory;
 pub(crate) mod exchange;
@@ -19,7 +20,9 @@ mod prefix_list;
 pub(crate) mod rate_set;
 pub(crate) mod rate_table;
 pub(crate) mod recent;
+mod records;
 pub(crate) mod refusals;
+mod sampler;
 pub(crate) mod shares;
 pub(crate) mod side_table;
 pub(crate) mod signals;

@@ -60,6 +60,12 @@ pub(crate) struct Request<'k> {
     pub bans: bool,
     /// A bit for each table that it is not to charge.
     pub spared: u8,
+    /// Nothing refuses it but a block, and it is still counted.
+    pub is_exempt: bool,
+    /// A bit for each bucket whose rate is `unlimited`.
+    pub unlimited_buckets: u8,
+    /// Whether an admission is to be offered to the tally.
+    pub is_sampled: bool,
     /// Filled in by an admission.
     pub receipts: Receipts,
 }
@@ -78,6 +84,9 @@ impl<'k> Request<'k> {
             is_waiting: false,
             bans: false,
             spared: 0,
+            is_exempt: false,
+            unlimited_buckets: 0,
+            is_sampled: false,
             receipts: Receipts::default(),
         }
     }
@@ -142,7 +151,8 @@ impl RateSet {
 
     /// Has it tally its most refused keys, for a store that can show them.
     pub(crate) fn tallied(self, reveals_keys: bool) -> Result<Self, Error> {
-        let tally = Tally::new(SideTable::private(&self.tables[0], TALLY_ENTRIES)?, reveals_keys);
+        let side = SideTable::private(&self.tables[0], TALLY_ENTRIES)?;
+        let tally = Tally::new(side, self.controls.clone(), reveals_keys);
         Ok(Self { refusals: Refusals::new(Some(tally)).into(), ..self })
     }
 
@@ -176,7 +186,13 @@ impl RateSet {
         let decide = |request: &mut Request, table: usize, intent| {
             let check = first.beside(&self.tables[table], request.own(table));
             let intent = if request.spared >> table & 1 == 1 { Intent::Peek } else { intent };
-            request.keep_receipt(table, check.decide(intent, unreachable))
+            let decided = match request.is_exempt || request.unlimited_buckets >> table & 1 == 1 {
+                true => {
+                    self.tables[table].count(request.key, request.own(table), request.cost, intent)
+                }
+                false => check.decide(intent, unreachable),
+            };
+            request.keep_receipt(table, decided)
         };
         all_or_nothing! {
             limits: self.tables.len(), intent: request.intent, probes: true,

@@ -134,7 +134,8 @@ impl RateTable {
     /// Comes before any check that brings this quota.
     #[inline]
     pub(crate) fn expect(&self, quota: Quota) {
-        if self.is_usual() && !self.trusts_coarse_clock(self.algorithm, quota) {
+        let is_attempted = !quota.is_unlimited(self.algorithm);
+        if self.is_usual() && !self.trusts_coarse_clock(self.algorithm, quota) && is_attempted {
             self.is_usual.store(false, Relaxed);
         }
     }

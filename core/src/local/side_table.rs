@@ -17,6 +17,12 @@ use crate::table::slot::{Contents, Entry};
 /// An entry that only adds to its subject's head.
 const PART: u128 = 0x100;
 
+/// A part whose number can be told from its state, so that a scan can read its subject.
+const LISTED: u128 = 0x200;
+
+/// The numbers of such parts have this bit.
+pub(super) const LISTED_PARTS: u64 = 1 << 63;
+
 /// Names a subject's first entry. Any other number names a further part.
 pub(super) const HEAD: u64 = 0;
 
@@ -89,7 +95,12 @@ impl SideTable {
         policy: &impl EvictionPolicy,
         change: impl Fn(State) -> State,
     ) -> Option<(usize, State)> {
-        let (place, word) = (self.place(subject, part), if part == HEAD { 0 } else { PART });
+        let place = self.place(subject, part);
+        let word = match part {
+            HEAD => 0,
+            LISTED_PARTS.. => PART | LISTED,
+            _ => PART,
+        };
         // It starts empty, so another insert can take its slot before the change is in.
         loop {
             let mut entry = match self.table.find(place) {
@@ -106,16 +117,42 @@ impl SideTable {
         }
     }
 
+    /// Empties every entry.
+    pub(super) fn clear(&self) {
+        // Only those that are not: a write would copy a page that a forked child still shares.
+        for mut entry in self.table.entries().filter(|entry| entry.state() != 0) {
+            entry.update(|_| (0, ()));
+        }
+    }
+
     pub(super) fn is_head(entry: &Entry) -> bool {
         entry.flags() & PART == 0
     }
 
+    pub(super) fn is_listed(entry: &Entry) -> bool {
+        entry.flags() & LISTED != 0
+    }
+
     /// The subject and the state of the head in this slot, if it holds one.
     pub(super) fn head_at(&self, slot: usize) -> Option<(Digest, State)> {
-        let mut entry = self.table.at(slot).filter(Self::is_head)?;
+        self.read(self.table.at(slot).filter(Self::is_head)?, |_| HEAD)
+    }
+
+    /// The same for a listed part that has been written, given how its state tells its number.
+    pub(super) fn listed_at(
+        &self,
+        slot: usize,
+        part_of: impl Fn(State) -> u64,
+    ) -> Option<(Digest, State)> {
+        self.read(self.table.at(slot).filter(Self::is_listed)?, part_of).filter(|it| it.1 != 0)
+    }
+
+    fn read(&self, mut entry: Entry, part_of: impl Fn(State) -> u64) -> Option<(Digest, State)> {
         let (high, place) = (entry.extra(), entry.fingerprint());
-        let subject = Digest(u128::from(high) << 64 | u128::from(place ^ self.mask(high, HEAD)));
-        entry.reload().is_present().then(|| (subject, entry.state()))
+        entry.reload().is_present().then(|| {
+            let low = place ^ self.mask(high, part_of(entry.state()));
+            (Digest(u128::from(high) << 64 | u128::from(low)), entry.state())
+        })
     }
 
     pub(super) fn heads(&self) -> impl Iterator<Item = (Digest, State)> {

@@ -9,10 +9,14 @@ use crate::limit::control::{Control, Order};
 use crate::limit::options::Algorithm;
 use crate::limit::period::Period;
 use crate::limit::quota::Quota;
-use crate::limit::rate::Rate;
+use crate::limit::rate::{Rate, UNLIMITED};
 use crate::limit::rule::Rule;
 use crate::limit::state::{State, Usage};
-use crate::local::tally::MostRefused;
+use crate::local::rate_set::Request;
+use crate::local::tally::Count;
+
+/// How many of the operators' changes a store keeps.
+pub(crate) const LOG_ENTRIES: usize = 1000;
 
 /// A limiter that a store knows of.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +54,7 @@ pub struct Status {
     pub algorithm: Algorithm,
     /// The cost in use, which can be over the limit.
     pub used: u64,
-    /// The cost that could be admitted now.
+    /// The cost that could be admitted now, or [`UNLIMITED`].
     pub remaining: u64,
     /// How long until a cost of 1 is admitted.
     pub retry_after: Duration,
@@ -65,17 +69,27 @@ pub struct Status {
 
 impl Status {
     pub(crate) fn of(rate: Rate, algorithm: Algorithm, rule: &Rule, state: State) -> Self {
-        let wait = if rate.limit == 0 { rule.length() } else { rule.wait(state, 1) };
+        let (wait, remaining) = match rate.limit {
+            0 => (rule.length(), 0),
+            UNLIMITED => (0, UNLIMITED),
+            _ => (rule.wait(state, 1), rule.remaining(state)),
+        };
         Self {
             rate,
             algorithm,
             used: rule.used(state),
-            remaining: rule.remaining(state),
+            remaining,
             retry_after: Duration::from_micros(wait),
             reset_after: Duration::from_micros(rule.reset_after(state)),
             blocked_for: Duration::ZERO,
             route: None,
         }
+    }
+
+    /// Under the request's block or exemption.
+    pub(crate) fn ruled(self, request: &Request) -> Self {
+        let retry_after = if request.is_exempt { Duration::ZERO } else { self.retry_after };
+        Self { retry_after, ..self }.blocked(request.blocked_for)
     }
 
     pub(crate) fn blocked(self, left: Micros) -> Self {
@@ -104,13 +118,13 @@ pub(crate) struct Target<'k> {
     pub key: Option<&'k [u8]>,
 }
 
-/// What one node, or on `shm://` all of them, have refused for a limiter.
-pub(crate) struct Refused {
+/// What one node, or on `shm://` all of them, have tallied for a limiter.
+pub(crate) struct Tallied {
     pub name: String,
     pub dry_run: bool,
     /// The Unix time by which to weigh it.
     pub now: Micros,
-    pub most: MostRefused,
+    pub counts: Vec<Count>,
 }
 
 /// What a store does for an `Admin`. Limiters are those that it listed, and times are Unix times.
@@ -132,6 +146,9 @@ pub(crate) trait Inspect: Send + Sync {
     ) -> Result<Vec<Control>, Error>;
     /// Those in force, and perhaps some that are over.
     fn controls(&self, limiter: &Listing) -> Result<Vec<Control>, Error>;
-    /// With `all`, also the reports that are too old to count.
-    fn refusals(&self, all: bool) -> Result<Vec<Refused>, Error>;
+    /// Of this minute and so many before it.
+    fn tallies(&self, minutes_before: u64) -> Result<Vec<Tallied>, Error>;
+    /// The lines of the operators' log, oldest first.
+    fn log(&self) -> Result<Vec<String>, Error>;
+    fn append_to_log(&self, line: &str) -> Result<(), Error>;
 }

@@ -25,6 +25,11 @@ pub(crate) type Waiting<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 pub(crate) trait Store: Send + Sync {
     fn rate_set(&self) -> &RateSet;
 
+    /// Whether no check may go to the tables directly.
+    fn judges_every_check(&self) -> bool {
+        false
+    }
+
     /// Decides if that needs no waiting. Otherwise it changes nothing.
     fn try_decide(&self, request: &mut Request) -> Option<Decision> {
         Some(self.rate_set().decide(request, false))
@@ -148,5 +153,6 @@ fn change_block(
 ) -> Result<(), Error> {
     let (controls, ends) = (&rate_set.controls, rate_set.clock().now() + length);
     let order = action.of(controls.side().subject(key), Effect::Block(Cause::Application), ends);
-    controls.apply(&order).map_err(Error::Store)
+    let mut orders = controls.forgetting_of_bans(&order).into_iter().chain([order]);
+    orders.try_for_each(|order| controls.apply(&order)).map_err(Error::Store)
 }

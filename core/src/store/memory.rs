@@ -7,7 +7,7 @@ use crate::base::error::Error;
 use crate::local::rate_set::RateSet;
 use crate::store::settings::Settings;
 
-struct Memory(RateSet);
+pub(crate) struct Memory(pub RateSet);
 
 impl Store for Memory {
     fn rate_set(&self) -> &RateSet {

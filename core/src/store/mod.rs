@@ -5,10 +5,11 @@ pub(crate) mod gossip;
 pub(crate) mod inspect;
 pub(crate) mod interface;
 mod lifecycle;
-mod memory;
+pub(crate) mod memory;
 pub(crate) mod open;
 pub(crate) mod permits;
 pub(crate) mod redis;
+pub(crate) mod sandbox;
 pub(crate) mod settings;
 #[cfg(not(tidegate_loom))]
 pub(crate) mod shm;

@@ -32,7 +32,7 @@ pub(crate) struct Settings {
     pub dry_run: bool,
     pub clock: Option<ManualClock>,
     pub time_zone: Option<Zone>,
-    pub ban: Option<Duration>,
+    pub ban: Option<Vec<Duration>>,
     pub reveal_keys: bool,
 }
 

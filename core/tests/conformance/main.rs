@@ -3,7 +3,9 @@
 
 mod controls;
 mod fleet;
+mod incidents;
 mod limits;
+mod plans;
 mod quotas;
 mod rates;
 mod retrying;
@@ -59,6 +61,8 @@ macro_rules! group {
             verbs::async_verbs_answer_like_the_others,
             verbs::flush_after_fork_and_close_can_be_repeated,
             quotas::usage_has_each_rate,
+            plans::an_unlimited_window_counts_and_never_refuses,
+            plans::known_usage_has_what_the_node_admitted,
             quotas::every_verb_counts_its_refusals_and_names_its_limiter,
         }
     };
@@ -67,6 +71,7 @@ macro_rules! group {
             limits::a_burst_is_admitted_at_once_and_refills_at_the_rate,
             limits::what_has_drained_does_not_come_back_with_a_flush,
             rates::a_bucket_drains_at_the_rate_last_applied,
+            plans::a_plan_that_lifts_a_bucket_fills_it_no_further_than_its_burst,
         }
     };
     (lowering, $stage:expr) => {
@@ -82,6 +87,7 @@ macro_rules! group {
             quotas::a_bucket_gets_back_only_what_has_not_drained,
             quotas::a_block_refuses_every_verb_until_its_end,
             quotas::a_ban_lasts_its_time_whatever_the_window_does,
+            plans::each_further_ban_is_longer_until_a_day_has_passed,
             retrying::a_banned_key_is_told_to_wait_for_its_rate_too,
             retrying::whoever_sleeps_retry_after_is_admitted,
             quotas::blocks_outlive_a_flood_of_keys_and_bans,
@@ -117,6 +123,15 @@ macro_rules! group {
             controls::one_that_does_not_fit_is_refused_with_the_cause,
             controls::status_judges_by_the_rate_that_was_applied,
             controls::top_adds_up_the_nodes_and_its_digests_name_the_keys,
+            incidents::a_network_covers_the_addresses_in_it,
+            incidents::a_malformed_network_is_an_error_and_changes_nothing,
+            incidents::of_a_block_and_an_exemption_the_narrower_wins,
+            incidents::an_exempt_key_is_counted_and_fills_a_bucket_no_further_than_its_burst,
+            incidents::at_most_lowers_every_rate_but_an_overrides,
+            incidents::top_samples_admissions_and_networks_once_it_is_asked,
+            incidents::the_log_has_each_change_with_its_reason_and_no_secret,
+            plans::an_admin_shows_and_imposes_unlimited_rates,
+            plans::bans_grow_across_nodes_and_for_one_that_starts_later,
         }
     };
     (never_over, $stage:expr) => {

@@ -1,7 +1,7 @@
 //! Blocks and an operator's controls, on a Redis that fails, forgets or is damaged.
 
 use tidegate::ManualClock;
-use tidegate::admin::Admin;
+use tidegate::admin::{Admin, TopOptions};
 use tidegate_testkit::Cluster;
 
 use super::*;
@@ -131,6 +131,43 @@ fn ten_thousand_blocks_reach_a_new_node_and_bans_that_are_over_leave_redis() {
 }
 
 #[test]
+fn a_verbs_own_control_goes_ahead_of_a_hundred_thousand_bans() {
+    let redis = Redis::start();
+    let node = joined(patient(&redis.url(), "1/366 days").max_keys(200_000).ban(HOUR));
+    redis.freeze();
+    assert!((0..100_000_u64).all(|key| node.allow(key) && !node.allow(key)));
+    // The second has a longer ban waiting, which must not be lost for being overtaken.
+    let blocks = [node.block_async("new", HOUR), node.block_async(50_000, HOUR / 60)];
+    let reset = node.reset_async(60_000);
+    redis.thaw();
+    blocks.into_iter().chain([reset]).for_each(|verb| finish(verb).unwrap());
+    // Records are numbered as they are stored, and end with who blocked.
+    let first_block = "for number = 1, 100000 do local it = redis.call('HGET', KEYS[1], number) \
+                       if it and it:byte(-1) == 0 then return number end end";
+    let number: u64 = redis.query(&["EVAL", first_block, "1", &records_of("api")]);
+    assert!(number < 600, "the block was stored after {number} bans");
+
+    flush(&node);
+    let admin = Admin::open(&redis.url(), PATIENCE).unwrap();
+    let minutes = |key: u64| admin.status("api", key).unwrap()[0].blocked_for.as_secs() / 60;
+    assert!(minutes(50_000) > 30 && minutes(99_999) > 30 && minutes(60_000) == 0);
+    assert!(node.allow(60_000));
+}
+
+#[test]
+fn the_log_keeps_the_last_thousand_changes() {
+    let (redis, folder) = (Redis::start(), tempfile::TempDir::new().unwrap());
+    for url in [redis.url(), format!("shm://{}/store", folder.path().display())] {
+        let (_node, admin) = (joined(patient(&url, TEN)), Admin::open(&url, PATIENCE).unwrap());
+        for change in 0..1005 {
+            admin.because(&change.to_string()).unwrap().set_dry_run("api", true, HOUR).unwrap();
+        }
+        let log = admin.log().unwrap();
+        assert_eq!((log.len(), log[0].reason.as_deref()), (1000, Some("5")));
+    }
+}
+
+#[test]
 fn no_key_text_is_in_redis_unless_it_is_revealed() {
     let redis = Redis::start_with(&["--rdbcompression", "no"]);
     let admin = Admin::open(&redis.url(), PATIENCE).unwrap();
@@ -144,6 +181,13 @@ fn no_key_text_is_in_redis_unless_it_is_revealed() {
     };
     for (name, reveals) in [("hidden", false), ("shown", true)] {
         let node = joined(patient(&redis.url(), TEN).name(name).ban(HOUR).reveal_keys(reveals));
+        for group in [None, Some(24)] {
+            let mut all = TopOptions::default();
+            (all.admitted, all.addresses, all.group) = (!reveals, true, group);
+            admin.top_with(&all).unwrap();
+        }
+        admin.exempt(name, "exempt-quiet-client", HOUR).unwrap();
+        wait_until("it samples", || node.peek("exempt-quiet-client", 11).allowed);
         assert_eq!(admitted(&node, &format!("refused-{name}"), 20), 10);
         assert!(node.allow("quiet-client"));
         node.block("quiet-client", HOUR).unwrap();

@@ -22,6 +22,7 @@ use table::{DELIMITERS, Splitter, Table};
 pub use time::Times;
 
 use super::request::Selection;
+use crate::input::whole_words;
 use crate::output::printable;
 
 /// Docker cuts a longer line into parts of this size.
@@ -208,11 +209,6 @@ fn trimmed(mut line: &[u8]) -> &[u8] {
         line = rest;
     }
     line
-}
-
-/// The start of a line that was cut, without a word that may be part of a longer one.
-pub fn whole_words(line: &[u8]) -> &[u8] {
-    &line[..line.iter().rposition(u8::is_ascii_whitespace).unwrap_or(0)]
 }
 
 /// The JSON object that a line is, after any prefix and without the comma of an array.

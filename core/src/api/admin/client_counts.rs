@@ -31,7 +31,7 @@ impl Admin {
 
     /// Controls among which are all that list a prefix. Most limiters have none, and are spared the
     /// reading of their bans.
-    fn prefixes(&self, limiter: &Listing) -> Result<Vec<Control>, Error> {
+    pub(super) fn prefixes(&self, limiter: &Listing) -> Result<Vec<Control>, Error> {
         let (inspector, now) = (self.inspector()?, self.inspector()?.now()?);
         let look = Action::Look.on(Control::prefix(Vec::new(), 0));
         if inspector.carry_out(limiter, vec![look], now)?.iter().all(|it| it.ends <= now) {

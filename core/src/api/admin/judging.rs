@@ -10,7 +10,7 @@ use crate::base::clock::Micros;
 use crate::base::digest::Digest;
 use crate::base::error::Error;
 use crate::base::key_prefix::route_of;
-use crate::limit::control::{Control, EVERY_KEY, Effect};
+use crate::limit::control::{Access, Cause, Control, EVERY_KEY, Effect};
 use crate::limit::quota::Quota;
 use crate::limit::rate::Rate;
 use crate::limit::rule::Rule;
@@ -31,8 +31,7 @@ impl Admin {
     pub fn status_in(&self, limiter: &Listing, client: impl Client) -> Result<Vec<Status>, Error> {
         self.with_counts(limiter, client, |targets| {
             let client = targets[0].subject;
-            let subjects = Vec::from_iter(targets.iter().map(|it| it.subject).chain([EVERY_KEY]));
-            let (controls, now) = self.look(limiter, &subjects)?;
+            let (controls, now) = self.bearing_on(limiter, targets)?;
             let (mut statuses, mut blocked_for) = (Vec::<Status>::new(), Duration::ZERO);
             for (target, readings) in targets.iter().zip(self.inspector()?.read(limiter, targets)?)
             {
@@ -66,12 +65,38 @@ fn status(
         Some(quota.in_place_of(usual, algorithm).rate(window, algorithm))
     };
     let own = reading.own.map(|quota| quota.rate(window, algorithm));
-    let rate = subjects.into_iter().find_map(imposed).or(own).or_else(|| imposed(EVERY_KEY));
-    let is_block =
-        |it: &&Control| subjects.contains(&it.subject) && matches!(it.effect, Effect::Block(_));
-    let blocked_for = controls.iter().filter(is_block).map(|block| block.ends - now).max();
-    judge(reading, rate.unwrap_or_else(|| nodes_rate(limiter, reading)))
-        .blocked(blocked_for.unwrap_or(0))
+    let rate = subjects.into_iter().find_map(imposed).unwrap_or_else(|| {
+        let usual =
+            own.or_else(|| imposed(EVERY_KEY)).unwrap_or_else(|| nodes_rate(limiter, reading));
+        let caps = controls.iter().filter(|it| matches!(it.effect, Effect::AtMost(_)));
+        let cap = caps.flat_map(|it| it.effect.rates()).find(|cap| cap.window == window);
+        let quotas = cap
+            .and_then(|cap| Quota::of(usual, algorithm).ok().zip(Quota::of(*cap, algorithm).ok()));
+        quotas.map_or(usual, |(usual, cap)| usual.at_most(cap, algorithm).rate(window, algorithm))
+    });
+    let status = judge(reading, rate);
+    match access(subjects, controls, now) {
+        Access::Exempt => Status { retry_after: Duration::ZERO, ..status },
+        Access::BlockedUntil(ends) => status.blocked(ends.saturating_sub(now)),
+    }
+}
+
+/// `controls` have any networks from the narrowest.
+fn access(subjects: [Digest; 2], controls: &[Control], now: Micros) -> Access {
+    let ranked = |control: &Control| {
+        let own = subjects.iter().position(|subject| *subject == control.subject);
+        let (rank, is_exempt) = match control.effect {
+            Effect::Network { is_exempt, .. } => (4, is_exempt),
+            Effect::Block(Cause::Ban) => (5 + own?, false),
+            Effect::Block(_) => (2 * own?, false),
+            Effect::Exempt => (2 * own? + 1, true),
+            _ => return None,
+        };
+        Some((rank, (control.ends, is_exempt)))
+    };
+    let mut ranked: Vec<_> = controls.iter().filter_map(ranked).collect();
+    ranked.sort_by_key(|(rank, _)| *rank);
+    Access::of(ranked.into_iter().map(|(_, control)| control), now)
 }
 
 fn imposed_on(controls: &[Control], subject: Digest, reading: &Reading) -> Option<Rate> {

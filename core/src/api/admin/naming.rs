@@ -1,13 +1,32 @@
-//! Naming a client, by its key or by the digest that `top` shows.
+//! Naming limiters, and naming a client by its key, its network or the digest that `top` shows.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
+use super::control::Control;
 use super::store::Admin;
+use crate::base::clock::Micros;
 use crate::base::digest;
 use crate::base::error::Error;
 use crate::base::key::Key;
+use crate::base::key_prefix::split_prefix;
+use crate::base::network::Network;
 use crate::base::text::{quoted, trim};
+use crate::limit::control::{self, Effect};
+use crate::local::tally::{Counted, MINUTES_KEPT};
 use crate::store::inspect::{Listing, Target};
+
+/// How many clients of one change the log names.
+const LOGGED_CLIENTS: usize = 20;
+
+/// The limiters that a change is for.
+#[derive(Clone, Copy, Debug)]
+pub enum Scope<'n> {
+    /// The one of this name.
+    Named(&'n str),
+    /// Every one that the store has now, dry runs too.
+    All,
+}
 
 /// Names a client by the digest that [`Admin::top`] or [`Admin::controls`] gave.
 #[derive(Clone, Copy, Debug)]
@@ -47,23 +66,94 @@ impl Client for KeyOrDigest<'_> {
     }
 }
 
+/// A client, as one limiter knows it.
+pub(super) struct Whom<'c> {
+    pub subject: digest::Digest,
+    pub key: Option<&'c [u8]>,
+    /// If the key spells one.
+    pub network: Option<Network>,
+}
+
+impl<'c> Whom<'c> {
+    pub(super) fn key(Target { subject, key }: Target<'c>) -> Self {
+        Self { subject, key, network: None }
+    }
+
+    /// The subject and the effect of a control on its network, if it is one.
+    pub(super) fn topic(&self, is_exempt: bool) -> Option<(digest::Digest, Effect)> {
+        let Network { address, bits } = self.network?;
+        Some((digest::Digest(address), Effect::Network { bits, is_exempt }))
+    }
+
+    pub(super) fn control(
+        &self,
+        limiter: &Listing,
+        stored: control::Control,
+        now: Micros,
+    ) -> Option<Control> {
+        let mut control = Control::of(limiter, stored, now)?;
+        control.key = self.key.filter(|_| control.digest.is_some()).map(Vec::from);
+        Some(control)
+    }
+}
+
+/// As the log has it. Only an address reaches the store as text.
+impl fmt::Display for Whom<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let address = || Network::of_key(self.key.filter(|key| split_prefix(key).is_none())?);
+        match self.network.or_else(address) {
+            Some(network) => f.write_str(&network.brief()),
+            None => write!(f, "key {}", self.subject.short()),
+        }
+    }
+}
+
+/// For the log.
+pub(super) fn listed(whom: &[Whom]) -> String {
+    let (named, more) = whom.split_at(whom.len().min(LOGGED_CLIENTS));
+    let more = (!more.is_empty()).then(|| format!("and {} more", more.len()));
+    Vec::from_iter(named.iter().map(Whom::to_string).chain(more)).join(", ")
+}
+
 impl Admin {
+    /// Each limiter with each client, so that a mistake in any is found before anything changes.
+    pub(super) fn resolve<'c>(
+        &self,
+        scope: Scope,
+        clients: &[KeyOrDigest<'c>],
+    ) -> Result<Vec<(Listing, Vec<Whom<'c>>)>, Error> {
+        let resolve = |limiter: Listing| {
+            let whom = |client: &KeyOrDigest<'c>| {
+                let target = self.target(&limiter, *client)?;
+                Ok(Whom {
+                    network: target.key.map_or(Ok(None), Network::parse)?,
+                    ..Whom::key(target)
+                })
+            };
+            let whom = clients.iter().map(whom).collect::<Result<_, Error>>()?;
+            Ok((limiter, whom))
+        };
+        self.limiters_in(scope)?.into_iter().map(resolve).collect()
+    }
+
+    fn target<'c>(&self, limiter: &Listing, client: KeyOrDigest<'c>) -> Result<Target<'c>, Error> {
+        let (subject, key) = match client {
+            KeyOrDigest::Key(key) => (self.inspector()?.subject(limiter, key)?, Some(key)),
+            KeyOrDigest::Digest(digest) => (self.look_up(limiter, trim(digest))?, None),
+        };
+        Ok(Target { subject, key })
+    }
+
     pub(super) fn with_client<T>(
         &self,
         limiter: &Listing,
         client: impl Client,
         work: impl FnOnce(&Listing, Target) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        client.with_name(|named| {
-            let (subject, key) = match named {
-                KeyOrDigest::Key(key) => (self.inspector()?.subject(limiter, key)?, Some(key)),
-                KeyOrDigest::Digest(digest) => (self.look_up(limiter, trim(digest))?, None),
-            };
-            work(limiter, Target { subject, key })
-        })
+        client.with_name(|named| work(limiter, self.target(limiter, named)?))
     }
 
-    /// A short digest is completed from the keys that were refused lately or have a control.
+    /// A short digest is completed from the keys that `top` has counted or that have a control.
     fn look_up(&self, limiter: &Listing, digits: &str) -> Result<digest::Digest, Error> {
         let is_hex =
             (12..=32).contains(&digits.len()) && digits.bytes().all(|it| it.is_ascii_hexdigit());
@@ -78,10 +168,11 @@ impl Admin {
             return Ok(digest::Digest(given));
         }
         let inspector = self.inspector()?;
-        let refused = inspector.refusals(true)?.into_iter();
-        let refused = refused.filter(|it| inspector.shares_subjects() || it.name == limiter.name);
-        let known = refused.flat_map(|it| it.most.keys).map(|key| key.subject);
-        let known = known.chain(inspector.controls(limiter)?.into_iter().map(|it| it.subject));
+        let tallies = inspector.tallies(MINUTES_KEPT)?.into_iter();
+        let tallies = tallies.filter(|it| inspector.shares_subjects() || it.name == limiter.name);
+        let counts = tallies.flat_map(|it| it.counts).filter(|it| it.series.of == Counted::Key);
+        let controls = inspector.controls(limiter)?.into_iter().filter(|it| it.network().is_none());
+        let known = counts.map(|it| it.subject).chain(controls.map(|it| it.subject));
         let mut matches: BTreeSet<_> =
             known.filter(|it| it.0 >> (128 - 4 * digits.len()) == given).collect();
         match (matches.pop_first(), matches.is_empty()) {
@@ -90,7 +181,7 @@ impl Admin {
                 Err(Error::Invalid(format!("several keys have the digest {digits}; give the key")))
             }
             (None, _) => Err(Error::Invalid(format!(
-                "no key with the digest {digits} has a control or was among the most refused lately; \
+                "no key with the digest {digits} has a control or was in top in the last hour; \
                  give the key"
             ))),
         }

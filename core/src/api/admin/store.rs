@@ -1,7 +1,9 @@
 //! An operator's connection to a store, and its limiters.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::naming::Scope;
 use crate::base::error::Error;
 use crate::base::process::PerProcess;
 use crate::base::text::{quoted, trim};
@@ -15,8 +17,11 @@ pub struct Admin {
     url: String,
     timeout: Duration,
     /// A child that shared its parent's connection could be given the parent's replies.
-    inspector: PerProcess<Box<dyn Inspect>>,
+    inspector: Arc<PerProcess<Box<dyn Inspect>>>,
+    pub(super) reason: String,
 }
+
+const LONGEST_REASON: usize = 1000;
 
 impl Admin {
     /// `timeout` bounds each wait on the store, up to an hour.
@@ -26,9 +31,33 @@ impl Admin {
             return Err(Error::Invalid(problem));
         }
         let (url, timeout) = (trim(url).to_owned(), timeout.min(Duration::from_secs(3600)));
-        let admin = Self { url, timeout, inspector: PerProcess::new() };
+        let admin =
+            Self { url, timeout, inspector: PerProcess::new().into(), reason: String::new() };
         admin.inspector()?;
         Ok(admin)
+    }
+
+    /// A view over the same connection, whose changes have this reason in the [log](Self::log). It
+    /// is stored as it is written, so leave secrets out.
+    pub fn because(&self, reason: &str) -> Result<Self, Error> {
+        if reason.len() > LONGEST_REASON {
+            return Err(Error::Invalid(format!(
+                "a reason has at most {LONGEST_REASON} bytes, not {}",
+                reason.len()
+            )));
+        }
+        let (url, inspector) = (self.url.clone(), self.inspector.clone());
+        Ok(Self { url, timeout: self.timeout, inspector, reason: reason.trim().into() })
+    }
+
+    /// There is at least one.
+    pub(super) fn limiters_in(&self, scope: Scope) -> Result<Vec<Listing>, Error> {
+        match scope {
+            Scope::Named(name) => Ok(vec![self.find(name)?]),
+            Scope::All => Some(self.list()?)
+                .filter(|limiters| !limiters.is_empty())
+                .ok_or_else(|| Error::Invalid("the store has no limiters".into())),
+        }
     }
 
     pub(super) fn inspector(&self) -> Result<&dyn Inspect, Error> {

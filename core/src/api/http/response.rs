@@ -219,7 +219,7 @@ pub fn is_tighter_than_shown(decision: &Decision, status: u16, shown: &[u8]) -> 
 fn is_described(limiter: &Limiter, decision: &Decision) -> bool {
     !limiter.is_dry_run()
         && decision.reason != Some(Reason::StoreUnreachable)
-        && decision.limit != Decision::UNLIMITED.limit
+        && !decision.is_unlimited()
 }
 
 fn write_draft_10(limiter: &Limiter, decision: &Decision, emit: &mut dyn FnMut(Header, &str)) {

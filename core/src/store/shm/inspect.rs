@@ -8,20 +8,20 @@ use super::attach::Held;
 use super::folder::{self, Folder};
 use super::header::{Header, Name, Subject, TABLE_SUFFIX};
 use super::mapped::{Found, Mapped};
-use super::roster;
 use super::side::Side;
+use super::{log, roster};
 use crate::base::clock::{Clock, Micros};
 use crate::base::digest::Digest;
 use crate::base::error::Error;
 use crate::base::log::warn;
 use crate::base::process::random;
-use crate::limit::control::{Action, Control, Order};
+use crate::limit::control::{Action, Control, Effect, Order};
 use crate::limit::quota::Quota;
 use crate::limit::rate::Rate;
 use crate::local::controls::Controls;
 use crate::local::rate_table::RateTable;
 use crate::local::tally::{TALLY_ENTRIES, Tally};
-use crate::store::inspect::{Inspect, Listing, Node, Reading, Refused, Target};
+use crate::store::inspect::{Inspect, Listing, Node, Reading, Tallied, Target};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Access {
@@ -246,17 +246,21 @@ impl Inspect for Inspector {
         let access = if adds { Access::Write } else { Access::Read };
         let outcomes = self.with_controls(limiter, access, |controls| {
             let reading = controls.side().clock.now();
-            let carry_out = |Order { action, control, .. }: Order| {
-                let former = controls.get(control.subject, &control.effect);
-                let order = action.on(control.moved(now, reading));
-                controls.apply(&order).map_err(Error::Store)?;
-                let stands = controls.get(former.subject, &former.effect);
-                if stands.ends != former.ends {
-                    controls.note_change(&stands);
-                }
-                Ok(stands.moved(reading, now))
-            };
-            orders.iter().cloned().map(carry_out).collect()
+            let moved = |it: &Order| it.action.on(it.control.clone().moved(now, reading));
+            let (mut outcomes, mut last_change, mut changes) = (Vec::new(), None, 0);
+            controls.carry_out(&Vec::from_iter(orders.iter().map(moved)), |_, former| {
+                outcomes.push(former.map_err(Error::Store).map(|former| {
+                    let stands = controls.get(former.subject, &former.effect);
+                    if stands.ends != former.ends && !matches!(stands.effect, Effect::Bans { .. }) {
+                        (last_change, changes) = (Some(stands.clone()), changes + 1);
+                    }
+                    stands.moved(reading, now)
+                }));
+            });
+            if let Some(control) = last_change {
+                controls.note_change(&control, changes);
+            }
+            outcomes.into_iter().collect()
         })?;
         outcomes.unwrap_or_else(|| {
             Ok(orders.into_iter().map(|it| Control { ends: 0, ..it.control }).collect())
@@ -271,16 +275,24 @@ impl Inspect for Inspector {
         controls?.unwrap_or(Ok(Vec::new()))
     }
 
-    fn refusals(&self, _all: bool) -> Result<Vec<Refused>, Error> {
+    fn tallies(&self, minutes_before: u64) -> Result<Vec<Tallied>, Error> {
         if !self.folder.exists()? {
             return Ok(Vec::new());
         }
         let found = Side::Refusals.find(&self.folder, "", &self.folder.lock(self.timeout)?)?;
-        let refused = found.into_iter().map(|(_held, name, table)| {
+        let tallied = found.into_iter().map(|(_held, name, table)| {
             let now = table.clock.unix(table.clock.now());
-            let most = Tally::new(table, false).most_refused(TALLY_ENTRIES);
-            Refused { name: name.text, dry_run: name.dry_run, now, most }
+            let counts = Tally::for_reading(table).highest(TALLY_ENTRIES, minutes_before);
+            Tallied { name: name.text, dry_run: name.dry_run, now, counts }
         });
-        Ok(refused.collect())
+        Ok(tallied.collect())
+    }
+
+    fn log(&self) -> Result<Vec<String>, Error> {
+        if self.folder.exists()? { log::read(&self.folder) } else { Ok(Vec::new()) }
+    }
+
+    fn append_to_log(&self, line: &str) -> Result<(), Error> {
+        log::append(&self.folder, line, &self.folder.lock(self.timeout)?)
     }
 }

@@ -7,6 +7,7 @@ mod attach;
 mod folder;
 mod header;
 mod inspect;
+mod log;
 mod mapped;
 pub(crate) mod permits;
 mod released;
@@ -95,9 +96,9 @@ pub(super) fn open(settings: &Settings) -> Result<Arc<dyn Store>, Error> {
         Ok::<_, Error>(table)
     };
     let controls =
-        Controls::shared(join(Side::Controls)?, &name.text, settings.rates.clone()).into();
-    let refusals =
-        Refusals::new(Some(Tally::new(join(Side::Refusals)?, settings.reveal_keys))).into();
+        Arc::new(Controls::shared(join(Side::Controls)?, &name.text, settings.rates.clone()));
+    let tally = Tally::new(join(Side::Refusals)?, controls.clone(), settings.reveal_keys);
+    let refusals = Refusals::new(Some(tally)).into();
     drop(turn);
     let rate_set = RateSet { tables: tables.into(), controls, refusals };
     let store = Lifecycle::open(|lifecycle| SharedMemory {

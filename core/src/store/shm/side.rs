@@ -16,7 +16,7 @@ use crate::limit::options::Algorithm;
 use crate::limit::period::Period;
 use crate::local::controls::{CONTROL_ENTRIES, Controls};
 use crate::local::side_table::SideTable;
-use crate::local::tally::TALLY_ENTRIES;
+use crate::local::tally::{MINUTES_KEPT, TALLY_ENTRIES, Tally};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Side {
@@ -116,17 +116,19 @@ fn map(held: &Held, clock: Clock) -> Result<(Name, SideTable), Unfit> {
     Ok((header.subject.name, table))
 }
 
-/// Frees the space of the files that no process has and that have no control in force.
+/// Frees the space of the files that no process has, and that have no control in force and nothing
+/// for `top`.
 pub(super) fn remove_spent(folder: &Folder, turn: &Turn) -> Result<(), Error> {
     let is_spent = |side, path: &Path| {
         let Ok(Some(held @ Held { alone: true, .. })) = Held::open(path, turn) else {
             return false;
         };
-        let is_idle =
-            |(_, table)| Controls::shared(table, "", Vec::new()).in_force().next().is_none();
-        side == Side::Refusals
-            || held.is_on_manual_clock()
-            || map(&held, Clock::new(None)).is_ok_and(is_idle)
+        let is_idle = |(_, table)| match side {
+            Side::Controls => Controls::shared(table, "", Vec::new()).in_force().next().is_none(),
+            Side::Refusals => Tally::for_reading(table).highest(1, MINUTES_KEPT).is_empty(),
+        };
+        held.is_on_manual_clock()
+            || map(&held, Clock::new(None)).map_or(side == Side::Refusals, is_idle)
     };
     for side in [Side::Controls, Side::Refusals] {
         for path in folder.files("", side.suffix())?.iter().filter(|path| is_spent(side, path)) {

@@ -17,8 +17,12 @@ const START: Micros = 1_800_000_000 * SECOND;
 
 fn any_order(dice: &mut Rng, now: Micros) -> Order {
     let (subject, ends) = (Digest(dice.u128(..4)), now + dice.u64(..8) * SECOND - 2 * SECOND);
-    let effect = match dice.u8(..3) {
+    let effect = match dice.u8(..6) {
         0 => Effect::Rate(vec![format!("{}/minute", dice.u8(..)).parse().unwrap()]),
+        1 => Effect::Network { bits: 128, is_exempt: dice.bool() },
+        2 if subject.0 == 0 => Effect::AtMost(vec!["5/minute".parse().unwrap()]),
+        2 => Effect::Exempt,
+        3 if subject.0 != 0 => Effect::Bans { count: dice.u8(..), length: SECOND },
         _ if subject.0 == 0 => Effect::DryRun(dice.bool()),
         _ => Effect::Block(Cause::ALL[dice.usize(..3)]),
     };
@@ -42,7 +46,7 @@ fn the_script_does_as_the_model_does() {
             let now = START + step * SECOND;
             let orders = (0..dice.u8(..3)).map(|_| any_order(&mut dice, now)).collect();
             let (name, after) = (seed.to_string().into(), dice.choice(&cursors).copied());
-            let call = Call::Controls(ControlCall { name, now, orders, after, refused: None });
+            let call = Call::Controls(ControlCall { name, now, orders, after, tallied: None });
             let (slot, request) = wire.request(&call);
             let reply = client.call(slot, request, Instant::now() + PATIENCE).unwrap();
             let (Ok(Reply::Controls(real)), Reply::Controls(modelled)) =

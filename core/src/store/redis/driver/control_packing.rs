@@ -1,14 +1,17 @@
-//! Controls and reports of refusals, as `controls.lua` and the store have them.
+//! Controls and reports for `top`, as `controls.lua` and the store have them.
 
 use redis::Value;
 
 use super::packing::{numbers, push_numbers};
 use crate::base::digest::Digest;
+use crate::base::network::Network;
 use crate::base::text::quoted;
-use crate::limit::control::{Cause, Control, EVERY_KEY, Effect, Order, prefix_subject};
+use crate::limit::control::{
+    Cause, Control, EVERY_KEY, Effect, LONGEST_CONTROL, Order, prefix_subject,
+};
 use crate::limit::parse::parse_rates;
 use crate::limit::rate::join;
-use crate::local::tally::{MostRefused, Recent, RefusedKey};
+use crate::local::tally::{ADDRESS_BYTES, Count, Series, pack_address, unpack_address};
 use crate::store::redis::protocol::{ControlCall, ControlReport, Cursor};
 
 /// The action and its age, and then a record, whose last two times the script fills in.
@@ -22,7 +25,10 @@ pub(super) fn pack_order(Order { action, control, age }: &Order) -> Vec<u8> {
         Effect::Block(cause) => packed.push(*cause as u8),
         Effect::DryRun(is_on) => packed.push(u8::from(*is_on)),
         Effect::Prefix(prefix) => packed.extend(prefix),
-        Effect::Rate(rates) => packed.extend(join(rates.clone()).bytes()),
+        Effect::Rate(rates) | Effect::AtMost(rates) => packed.extend(join(rates.clone()).bytes()),
+        Effect::Network { is_exempt, .. } => packed.push(u8::from(*is_exempt)),
+        Effect::Bans { count, length } => push_numbers(&mut packed, &[(*count).into(), *length]),
+        Effect::Exempt | Effect::Sample(_) => {}
     }
     packed
 }
@@ -32,13 +38,33 @@ fn unpack_control(record: &[u8]) -> Result<Control, String> {
         let ([kind, subject @ ..], rest) = record.split_first_chunk::<17>()?;
         let (times, detail) = rest.split_first_chunk::<24>()?;
         let (subject, ends) = (Digest(u128::from_be_bytes(*subject)), numbers(times).next()?);
+        let rates = || match detail {
+            [] if ends == 0 => Some(Vec::new()),
+            text => Some(parse_rates(str::from_utf8(text).ok()?).ok()?.to_vec()),
+        };
         let effect = match (kind, detail, subject) {
-            (1, [], _) if ends == 0 => Effect::Rate(Vec::new()),
-            (1, text, _) => Effect::Rate(parse_rates(str::from_utf8(text).ok()?).ok()?.to_vec()),
+            (1, ..) => Effect::Rate(rates()?),
             (2, [is_on @ 0..=1], EVERY_KEY) => Effect::DryRun(*is_on == 1),
             (0, [cause], Digest(1..)) => Effect::Block(*Cause::ALL.get(usize::from(*cause))?),
             (3, prefix, _) if prefix_subject(prefix) == subject => Effect::Prefix(prefix.into()),
-            _ => return None,
+            _ => match (Effect::of_kind(*kind)?, detail, subject) {
+                (effect @ Effect::Exempt, [], Digest(1..))
+                | (effect @ Effect::Sample(_), [], EVERY_KEY) => effect,
+                (Effect::AtMost(_), _, EVERY_KEY) => Effect::AtMost(rates()?),
+                (Effect::Bans { .. }, _, Digest(1..)) => {
+                    let [count, length] = Vec::from_iter(numbers(detail))[..] else { return None };
+                    Effect::Bans {
+                        count: count.try_into().ok()?,
+                        length: length.min(LONGEST_CONTROL),
+                    }
+                }
+                (Effect::Network { bits, .. }, [is_exempt @ 0..=1], Digest(address))
+                    if Network::new(address, bits).address == address =>
+                {
+                    Effect::Network { bits, is_exempt: *is_exempt == 1 }
+                }
+                _ => return None,
+            },
         };
         (ends < 1 << 53).then_some(Control { subject, effect, ends })
     };
@@ -68,11 +94,15 @@ pub(super) fn unpack_report(call: &ControlCall, reply: &Value) -> Option<Control
     })
 }
 
-/// The total, and for each key its digest, its counts, and its text's length plus one, or zero.
-pub(super) fn pack_refused(refused: &MostRefused) -> Vec<u8> {
-    let mut packed = refused.total.0.to_be_bytes().to_vec();
-    for RefusedKey { subject, recent, text } in &refused.keys {
-        packed.extend([subject.0, recent.0].into_iter().flat_map(u128::to_be_bytes));
+/// For each count: its series, its subject, its slices, its address or zeros, its text's length plus
+/// one or zero, and the text.
+pub(super) fn pack_counts<'c>(counts: impl Iterator<Item = &'c Count>) -> Vec<u8> {
+    let mut packed = Vec::new();
+    for Count { series, subject, slices, text, address, .. } in counts {
+        packed.push(series.code());
+        packed.extend(subject.0.to_be_bytes());
+        packed.extend(slices.iter().flat_map(|slice| (*slice as u32).to_be_bytes()));
+        packed.extend(address.map(pack_address).unwrap_or_default());
         packed.extend(text.as_ref().map_or(0, |text| text.len() as u16 + 1).to_be_bytes());
         packed.extend(text.iter().flatten());
     }
@@ -80,16 +110,20 @@ pub(super) fn pack_refused(refused: &MostRefused) -> Vec<u8> {
 }
 
 /// As far as it is whole.
-pub(super) fn unpack_refused(mut packed: &[u8]) -> Option<MostRefused> {
-    let word =
-        |packed: &mut &[u8]| Some(u128::from_be_bytes(packed.split_off(..16)?.try_into().ok()?));
-    let total = Recent(word(&mut packed)?);
-    let keys = std::iter::from_fn(|| {
-        let (subject, recent) = (Digest(word(&mut packed)?), Recent(word(&mut packed)?));
-        let length = usize::from(u16::from_be_bytes(packed.split_off(..2)?.try_into().ok()?));
+pub(super) fn unpack_counts(mut packed: &[u8], minute: u64) -> Vec<Count> {
+    fn take<const N: usize>(packed: &mut &[u8]) -> Option<[u8; N]> {
+        packed.split_off(..N)?.try_into().ok()
+    }
+    let count = || {
+        let series = Series::of_code(*packed.split_off_first()?);
+        let subject = Digest(u128::from_be_bytes(take(&mut packed)?));
+        let mut slice = || take(&mut packed).map(u32::from_be_bytes).map(u64::from);
+        let slices = [slice()?, slice()?, slice()?];
+        let address = unpack_address(&take::<ADDRESS_BYTES>(&mut packed)?);
+        let length = usize::from(u16::from_be_bytes(take(&mut packed)?));
         let text = packed.split_off(..length.saturating_sub(1))?;
         let text = (length > 0 && Digest::of(text) == subject).then(|| text.to_vec());
-        Some(RefusedKey { subject, recent, text })
-    });
-    Some(MostRefused { total, keys: keys.collect() })
+        Some(Count { minute, series, subject, slices, text, address })
+    };
+    std::iter::from_fn(count).collect()
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use redis::Value;
 use tidegate_testkit::fuzz;
 
-use super::control_packing::{pack_order, pack_refused, unpack_refused, unpack_report};
+use super::control_packing::{pack_counts, pack_order, unpack_counts, unpack_report};
 use super::names::{describe, parse_listing};
 use super::packing::{pack_notices, push_numbers, unpack_notices, unpack_records};
 use crate::api::limiter::Limiter;
@@ -20,7 +20,7 @@ use crate::limit::state::Usage;
 use crate::local::outcome::Intent;
 use crate::local::rate_set::Request;
 use crate::local::signals::Signals;
-use crate::local::tally::{MostRefused, Recent, RefusedKey};
+use crate::local::tally::{Count, Series};
 use crate::simulation::Model;
 use crate::store::redis::client::Address;
 use crate::store::redis::protocol::{
@@ -82,15 +82,15 @@ fn a_url_is_read_or_a_clear_error() {
 }
 
 #[test]
-fn a_listing_or_a_report_of_refusals_is_read_or_skipped() {
-    let key =
-        RefusedKey { subject: Digest::of(b"k"), recent: Recent(1 << 40), text: Some(b"k".into()) };
-    let report = pack_refused(&MostRefused { total: Recent(1 << 60), keys: vec![key] });
+fn a_listing_or_a_report_for_top_is_read_or_skipped() {
+    let (series, subject, text) = (Series::of_code(2), Digest::of(b"k"), Some(b"k".into()));
+    let count = Count { minute: 7, series, subject, slices: [1, 0, 9], text, address: None };
+    let report = pack_counts([&count].into_iter());
+    assert_eq!(unpack_counts(&report, 7), [count]);
     let listing =
         b"api token_bucket 60/minute burst 5; fixed_window 9/month from day 3 in Europe/Berlin";
     fuzz(&[report, listing.into()], |input| {
-        let keys = unpack_refused(input).map(|report| report.keys).unwrap_or_default();
-        keys.iter().for_each(|key| _ = key.recent.in_last_minute(NOW));
+        unpack_counts(input, 7).iter().for_each(|count| _ = count.since(NOW));
         let Some(listing) = parse_listing(&String::from_utf8_lossy(input)) else { return false };
         assert_eq!(parse_listing(&describe(&listing)).unwrap().retention(), listing.retention());
         true
@@ -122,7 +122,8 @@ fn a_node_goes_on_checking_whatever_it_reads_back() {
             .map(|news| pack_notices(&[Notice { news, counter, digest, usage, own }]));
         let mut record = [&digest.0.to_be_bytes()[..], b"0"].concat();
         push_numbers(&mut record, &[NOW, 5, 1, 60, 60, 1, NOW + SECOND]);
-        let effects = [Effect::Block(Cause::Ban), Effect::Rate(vec![terms.rate])];
+        let (network, bans) = (Effect::Network { bits: 128, is_exempt: true }, Effect::NO_BANS);
+        let effects = [Effect::Block(Cause::Ban), Effect::Rate(vec![terms.rate]), network, bans];
         let controls = effects
             .map(|it| pack_order(&Action::Replace.of(digest, it, NOW + SECOND)).split_off(16));
         let call = ControlCall {
@@ -130,7 +131,7 @@ fn a_node_goes_on_checking_whatever_it_reads_back() {
             now: NOW,
             orders: Vec::new(),
             after: None,
-            refused: None,
+            tallied: None,
         };
 
         fuzz(&[&notices[..], &[record], &controls].concat(), |input| {

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::control_packing::unpack_refused;
+use super::control_packing::unpack_counts;
 use super::names::{self, CONTROL, Names, escape, parse_listing, store_key, unescape};
 use super::packing::{numbers, own_quota};
 use super::wire::{Wire, parse, unexpected};
-use crate::base::clock::{MILLISECOND, Micros, SECOND};
+use crate::base::clock::{MILLISECOND, Micros};
 use crate::base::digest::Digest;
 use crate::base::error::Error;
 use crate::base::future::block_on;
@@ -17,14 +17,18 @@ use crate::limit::control::{Action, Control, Order};
 use crate::limit::options::Algorithm;
 use crate::limit::quota::Quota;
 use crate::limit::rate::Rate;
-use crate::store::inspect::{Inspect, Listing, Node, Reading, Refused, Target};
-use crate::store::redis::client::{Address, Client, Fault, Request};
+use crate::local::tally::MINUTE;
+use crate::store::inspect::{Inspect, LOG_ENTRIES, Listing, Node, Reading, Tallied, Target};
+use crate::store::redis::client::{Address, Args, Client, Fault, Request, Script};
 use crate::store::redis::protocol::{
     Batch, Call, Change, ControlCall, ControlReport, Cursor, Entry, News, Notice, Reply, Report,
     Section, Terms,
 };
 
 const NOTICES_PER_POST: usize = 128;
+
+/// More would keep Redis from its other clients.
+const ORDERS_PER_CALL: usize = 256;
 
 pub(crate) struct Inspector {
     client: Client,
@@ -227,7 +231,7 @@ impl Inspector {
         now: Micros,
     ) -> Result<ControlReport, Fault> {
         let name = escape(&limiter.name, limiter.dry_run).into();
-        match self.call(&Call::Controls(ControlCall { name, now, orders, after, refused: None }))? {
+        match self.call(&Call::Controls(ControlCall { name, now, orders, after, tallied: None }))? {
             Reply::Controls(report) => Ok(report),
             _ => Err(unexpected("a call about controls")),
         }
@@ -297,7 +301,10 @@ impl Inspect for Inspector {
         orders: Vec<Order>,
         now: Micros,
     ) -> Result<Vec<Control>, Error> {
-        let outcomes = self.call_about_controls(limiter, orders.clone(), None, now)?.outcomes;
+        let mut outcomes = Vec::new();
+        for some in orders.chunks(ORDERS_PER_CALL) {
+            outcomes.extend(self.call_about_controls(limiter, some.to_vec(), None, now)?.outcomes);
+        }
         let outcome = |(order, outcome): (Order, Result<_, String>)| match outcome {
             Err(damage) if order.action == Action::Look => {
                 warn(&damage);
@@ -319,20 +326,48 @@ impl Inspect for Inspector {
         Ok(controls.into_values().collect())
     }
 
-    fn refusals(&self, all: bool) -> Result<Vec<Refused>, Error> {
-        let (mut reports, now) = (BTreeMap::new(), self.time()?);
-        // Oldest first, so that a node's later report replaces its earlier one.
-        for minutes in (0..=if all { 10 } else { 2 }).rev() {
-            let mut read = redis::cmd("HGETALL");
-            read.arg(names::refusals_key(now - minutes * 60 * SECOND));
-            let found = self.command::<Vec<(Vec<u8>, Vec<u8>)>>(CONTROL, &read)?.into_iter();
-            reports
-                .extend(found.map(|(field, report)| ((field, u64::from(all) * minutes), report)));
-        }
-        let refused = |((field, _), report): ((Vec<u8>, _), Vec<u8>)| {
-            let (name, dry_run) = unescape(str::from_utf8(&field).ok()?.split_once(' ')?.1);
-            Some(Refused { name, dry_run, now, most: unpack_refused(&report)? })
+    fn tallies(&self, minutes_before: u64) -> Result<Vec<Tallied>, Error> {
+        let (mut tallies, now) = (Vec::new(), self.time()?);
+        let read = |minute| {
+            let request = Request::command(redis::cmd("HGETALL").arg(names::tallies_key(minute)));
+            (minute, self.client.send(names::slot(CONTROL), request, Instant::now() + self.timeout))
         };
-        Ok(reports.into_iter().filter_map(refused).collect())
+        let minutes = (now / MINUTE).saturating_sub(minutes_before)..=now / MINUTE;
+        for (minute, reply) in minutes.map(read).collect::<Vec<_>>() {
+            let reports: Vec<(Vec<u8>, Vec<u8>)> = parse(block_on(reply)?, "a read")?;
+            tallies.extend(reports.iter().filter_map(|(field, report)| {
+                let (name, dry_run) = unescape(str::from_utf8(field).ok()?.split_once(' ')?.1);
+                Some(Tallied { name, dry_run, now, counts: unpack_counts(report, minute) })
+            }));
+        }
+        Ok(tallies)
+    }
+
+    fn log(&self) -> Result<Vec<String>, Error> {
+        type Entries = Vec<(String, Vec<Vec<u8>>)>;
+        let mut read = redis::cmd("XREAD");
+        read.arg("STREAMS").arg(store_key("log")).arg("0-0");
+        let streams: Option<Vec<redis::Value>> = self.command(CONTROL, &read)?;
+        let mut lines = Vec::new();
+        for stream in streams.into_iter().flatten() {
+            let (_, entries): (String, Vec<redis::Value>) = parse(stream, "the log")?;
+            let entries: Entries =
+                entries.into_iter().map(|it| parse(it, "the log")).collect::<Result<_, _>>()?;
+            let values = entries.iter().filter_map(|(_, fields)| fields.last());
+            lines.extend(values.map(|line| String::from_utf8_lossy(line).into_owned()));
+        }
+        Ok(lines)
+    }
+
+    fn append_to_log(&self, line: &str) -> Result<(), Error> {
+        let (mut keys, mut args) = (Args::default(), Args::default());
+        keys.bytes(store_key("log").as_bytes());
+        args.bytes(LOG_ENTRIES.to_string().as_bytes()).bytes(line.as_bytes());
+        let request =
+            Request::script(&Script::new(include_str!("lua/log.lua").into()), &keys, &args);
+        Ok(self
+            .client
+            .call(names::slot(CONTROL), request, Instant::now() + self.timeout)
+            .map(drop)?)
     }
 }

@@ -47,9 +47,9 @@ pub(super) fn controls_key(limiter: &str) -> String {
     format!("{PREFIX}{{{}}}:{limiter}:controls", TAG_TEXTS[CONTROL])
 }
 
-/// The nodes' reports of refusals that were made in the minute of this Unix time.
-pub(super) fn refusals_key(at: Micros) -> String {
-    store_key(&format!("refused:{}", at / (60_000 * MILLISECOND)))
+/// The nodes' reports for `top` of this Unix minute.
+pub(super) fn tallies_key(minute: u64) -> String {
+    store_key(&format!("top:{minute}"))
 }
 
 /// Who holds a key's permits. The name is escaped.

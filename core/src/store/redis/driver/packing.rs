@@ -31,7 +31,7 @@ pub(super) fn usage(numbers: &mut impl Iterator<Item = u64>) -> Option<Usage> {
 /// The rate that judges a key at a time: its limit, its burst, zero or else one more than the
 /// billing day of a rate from `with_rate`, and the end and the length of the window.
 pub(super) fn judged_by(terms: &Terms, own: Option<Quota>, at: Micros) -> [u64; 5] {
-    let (rate, span) = (terms.rate_under(own), terms.span(own, at));
+    let (rate, span) = (terms.rate_under(own).as_stored(terms.algorithm), terms.span(own, at));
     let own = own.map_or(0, |_| 1 + u64::from(rate.billing_day));
     [rate.limit(), rate.burst(), own, span.end, span.end - span.start]
 }

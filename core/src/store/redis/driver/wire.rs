@@ -2,7 +2,7 @@
 
 use redis::Value;
 
-use super::control_packing::{pack_order, pack_refused, unpack_report};
+use super::control_packing::{pack_counts, pack_order, unpack_report};
 use super::identity::{Identity, Series, text};
 use super::names::{self, CONTROL, Names, describe, kind, shard_key, store_key};
 use super::packing::{
@@ -13,6 +13,7 @@ use crate::base::bits::ones;
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 use crate::base::error::Error;
 use crate::limit::options::Algorithm;
+use crate::local::tally::MINUTE;
 use crate::store::redis::client::{Args, Fault, FaultKind, Request, Script};
 use crate::store::redis::protocol::{
     Answer, Ask, Attempt, BULK_PARTS, Batch, Beat, CREDIT_RETURNS, Call, Change, ControlCall,
@@ -116,8 +117,10 @@ impl Wire {
     }
 
     fn write_controls(&self, call: &ControlCall, keys: &mut Args, args: &mut Args) {
-        let (controls, refusals) = (names::controls_key(&call.name), names::refusals_key(call.now));
-        for key in [controls, store_key("news"), store_key("last-post"), refusals] {
+        let minutes = [call.now / MINUTE, (call.now / MINUTE).saturating_sub(1)];
+        let keys_of_all =
+            [names::controls_key(&call.name), store_key("news"), store_key("last-post")];
+        for key in keys_of_all.into_iter().chain(minutes.map(names::tallies_key)) {
             keys.bytes(key.as_bytes());
         }
         let (mut header, after) = (Vec::new(), call.after.unwrap_or_default());
@@ -126,8 +129,11 @@ impl Wire {
             &[call.now, call.after.is_some().into(), after.era, after.number],
         );
         args.bytes(&header).bytes(self.id().as_bytes()).bytes(&pack_notices(&[call.notice()]));
-        args.bytes(format!("{} {}", self.id(), call.name).as_bytes());
-        args.bytes(&call.refused.as_ref().map(pack_refused).unwrap_or_default());
+        let (id, counts) = call.tallied.as_ref().map_or((0, &[][..]), |(id, counts)| (*id, counts));
+        args.bytes(format!("{id:016x} {}", call.name).as_bytes());
+        for minute in minutes {
+            args.bytes(&pack_counts(counts.iter().filter(|count| count.minute == minute)));
+        }
         call.orders.iter().for_each(|order| _ = args.bytes(&pack_order(order)));
     }
 
@@ -356,7 +362,12 @@ impl Wire {
 /// Under a manual clock, real time says nothing of when a counter lapses, so it is kept longer.
 fn numbers_of(terms: &Terms, follows_store: bool) -> [u64; 4] {
     let least_slack: Micros = if follows_store { SECOND } else { 60 * SECOND };
-    [kind(terms) as u64, terms.rate.limit(), terms.rate.window, terms.slack(least_slack)]
+    [
+        kind(terms) as u64,
+        terms.rate.as_stored(terms.algorithm).limit(),
+        terms.rate.window,
+        terms.slack(least_slack),
+    ]
 }
 
 /// Empty for anything but a string.

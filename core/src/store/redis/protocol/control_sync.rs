@@ -1,9 +1,11 @@
-//! Keeping each limiter's controls the same as the store's, and reporting its most refused keys.
+//! Keeping each limiter's controls the same as the store's, and reporting its tally for `top`.
 //!
 //! The store numbers a limiter's records as they change, and posts a notice. A node reads on from the
 //! last number that it saw, so one way serves a node that is new, has missed notices or is up to
 //! date. A limiter has one call out at a time, which carries its orders too. A record is not applied
 //! while an order about it is waiting, since that order's outcome will be newer.
+//!
+//! A verb waits for its order, so those go ahead of any bans and restorations.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -16,6 +18,7 @@ use crate::base::digest::Digest;
 use crate::limit::control::{Action, Control, Order};
 use crate::local::controls::tell_of;
 use crate::local::rate_set::RateSet;
+use crate::local::tally::MINUTE;
 
 /// More would keep the node's batches waiting behind them.
 const MAX_OUT: usize = 16;
@@ -28,9 +31,23 @@ const PAUSE: Micros = 20 * MILLISECOND;
 /// While the store has records, a node looks this often whether they have been evicted.
 const LOOK_EVERY: Micros = 10 * SECOND;
 
-/// The keys in a report, and the limiters that report in one period.
+/// The counts of each series in a report, and the limiters that report in one period.
 const REPORTED_KEYS: usize = 32;
 const REPORTERS: usize = 64;
+
+/// Orders that the store has yet to answer, oldest first, each with when it was queued. Times are on
+/// the limiter's clock.
+#[derive(Default)]
+struct Queue {
+    orders: VecDeque<(Order, Micros)>,
+    /// The orders that have been answered, and the last that the store would not take.
+    answered: u64,
+    rejected: u64,
+}
+
+/// The queue of the verbs' orders, and that of bans and restorations.
+const VERBS: usize = 0;
+const BACKGROUND: usize = 1;
 
 /// One limiter's part.
 struct Book {
@@ -40,16 +57,11 @@ struct Book {
     /// Whether the next call reads from the start.
     rereads: bool,
     has_read: bool,
-    /// Oldest first, each with when it was queued. Times are on the limiter's clock. They stay until
-    /// the store has answered.
-    orders: VecDeque<(Order, Micros)>,
-    /// How many of them are the application's.
-    own_orders: usize,
-    /// How many of them are about each subject and kind.
+    queues: [Queue; 2],
+    /// How many of their orders are about each subject and kind.
     waiting: BTreeMap<(Digest, u8), usize>,
-    /// The orders that have been answered, and the last that the store would not take.
-    answered: u64,
-    rejected: u64,
+    /// The Unix minute of the last report that was stored.
+    reported_minute: u64,
     /// The reports asked for, and those stored.
     reports: [u64; 2],
     is_out: bool,
@@ -60,14 +72,17 @@ struct Book {
 /// What a call that is out carries.
 struct Sent {
     member: MemberId,
-    orders: usize,
+    /// From each queue.
+    orders: [usize; 2],
     report: u64,
+    /// The minute of the report, if it has one.
+    minute: Option<u64>,
 }
 
 /// A place in a limiter's orders and reports.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Place {
-    orders: u64,
+    orders: [u64; 2],
     report: u64,
 }
 
@@ -89,37 +104,56 @@ fn topic(control: &Control) -> (Digest, u8) {
     (control.subject, control.effect.kind())
 }
 
-fn is_own(order: &Order) -> bool {
-    matches!(order.action, Action::Extend | Action::Lift)
-}
-
 impl Book {
-    fn push(&mut self, order: Order) {
+    fn push(&mut self, queue: usize, order: Order) {
         *self.waiting.entry(topic(&order.control)).or_default() += 1;
-        self.own_orders += usize::from(is_own(&order));
-        self.orders.push_back((order, self.rate_set.clock().now()));
+        self.queues[queue].orders.push_back((order, self.rate_set.clock().now()));
     }
 
-    fn pop(&mut self) {
-        let Some((order, _)) = self.orders.pop_front() else { return };
-        self.own_orders -= usize::from(is_own(&order));
+    /// Queues a verb's order. Any earlier one of its topic must reach the store first, so it moves up.
+    fn push_first(&mut self, order: Order) {
+        let (own, now) = (topic(&order.control), self.rate_set.clock().now());
+        if self.waiting.contains_key(&own) {
+            let earlier = self.queues[BACKGROUND].orders.iter_mut();
+            let earlier =
+                earlier.filter(|(it, _)| topic(&it.control) == own && it.action != Action::Look);
+            let move_up = |(order, queued): &mut (Order, Micros)| {
+                let action = std::mem::replace(&mut order.action, Action::Look);
+                Order { action, age: order.age + now - *queued, control: order.control.clone() }
+            };
+            for order in earlier.map(move_up).collect::<Vec<_>>() {
+                self.push(VERBS, order);
+            }
+        }
+        self.push(VERBS, order);
+    }
+
+    fn pop(&mut self, queue: usize, is_taken: bool) {
+        let queue = &mut self.queues[queue];
+        let Some((order, _)) = queue.orders.pop_front() else { return };
         let topic = topic(&order.control);
         let left = self.waiting.remove(&topic).filter(|count| *count > 1);
         self.waiting.extend(left.map(|count| (topic, count - 1)));
-        self.answered += 1;
+        queue.answered += 1;
+        queue.rejected = if is_taken { queue.rejected } else { queue.answered };
+    }
+
+    fn unanswered(&self) -> usize {
+        self.queues.iter().map(|queue| queue.orders.len()).sum()
     }
 
     /// Bans that find no room stay marked until there is some.
     fn collect_bans(&mut self) {
         let controls = self.rate_set.controls.clone();
-        if self.orders.len() < MAX_WAITING {
+        if self.queues[BACKGROUND].orders.len() < MAX_WAITING {
             controls.notify.arm();
-            controls.drain_bans(|order| self.push(order));
+            controls.drain_bans(|order| self.push(BACKGROUND, order));
         }
     }
 
     fn place(&self) -> Place {
-        Place { orders: self.answered + self.orders.len() as u64, report: self.reports[0] }
+        let orders = self.queues.each_ref().map(|queue| queue.answered + queue.orders.len() as u64);
+        Place { orders, report: self.reports[0] }
     }
 
     fn ask_for_report(&mut self) -> bool {
@@ -128,24 +162,30 @@ impl Book {
         has_news
     }
 
-    fn call(&mut self) -> ControlCall {
+    /// Also returns how many orders it has from each queue.
+    fn call(&mut self) -> (ControlCall, [usize; 2]) {
         self.collect_bans();
         let now = self.rate_set.clock().now();
         let unix = self.rate_set.clock().unix(now);
-        let orders = self.orders.iter().take(ORDERS_PER_CALL).cloned();
+        let orders = self.queues.iter().flat_map(|it| &it.orders).take(ORDERS_PER_CALL).cloned();
         let as_of_now = |(Order { action, control, age }, queued): (Order, Micros)| Order {
             action,
             control: control.moved(now, unix),
             age: age + now - queued,
         };
-        let orders = orders.map(as_of_now).collect();
+        let orders: Vec<_> = orders.map(as_of_now).collect();
+        let of_verbs = orders.len().min(self.queues[VERBS].orders.len());
+        let taken = [of_verbs, orders.len() - of_verbs];
         let tally =
             self.rate_set.refusals.tally.as_ref().filter(|_| self.reports[0] > self.reports[1]);
         if std::mem::take(&mut self.rereads) {
             self.cursor.number = 0;
         }
-        let (name, refused) = (self.name.clone(), tally.map(|it| it.most_refused(REPORTED_KEYS)));
-        ControlCall { name, now: unix, orders, after: Some(self.cursor), refused }
+        // The minute before has its last counts in this one's first report.
+        let minutes_before = u64::from(self.reported_minute != unix / MINUTE);
+        let tallied = tally.map(|it| (it.id(), it.highest(REPORTED_KEYS, minutes_before)));
+        let (name, after) = (self.name.clone(), Some(self.cursor));
+        (ControlCall { name, now: unix, orders, after, tallied }, taken)
     }
 
     /// Returns a line about what operators have changed, and one about any trouble.
@@ -153,10 +193,12 @@ impl Book {
         let (controls, now) = (self.rate_set.controls.clone(), self.rate_set.clock().now());
         let (unix, mut trouble) = (self.rate_set.clock().unix(now), None);
         self.collect_bans();
-        for outcome in report.outcomes.iter().take(sent.orders) {
-            self.pop();
-            self.rejected = if outcome.is_ok() { self.rejected } else { self.answered };
+        let queues =
+            [VERBS, BACKGROUND].into_iter().flat_map(|it| std::iter::repeat_n(it, sent.orders[it]));
+        for (queue, outcome) in queues.zip(&report.outcomes) {
+            self.pop(queue, outcome.is_ok());
         }
+        self.reported_minute = sent.minute.unwrap_or(self.reported_minute);
         self.reports[1] = sent.report;
         let records = report.outcomes.into_iter().chain(report.changes);
         let records =
@@ -174,7 +216,7 @@ impl Book {
         if self.cursor.era != 0 && self.cursor.era != report.cursor.era {
             let mut lost: Vec<_> = controls.in_force().collect();
             lost.sort_by_key(|control| !control.is_operators());
-            lost.into_iter().for_each(|control| self.push(Action::Restore.on(control)));
+            lost.into_iter().for_each(|control| self.push(BACKGROUND, Action::Restore.on(control)));
         }
         (self.cursor, self.has_read) = (report.cursor, self.has_read || !report.has_more);
         [last.map(|control| tell_of(&control.moved(now, unix), changes - 1)), trouble]
@@ -199,11 +241,9 @@ impl ControlSync {
             cursor: Cursor::default(),
             rereads: false,
             has_read: false,
-            orders: VecDeque::new(),
-            own_orders: 0,
+            queues: Default::default(),
             waiting: BTreeMap::new(),
-            answered: 0,
-            rejected: 0,
+            reported_minute: 0,
             reports: [0; 2],
             is_out: false,
             due_at: None,
@@ -273,12 +313,14 @@ impl ControlSync {
         let book = self.books.get_mut(&id).ok_or("the limiter was closed")?;
         // A ban that came first must reach the store first.
         book.collect_bans();
-        book.rate_set.controls.apply(&order)?;
-        if book.own_orders >= MAX_WAITING {
+        let forgetting = book.rate_set.controls.forgetting_of_bans(&order);
+        let orders: Vec<_> = forgetting.into_iter().chain([order]).collect();
+        orders.iter().try_for_each(|order| book.rate_set.controls.apply(order))?;
+        if book.queues[VERBS].orders.len() >= MAX_WAITING {
             return Err("too many blocks are waiting for the store, so this holds only here".into());
         }
-        book.push(order);
-        let place = Place { report: 0, ..book.place() };
+        orders.into_iter().for_each(|order| book.push_first(order));
+        let place = Place { orders: [book.place().orders[VERBS], 0], report: 0 };
         self.call_by(id, |_| 0);
         Ok(place)
     }
@@ -295,11 +337,13 @@ impl ControlSync {
         place
     }
 
-    /// Once the store has answered all up to this place, whether it took the last order.
+    /// Once the store has answered all up to this place, whether it took the last order of a verb.
     pub(super) fn has_reached(&self, id: MemberId, place: Place) -> Option<bool> {
         let Some(book) = self.books.get(&id) else { return Some(false) };
-        (book.answered >= place.orders && book.reports[1] >= place.report)
-            .then_some(book.rejected < place.orders)
+        let is_answered =
+            book.queues.iter().zip(place.orders).all(|(it, last)| it.answered >= last);
+        (is_answered && book.reports[1] >= place.report)
+            .then_some(book.queues[VERBS].rejected < place.orders[VERBS])
     }
 
     pub(super) fn has_read(&self, id: MemberId) -> bool {
@@ -313,9 +357,10 @@ impl ControlSync {
         self.due.pop_first();
         let book = self.books.get_mut(&member)?;
         (book.is_out, book.due_at, book.sent_at) = (true, None, now);
-        let call = book.call();
+        let (call, orders) = book.call();
         self.attempts += 1;
-        let sent = Sent { member, orders: call.orders.len(), report: book.reports[0] };
+        let minute = call.tallied.as_ref().map(|_| call.now / MINUTE);
+        let sent = Sent { member, orders, report: book.reports[0], minute };
         self.out.insert(self.attempts, sent);
         Some((self.attempts, Call::Controls(call)))
     }
@@ -335,8 +380,8 @@ impl ControlSync {
         members.announce([id], |_| news.clone());
         trouble.inspect(|trouble| members.complain([id], trouble, now));
         book.is_out = false;
-        let is_behind = goes_on || book.orders.len() >= ORDERS_PER_CALL;
-        let for_orders = (!book.orders.is_empty()).then_some(book.sent_at + PAUSE);
+        let is_behind = goes_on || book.unanswered() >= ORDERS_PER_CALL;
+        let for_orders = (book.unanswered() > 0).then_some(book.sent_at + PAUSE);
         let to_look = (book.cursor.era != 0).then_some(now + LOOK_EVERY);
         let due_at = [is_behind.then_some(now), for_orders, to_look, book.due_at]
             .into_iter()

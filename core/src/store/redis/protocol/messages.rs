@@ -12,7 +12,7 @@ use crate::limit::quota::Quota;
 use crate::limit::rate::{DAY, MONTH, Rate};
 use crate::limit::state::Usage;
 use crate::local::rate_table::RateTable;
-use crate::local::tally::MostRefused;
+use crate::local::tally::Count;
 
 /// How long the store remembers a node's last sequence number.
 pub(crate) const SEQUENCE_MEMORY: Micros = 600 * SECOND;
@@ -343,8 +343,8 @@ pub(crate) struct ControlCall {
     pub orders: Vec<Order>,
     /// `None` reads nothing.
     pub after: Option<Cursor>,
-    /// Replaces this node's last report.
-    pub refused: Option<MostRefused>,
+    /// A tally's id, and the counts that replace its last report of the same minutes.
+    pub tallied: Option<(u64, Vec<Count>)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -1,15 +1,18 @@
--- Carries out orders on a limiter's controls, reads the records after a cursor, and keeps a report of
--- refusals. A call that fails has changed nothing. KEYS: as named below. ARGV: the numbers, the node,
--- the notice to post of any change, the report's field and value, and then the orders.
+-- Carries out orders on a limiter's controls, reads the records after a cursor, and keeps a report for
+-- `top`. A call that fails has changed nothing. KEYS: as named below, and the reports of this minute
+-- and the last. ARGV: the numbers, the node, the notice to post of any change, the report's field, its
+-- value for each of those minutes, and then the orders.
 --
 -- A record is under its number, and a change gives it the next. Its first 17 bytes, its kind and
 -- subject, are a field too, which has that number.
-local CONTROLS, NEWS, LAST_POST, REFUSED = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+local CONTROLS, NEWS, LAST_POST = KEYS[1], KEYS[2], KEYS[3]
 local now, reads, known_era, after = unpack('<dddd', ARGV[1])
 local LOOK, EXTEND, BAN, LIFT, RESTORE = 0, 2, 3, 4, 5
 local MOST, PAGE, GRACE, CLOCK_ERROR = 250000, 2048, 60000000, 1000000
 -- By a block's cause, so that neither bans nor an application can leave an operator no room.
 local MOST_BY_CAUSE = { ['\0'] = 200000, ['\1'] = 150000 }
+-- A history of bans lasts a day, and must leave room for the bans themselves.
+local HISTORY, MOST_HISTORIES = 6, 100000
 
 local heading = call('HGET', CONTROLS, '!')
 local era, first, last, count, swept = (heading or ''):match('^(%d+) (%d+) (%d+) (%d+) (%d+)$')
@@ -79,11 +82,11 @@ local function carry_out(order)
       call('PEXPIRE', CONTROLS, '0')
       era, count, heading = math.max(now, known_era + 1), 0, false
     end
-    tidy(64 + 4 * (#ARGV - 5))
+    tidy(64 + 4 * (#ARGV - 6))
     former, number = find(id)
   end
   kept_until = math.max(kept_until, now + GRACE)
-  local most = action ~= LIFT and id:byte() == 0 and MOST_BY_CAUSE[detail] or MOST
+  local most = action ~= LIFT and (id:byte() == 0 and MOST_BY_CAUSE[detail] or id:byte() == HISTORY and MOST_HISTORIES) or MOST
   if not former and count >= most then
     return { 'the store already has ' .. text(most) .. ' blocks, bans and overrides for this limiter' }
   end
@@ -98,7 +101,7 @@ end
 
 local reply, cause = atomically(function()
   local outcomes, changes = {}, {}
-  for i = 6, #ARGV do outcomes[i - 5] = carry_out(ARGV[i]) end
+  for i = 7, #ARGV do outcomes[i - 6] = carry_out(ARGV[i]) end
   if era ~= known_era or after > last then after = 0 end
   after = math.max(after, first - 1)
   local stop = reads == 1 and math.min(after + PAGE, last) or after
@@ -112,7 +115,9 @@ local reply, cause = atomically(function()
 end)
 if not reply then error(cause:gsub('^ERR ', ''), 0) end
 -- A report is worth no failure, and the next one replaces it.
-if ARGV[5] ~= '' and type(try('HSET', REFUSED, ARGV[4], ARGV[5])) == 'number' then
-  if type(try('PEXPIRE', REFUSED, '600000')) ~= 'number' then try('HDEL', REFUSED, ARGV[4]) end
+for i = 4, 5 do
+  if ARGV[i + 1] ~= '' and type(try('HSET', KEYS[i], ARGV[4], ARGV[i + 1])) == 'number' then
+    if type(try('PEXPIRE', KEYS[i], '3660000')) ~= 'number' then try('HDEL', KEYS[i], ARGV[4]) end
+  end
 end
 return reply

@@ -1,4 +1,4 @@
-//! The lines of a log file, however it was saved.
+//! The lines of a file, however it was saved.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -8,7 +8,6 @@ use std::path::Path;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
-use super::line::whole_words;
 use crate::output::{grouped, percent, printable};
 
 const GZIP: &[u8] = &[0x1f, 0x8b];
@@ -113,4 +112,9 @@ fn split(mut text: impl BufRead, mut visit: impl FnMut(u64, &[u8])) -> io::Resul
         let used = end.map_or(buffer.len(), |end| end + 1);
         text.consume(used);
     }
+}
+
+/// The start of a line that was cut, without a word that may be part of a longer one.
+pub fn whole_words(line: &[u8]) -> &[u8] {
+    &line[..line.iter().rposition(u8::is_ascii_whitespace).unwrap_or(0)]
 }

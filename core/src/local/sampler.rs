@@ -1,0 +1,77 @@
+//! Choosing which of one thread's checks go to the [`Tally`].
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::rate_table::RateTable;
+use super::tally::Tally;
+use crate::base::clock::SECOND;
+
+/// A thread tallies each of this many checks a second, and then ever fewer.
+const TALLIED_EACH: u64 = 2048;
+
+/// At the thinnest, one in so many. Admissions get fewer, as they are what a limiter is timed by.
+const THINNEST_REFUSALS: u64 = 64;
+const THINNEST_ADMISSIONS: u64 = 1024;
+
+/// Threads that share one can disturb each other, which only blurs the sample.
+#[derive(Default)]
+pub(super) struct Sampler {
+    /// The checks to pass over before the next sample, and how many that will stand for.
+    to_skip: AtomicU64,
+    weight: AtomicU64,
+    /// A second, above the checks in it so far.
+    pace: AtomicU64,
+}
+
+thread_local! {
+    /// One for all limiters, since few are ever sampled.
+    static ADMISSIONS: Sampler = const {
+        Sampler { to_skip: AtomicU64::new(0), weight: AtomicU64::new(0), pace: AtomicU64::new(0) }
+    };
+}
+
+impl Tally {
+    #[inline(always)]
+    pub(super) fn note_admission(&self, table: &RateTable, key: &[u8], fingerprint: u64) {
+        ADMISSIONS.with(|sampler| {
+            if !sampler.skip() {
+                sampler.sample(self, true, (table, key, fingerprint));
+            }
+        });
+    }
+}
+
+impl Sampler {
+    /// Whether this check is left out of the sample.
+    #[inline(always)]
+    pub(super) fn skip(&self) -> bool {
+        let left = self.to_skip.load(Relaxed).checked_sub(1);
+        left.inspect(|left| self.to_skip.store(*left, Relaxed)).is_some()
+    }
+
+    pub(super) fn skip_all(&self) {
+        self.to_skip.store(u64::MAX, Relaxed);
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn sample(&self, tally: &Tally, is_admitted: bool, check: (&RateTable, &[u8], u64)) {
+        let (now, pace) = (check.0.clock.coarse(), self.pace.load(Relaxed));
+        let (second, weight) = (now / SECOND, self.weight.load(Relaxed).max(1));
+        let is_same_second = pace >> 32 == second;
+        let seen = if is_same_second { u64::from(pace as u32) + weight } else { 1 };
+        // Gaps of chance length, or a flood with a rhythm could always be sampled at one key.
+        let thinnest = if is_admitted { THINNEST_ADMISSIONS } else { THINNEST_REFUSALS };
+        let gap = fastrand::Rng::with_seed(now ^ seen)
+            .u64(1..2 * (seen / TALLIED_EACH).clamp(1, thinnest));
+        self.pace.store(second << 32 | seen.min(u32::MAX.into()), Relaxed);
+        self.weight.store(gap, Relaxed);
+        self.to_skip.store(gap - 1, Relaxed);
+        // A flood that has ended must not be laid to the next key.
+        let own = if is_same_second { weight } else { 1 };
+        if !is_admitted || tally.wants_admissions(now) {
+            // Threads' admissions are sampled for all limiters together, so the same goes for a total.
+            tally.add(is_admitted, check, [own, if is_admitted { own } else { weight }], now);
+        }
+    }
+}
