@@ -25,9 +25,15 @@
 /** As the key_len of a tidegate_admin_* call: the key is a digest, as a string. */
 #define TIDEGATE_DIGEST (SIZE_MAX / 2 + 1)
 
+/** As the name in a tidegate_admin_* call that blocks, exempts, sets or unsets. */
+#define TIDEGATE_ALL_LIMITERS "\377"
+
+/** A limit or a remainder of at least this is that of an `unlimited` rate or an exempt key. */
+#define TIDEGATE_UNLIMITED (UINT64_C(1) << 48)
+
 /** A tidegate_options with every default. */
 #define TIDEGATE_OPTIONS_INIT \
-    {sizeof(tidegate_options), NULL, NULL, NULL, 0, 0, 0, 0, 0, 0, 0, NULL, 0, 0}
+    {sizeof(tidegate_options), NULL, NULL, NULL, 0, 0, 0, 0, 0, 0, 0, NULL, 0, 0, NULL, 0}
 
 /**
  * How much longer a preflight's key is than the key that it is made from.
@@ -78,6 +84,7 @@ typedef enum tidegate_status {
  * A view of a Redis or shm:// store, for support and operations. It does not count as a node.
  * One made before fork() works in the child. In a call that takes a key, a `key_len` of
  * TIDEGATE_DIGEST means that `key` is a digest from tidegate_admin_top or tidegate_admin_controls.
+ * In one that blocks, exempts, sets or unsets, the name TIDEGATE_ALL_LIMITERS means every limiter.
  */
 typedef struct tidegate_admin tidegate_admin;
 
@@ -285,11 +292,11 @@ typedef struct tidegate_bytes {
  */
 typedef struct tidegate_control {
     /**
-     * "rate", "dry_run", "override", "block" or "ban".
+     * "rate", "at_most", "dry_run", "override", "exempt", "block" or "ban".
      */
     const char *kind;
     /**
-     * The key's digest, or NULL if it is on the whole limiter.
+     * The key's digest, or NULL if it is on a network or the whole limiter.
      */
     const char *digest;
     /**
@@ -315,11 +322,29 @@ typedef struct tidegate_control {
 } tidegate_control;
 
 /**
+ * Where a control is.
+ */
+typedef struct tidegate_control_place {
+    /**
+     * The limiter's name.
+     */
+    const char *name;
+    /**
+     * Such as "198.51.100.0/24", or NULL if it is not on a network.
+     */
+    const char *network;
+} tidegate_control_place;
+
+/**
  * The controls that a call has set, lifted or found.
  */
 typedef struct tidegate_controls {
     size_t count;
     const struct tidegate_control *items;
+    /**
+     * One for each of `items`.
+     */
+    const struct tidegate_control_place *places;
 } tidegate_controls;
 
 /**
@@ -493,6 +518,12 @@ typedef struct tidegate_options {
      * If not 0, the store holds the text of the most refused keys, for tidegate_admin_top.
      */
     uint64_t reveal_keys;
+    /**
+     * In place of ban_us, the lengths of a key's first ban, its second and so on, up to 32. The last
+     * repeats, and they start again a day after a ban has ended.
+     */
+    const uint64_t *bans_us;
+    size_t ban_count;
 } tidegate_options;
 
 /**
@@ -521,6 +552,114 @@ typedef struct tidegate_permit {
      */
     struct tidegate_hold *hold;
 } tidegate_permit;
+
+/**
+ * One change by an operator. Anyone who can write to the store may have chosen its texts.
+ */
+typedef struct tidegate_change {
+    /**
+     * The Unix time at which it was made, by the store's clock.
+     */
+    uint64_t time_us;
+    const char *user;
+    const char *host;
+    /**
+     * The limiter's name, or NULL if it was on all of them.
+     */
+    const char *name;
+    /**
+     * Such as "block 198.51.100.0/24 until 2027-01-03T06:00:00Z".
+     */
+    const char *change;
+    /**
+     * NULL if none was given.
+     */
+    const char *reason;
+} tidegate_change;
+
+/**
+ * The last 1,000 changes by operators, oldest first.
+ */
+typedef struct tidegate_changes {
+    size_t count;
+    const struct tidegate_change *items;
+} tidegate_changes;
+
+/**
+ * The count of a limiter, or of a key or a network in it. In a flood it is an estimate.
+ */
+typedef struct tidegate_ranked {
+    /**
+     * The limiter's name.
+     */
+    const char *name;
+    /**
+     * Whether that was made as a dry run.
+     */
+    bool dry_run;
+    uint64_t count;
+    /**
+     * NULL unless it is a key.
+     */
+    const char *digest;
+    /**
+     * NULL unless the limiter has reveal_keys. A client may have chosen these bytes.
+     */
+    const char *key;
+    size_t key_len;
+    /**
+     * A group's network, or a key's address if that was asked for. Otherwise NULL.
+     */
+    const char *network;
+} tidegate_ranked;
+
+/**
+ * The refusals or the admissions of a span of time across the fleet, most first.
+ */
+typedef struct tidegate_ranking {
+    size_t limiter_count;
+    const struct tidegate_ranked *limiters;
+    /**
+     * The keys or the networks.
+     */
+    size_t count;
+    const struct tidegate_ranked *items;
+    /**
+     * How long nodes have been sampling what was asked for. It is 0 if this call asked them to
+     * begin, or if it needs no sampling.
+     */
+    uint64_t sampled_for_us;
+} tidegate_ranking;
+
+/**
+ * What tidegate_admin_rank is to show. A field left at 0 or NULL has its default.
+ */
+typedef struct tidegate_rank_options {
+    /**
+     * Only the limiter of this name.
+     */
+    const char *name;
+    /**
+     * How many keys or networks. The default is 10.
+     */
+    size_t count;
+    /**
+     * How far back to look, up to an hour. The default is a minute.
+     */
+    uint64_t since_us;
+    /**
+     * Counts networks in place of keys: IPv4 by this many bits, and IPv6 by twice as many, up to 48.
+     */
+    uint8_t group;
+    /**
+     * Counts admissions in place of refusals.
+     */
+    bool admitted;
+    /**
+     * Gives each key's address, if it is IPv4, or the /48 of an IPv6 one.
+     */
+    bool addresses;
+} tidegate_rank_options;
 
 /**
  * Receives one warning, with no line end. `message` lasts only for the call. It runs on any
@@ -924,8 +1063,8 @@ enum tidegate_status tidegate_clock_now(const struct tidegate_clock *clock, uint
 void tidegate_clock_free(struct tidegate_clock *clock);
 
 /**
- * Refuses a key on every node for this long. If it is blocked already, the later end stands.
- * Returns the control, or NULL on failure.
+ * Refuses a key, or a network such as "198.51.100.0/24", on every node for this long. If it is
+ * blocked already, the later end stands. Returns the control, or NULL on failure.
  *
  * Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
  */
@@ -934,6 +1073,18 @@ struct tidegate_controls *tidegate_admin_block(const struct tidegate_admin *admi
                                                const void *key,
                                                size_t key_len,
                                                uint64_t length_us);
+
+/**
+ * Admits a key or a network for this long whatever it has used, and goes on counting that. Returns
+ * the control, or NULL on failure.
+ *
+ * Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
+ */
+struct tidegate_controls *tidegate_admin_exempt(const struct tidegate_admin *admin,
+                                                const char *name,
+                                                const void *key,
+                                                size_t key_len,
+                                                uint64_t length_us);
 
 /**
  * Gives a key another rate for this long. A window that it leaves out is not affected. Returns the
@@ -959,6 +1110,17 @@ struct tidegate_controls *tidegate_admin_set_rate(const struct tidegate_admin *a
                                                   uint64_t length_us);
 
 /**
+ * Lowers every rate to this one for this long, also those from tidegate_with_rate. Only an
+ * override or an exemption passes it. Returns the control, or NULL on failure.
+ *
+ * Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
+ */
+struct tidegate_controls *tidegate_admin_set_at_most(const struct tidegate_admin *admin,
+                                                     const char *name,
+                                                     const char *rate,
+                                                     uint64_t length_us);
+
+/**
  * Turns a limiter's dry run on or off for this long. Returns the control, or NULL on failure.
  *
  * Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
@@ -977,7 +1139,7 @@ struct tidegate_controls *tidegate_admin_unset(const struct tidegate_admin *admi
                                                const char *name);
 
 /**
- * Lifts a key's block and override. Returns them, or NULL on failure.
+ * Lifts the block, exemption and override of a key or a network. Returns them, or NULL on failure.
  *
  * Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
  */
@@ -995,7 +1157,7 @@ struct tidegate_controls *tidegate_admin_controls(const struct tidegate_admin *a
                                                   const char *name);
 
 /**
- * The controls that bear on one key: its own, and then the limiter's. NULL on failure.
+ * The controls that bear on one key: its own, its networks' and the limiter's. NULL on failure.
  *
  * Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
  */
@@ -1273,6 +1435,77 @@ enum tidegate_status tidegate_pending_permit(struct tidegate_pending *pending,
  * Ownership: takes what the permit holds. Thread safety: any thread, one at a time for each permit.
  */
 void tidegate_release(struct tidegate_permit *permit);
+
+/**
+ * A view over the same connection, whose changes have this reason in the log. NULL on failure.
+ *
+ * Ownership: copies the reason. Free the result with tidegate_admin_free, before or after `admin`.
+ * Thread safety: any threads at once.
+ */
+struct tidegate_admin *tidegate_admin_because(const struct tidegate_admin *admin,
+                                              const char *reason);
+
+/**
+ * tidegate_admin_block for each of `count` keys or networks. If one is malformed, nothing changes.
+ *
+ * Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
+ */
+struct tidegate_controls *tidegate_admin_block_many(const struct tidegate_admin *admin,
+                                                    const char *name,
+                                                    const struct tidegate_bytes *keys,
+                                                    size_t count,
+                                                    uint64_t length_us);
+
+/**
+ * tidegate_admin_exempt for each of `count` keys or networks. If one is malformed, nothing changes.
+ *
+ * Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
+ */
+struct tidegate_controls *tidegate_admin_exempt_many(const struct tidegate_admin *admin,
+                                                     const char *name,
+                                                     const struct tidegate_bytes *keys,
+                                                     size_t count,
+                                                     uint64_t length_us);
+
+/**
+ * tidegate_admin_unset_key for each of `count` keys or networks.
+ *
+ * Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
+ */
+struct tidegate_controls *tidegate_admin_unset_many(const struct tidegate_admin *admin,
+                                                    const char *name,
+                                                    const struct tidegate_bytes *keys,
+                                                    size_t count);
+
+/**
+ * The operators' log, or NULL on failure.
+ *
+ * Ownership: free the result with tidegate_changes_free. Thread safety: any threads at once.
+ */
+struct tidegate_changes *tidegate_admin_log(const struct tidegate_admin *admin);
+
+/**
+ * Frees a result of tidegate_admin_log, and all that it points to. NULL is ignored.
+ *
+ * Ownership: takes the result. Thread safety: no other thread may be reading it.
+ */
+void tidegate_changes_free(struct tidegate_changes *changes);
+
+/**
+ * tidegate_admin_top with options, or NULL on failure. Admissions, networks and addresses are
+ * counted only from when a call first asks for them, for an hour, so that call finds none yet.
+ *
+ * Ownership: free the result with tidegate_ranking_free. Thread safety: any threads at once.
+ */
+struct tidegate_ranking *tidegate_admin_rank(const struct tidegate_admin *admin,
+                                             const struct tidegate_rank_options *options);
+
+/**
+ * Frees a result of tidegate_admin_rank, and all that it points to. NULL is ignored.
+ *
+ * Ownership: takes the result. Thread safety: no other thread may be reading it.
+ */
+void tidegate_ranking_free(struct tidegate_ranking *ranking);
 
 /**
  * Makes a limiter from a rate such as "100/minute" or "60/minute; 1000/month". `options` may be
@@ -1562,6 +1795,15 @@ void tidegate_reservation_free(struct tidegate_reservation *reservation);
 struct tidegate_usages *tidegate_usage_of(const struct tidegate_limiter *limiter,
                                           const void *key,
                                           size_t key_len);
+
+/**
+ * tidegate_usage_of as this node knows it. It never waits, and is NULL only for a bad argument.
+ *
+ * Ownership: free the result with tidegate_usages_free. Thread safety: any threads at once.
+ */
+struct tidegate_usages *tidegate_known_usage_of(const struct tidegate_limiter *limiter,
+                                                const void *key,
+                                                size_t key_len);
 
 /**
  * tidegate_usage_of for an event loop. It answers as tidegate_check_async does. After

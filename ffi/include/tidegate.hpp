@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -204,6 +205,14 @@ public:
         return *this;
     }
 
+    // The lengths of a key's first ban, its second and so on.
+    Options &bans(std::initializer_list<detail::Time> times) {
+        bans_.clear();
+        for (auto time : times) bans_.push_back(time.micros);
+        detail::positive("the number of bans", bans_.size());
+        return *this;
+    }
+
     // The clock must last until the limiter is made.
     Options &clock(const ManualClock &clock) {
         raw_.clock = clock.get();
@@ -235,11 +244,14 @@ private:
         raw.name = name_ ? name_->c_str() : nullptr;
         raw.store = store_ ? store_->c_str() : nullptr;
         raw.time_zone = time_zone_ ? time_zone_->c_str() : nullptr;
+        raw.bans_us = bans_.data();
+        raw.ban_count = bans_.size();
         return raw;
     }
 
     tidegate_options raw_ = TIDEGATE_OPTIONS_INIT;
     std::optional<std::string> name_, store_, time_zone_;
+    std::vector<uint64_t> bans_;
 };
 
 // A call that may not have its answer yet. While poll() gives nothing, watch fd().
@@ -391,6 +403,10 @@ public:
 
     Usages usage(std::string_view key) const {
         return Usages(detail::made(tidegate_usage_of(get(), detail::bytes(key), key.size())));
+    }
+
+    Usages known_usage(std::string_view key) const {
+        return Usages(detail::made(tidegate_known_usage_of(get(), detail::bytes(key), key.size())));
     }
 
     PendingUsage usage_async(std::string_view key) const {
@@ -709,10 +725,17 @@ public:
     using Usages = tidegate::Usages;
     using Controls = std::unique_ptr<tidegate_controls, detail::Free<tidegate_controls_free>>;
     using Top = std::unique_ptr<tidegate_top, detail::Free<tidegate_top_free>>;
+    using Ranking = std::unique_ptr<tidegate_ranking, detail::Free<tidegate_ranking_free>>;
+    using Changes = std::unique_ptr<tidegate_changes, detail::Free<tidegate_changes_free>>;
 
     explicit Admin(detail::Text store, detail::Time timeout = std::chrono::seconds(5))
         : handle_(detail::made(tidegate_admin_new(store.named("store").c_str(),
                                                   timeout.micros))) {}
+
+    // A view over the same connection, whose changes have this reason in the log.
+    Admin because(detail::Text reason) const {
+        return Admin(detail::made(tidegate_admin_because(get(), reason.named("reason").c_str())));
+    }
 
     Listings list() const { return Listings(detail::made(tidegate_admin_list(get()))); }
 
@@ -727,6 +750,28 @@ public:
 
     Controls block(detail::Text name, detail::Client key, detail::Time length = day) const {
         return act(tidegate_admin_block, name, key.data, key.len, length.micros);
+    }
+
+    Controls exempt(detail::Text name, detail::Client key, detail::Time length = day) const {
+        return act(tidegate_admin_exempt, name, key.data, key.len, length.micros);
+    }
+
+    Controls block_many(detail::Text name, const std::vector<std::string> &keys,
+                        detail::Time length = day) const {
+        return act(tidegate_admin_block_many, name, views(keys).data(), keys.size(), length.micros);
+    }
+
+    Controls exempt_many(detail::Text name, const std::vector<std::string> &keys,
+                         detail::Time length = day) const {
+        return act(tidegate_admin_exempt_many, name, views(keys).data(), keys.size(), length.micros);
+    }
+
+    Controls unset_many(detail::Text name, const std::vector<std::string> &keys) const {
+        return act(tidegate_admin_unset_many, name, views(keys).data(), keys.size());
+    }
+
+    Controls set_at_most(detail::Text name, detail::Text rate, detail::Time length = day) const {
+        return act(tidegate_admin_set_at_most, name, rate.named("rate").c_str(), length.micros);
     }
 
     Controls override_rate(detail::Text name, detail::Client key, detail::Text rate,
@@ -760,10 +805,24 @@ public:
         return Top(detail::made(tidegate_admin_top(get(), name.named("name").c_str(), count)));
     }
 
+    Ranking rank(const tidegate_rank_options &options) const {
+        return Ranking(detail::made(tidegate_admin_rank(get(), &options)));
+    }
+
+    Changes log() const { return Changes(detail::made(tidegate_admin_log(get()))); }
+
     const tidegate_admin *get() const noexcept { return handle_.get(); }
 
 private:
     static constexpr std::chrono::hours day{24};
+
+    explicit Admin(tidegate_admin *handle) noexcept : handle_(handle) {}
+
+    static std::vector<tidegate_bytes> views(const std::vector<std::string> &keys) {
+        std::vector<tidegate_bytes> all;
+        for (const auto &key : keys) all.push_back({key.data(), key.size()});
+        return all;
+    }
 
     template <class Call, class... Rest>
     Controls act(Call call, detail::Text name, Rest... rest) const {

@@ -1,9 +1,9 @@
 //! Looking into a shared store without knowing its limiters' rates.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::time::Duration;
 
-use tidegate::admin::{Admin, KeyOrDigest, Listing, Node, Status};
+use tidegate::admin::{Admin, KeyOrDigest, Listing, Node, Scope, Status};
 use tidegate::{Algorithm, Rate};
 
 use crate::arena::{Arena, free_answer};
@@ -14,6 +14,7 @@ use crate::reports::tidegate_rate;
 /// A view of a Redis or shm:// store, for support and operations. It does not count as a node.
 /// One made before fork() works in the child. In a call that takes a key, a `key_len` of
 /// TIDEGATE_DIGEST means that `key` is a digest from tidegate_admin_top or tidegate_admin_controls.
+/// In one that blocks, exempts, sets or unsets, the name TIDEGATE_ALL_LIMITERS means every limiter.
 pub struct tidegate_admin(pub(crate) Admin);
 
 /// One live node of a limiter.
@@ -106,16 +107,42 @@ pub(crate) unsafe fn with_client<'a>(
     key: *const c_void,
     key_len: usize,
 ) -> Result<(&'a Admin, &'a str, KeyOrDigest<'a>), Failure> {
+    // SAFETY: by the caller's promise.
+    let ((admin, name), client) = unsafe { (with_name(admin, name)?, client(key, key_len)?) };
+    Ok((admin, name, client))
+}
+
+/// # Safety
+/// `key` is null, or `key_len` bytes, or for TIDEGATE_DIGEST a string.
+pub(crate) unsafe fn client<'a>(
+    key: *const c_void,
+    key_len: usize,
+) -> Result<KeyOrDigest<'a>, Failure> {
     const DIGEST: usize = usize::MAX / 2 + 1;
     // SAFETY: by the caller's promise.
-    let ((admin, name), client) = unsafe {
-        let client = match key_len {
+    unsafe {
+        Ok(match key_len {
             DIGEST => KeyOrDigest::Digest(required("key", text("key", key.cast())?)?),
             _ => KeyOrDigest::Key(array("key", key.cast(), key_len)?),
-        };
-        (with_name(admin, name)?, client)
-    };
-    Ok((admin, name, client))
+        })
+    }
+}
+
+/// # Safety
+/// `name` is null or a string.
+pub(crate) unsafe fn with_scope(
+    admin: Option<&tidegate_admin>,
+    name: *const c_char,
+) -> Result<(&Admin, Scope<'_>), Failure> {
+    // It is not UTF-8, so no limiter has it.
+    const ALL_LIMITERS: &CStr = c"\xff";
+    // SAFETY: by the caller's promise.
+    unsafe {
+        if !name.is_null() && CStr::from_ptr(name) == ALL_LIMITERS {
+            return Ok((&required("admin", admin)?.0, Scope::All));
+        }
+        with_name(admin, name).map(|(admin, name)| (admin, Scope::Named(name)))
+    }
 }
 
 /// # Safety

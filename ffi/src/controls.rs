@@ -3,9 +3,9 @@
 use std::ffi::{c_char, c_void};
 use std::time::{Duration, SystemTime};
 
-use tidegate::admin::{Control, TopKey, TopLimiter};
+use tidegate::admin::{Control, Setting, TopKey, TopLimiter};
 
-use crate::admin::{tidegate_admin, with_client, with_name};
+use crate::admin::{client, tidegate_admin, with_client, with_name, with_scope};
 use crate::arena::{Arena, free_answer};
 use crate::arguments::{micros, required, text};
 use crate::error::{Failure, guard};
@@ -13,9 +13,9 @@ use crate::error::{Failure, guard};
 /// Something that is imposed on a limiter or one of its keys for a time.
 #[repr(C)]
 pub struct tidegate_control {
-    /// "rate", "dry_run", "override", "block" or "ban".
+    /// "rate", "at_most", "dry_run", "override", "exempt", "block" or "ban".
     pub kind: *const c_char,
-    /// The key's digest, or NULL if it is on the whole limiter.
+    /// The key's digest, or NULL if it is on a network or the whole limiter.
     pub digest: *const c_char,
     /// The rate that it imposes, or NULL.
     pub rate: *const c_char,
@@ -29,11 +29,22 @@ pub struct tidegate_control {
     pub description: *const c_char,
 }
 
+/// Where a control is.
+#[repr(C)]
+pub struct tidegate_control_place {
+    /// The limiter's name.
+    pub name: *const c_char,
+    /// Such as "198.51.100.0/24", or NULL if it is not on a network.
+    pub network: *const c_char,
+}
+
 /// The controls that a call has set, lifted or found.
 #[repr(C)]
 pub struct tidegate_controls {
     pub count: usize,
     pub items: *const tidegate_control,
+    /// One for each of `items`.
+    pub places: *const tidegate_control_place,
 }
 
 /// One limiter's refusals.
@@ -101,18 +112,26 @@ impl Arena {
     }
 }
 
-fn hand_out(call: impl FnOnce() -> Result<Vec<Control>, Failure>) -> *mut tidegate_controls {
+pub(crate) fn hand_out(
+    call: impl FnOnce() -> Result<Vec<Control>, Failure>,
+) -> *mut tidegate_controls {
     let answer = guard(|| {
         let (controls, mut arena) = (call()?, Arena::default());
         let items = controls.iter().map(|control| arena.control(control)).collect();
-        let view = tidegate_controls { count: controls.len(), items: arena.array(items) };
+        let place = |it: &Control| tidegate_control_place {
+            name: arena.text(&it.name),
+            network: arena.text_or_null(it.network.as_ref()),
+        };
+        let places = controls.iter().map(place).collect();
+        let (items, places) = (arena.array(items), arena.array(places));
+        let view = tidegate_controls { count: controls.len(), items, places };
         Ok(arena.hand_out(view))
     });
     answer.unwrap_or(std::ptr::null_mut())
 }
 
-/// Refuses a key on every node for this long. If it is blocked already, the later end stands.
-/// Returns the control, or NULL on failure.
+/// Refuses a key, or a network such as "198.51.100.0/24", on every node for this long. If it is
+/// blocked already, the later end stands. Returns the control, or NULL on failure.
 ///
 /// Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
 #[unsafe(no_mangle)]
@@ -125,8 +144,27 @@ pub unsafe extern "C" fn tidegate_admin_block(
 ) -> *mut tidegate_controls {
     hand_out(|| {
         // SAFETY: the caller passes a string and a key.
-        let (admin, name, client) = unsafe { with_client(admin, name, key, key_len) }?;
-        Ok(vec![admin.block(name, client, Duration::from_micros(length_us))?])
+        let ((admin, scope), client) = unsafe { (with_scope(admin, name)?, client(key, key_len)?) };
+        Ok(admin.block_many(scope, &[client], Duration::from_micros(length_us))?)
+    })
+}
+
+/// Admits a key or a network for this long whatever it has used, and goes on counting that. Returns
+/// the control, or NULL on failure.
+///
+/// Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tidegate_admin_exempt(
+    admin: Option<&tidegate_admin>,
+    name: *const c_char,
+    key: *const c_void,
+    key_len: usize,
+    length_us: u64,
+) -> *mut tidegate_controls {
+    hand_out(|| {
+        // SAFETY: the caller passes a string and a key.
+        let ((admin, scope), client) = unsafe { (with_scope(admin, name)?, client(key, key_len)?) };
+        Ok(admin.exempt_many(scope, &[client], Duration::from_micros(length_us))?)
     })
 }
 
@@ -164,10 +202,30 @@ pub unsafe extern "C" fn tidegate_admin_set_rate(
 ) -> *mut tidegate_controls {
     hand_out(|| {
         // SAFETY: the caller passes a string.
-        let (admin, name) = unsafe { with_name(admin, name) }?;
+        let (admin, scope) = unsafe { with_scope(admin, name) }?;
         // SAFETY: the caller passes a string.
         let rate = required("rate", unsafe { text("rate", rate) }?)?;
-        Ok(vec![admin.set_rate(name, rate, Duration::from_micros(length_us))?])
+        Ok(admin.set(scope, Setting::Rate(rate), Duration::from_micros(length_us))?)
+    })
+}
+
+/// Lowers every rate to this one for this long, also those from tidegate_with_rate. Only an
+/// override or an exemption passes it. Returns the control, or NULL on failure.
+///
+/// Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tidegate_admin_set_at_most(
+    admin: Option<&tidegate_admin>,
+    name: *const c_char,
+    rate: *const c_char,
+    length_us: u64,
+) -> *mut tidegate_controls {
+    hand_out(|| {
+        // SAFETY: the caller passes a string.
+        let (admin, scope) = unsafe { with_scope(admin, name) }?;
+        // SAFETY: the caller passes a string.
+        let rate = required("rate", unsafe { text("rate", rate) }?)?;
+        Ok(admin.set(scope, Setting::AtMost(rate), Duration::from_micros(length_us))?)
     })
 }
 
@@ -183,8 +241,8 @@ pub unsafe extern "C" fn tidegate_admin_set_dry_run(
 ) -> *mut tidegate_controls {
     hand_out(|| {
         // SAFETY: the caller passes a string.
-        let (admin, name) = unsafe { with_name(admin, name) }?;
-        Ok(vec![admin.set_dry_run(name, dry_run, Duration::from_micros(length_us))?])
+        let (admin, scope) = unsafe { with_scope(admin, name) }?;
+        Ok(admin.set(scope, Setting::DryRun(dry_run), Duration::from_micros(length_us))?)
     })
 }
 
@@ -198,12 +256,12 @@ pub unsafe extern "C" fn tidegate_admin_unset(
 ) -> *mut tidegate_controls {
     hand_out(|| {
         // SAFETY: the caller passes a string.
-        let (admin, name) = unsafe { with_name(admin, name) }?;
-        Ok(admin.unset(name)?)
+        let (admin, scope) = unsafe { with_scope(admin, name) }?;
+        Ok(admin.unset_settings(scope)?)
     })
 }
 
-/// Lifts a key's block and override. Returns them, or NULL on failure.
+/// Lifts the block, exemption and override of a key or a network. Returns them, or NULL on failure.
 ///
 /// Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
 #[unsafe(no_mangle)]
@@ -215,8 +273,8 @@ pub unsafe extern "C" fn tidegate_admin_unset_key(
 ) -> *mut tidegate_controls {
     hand_out(|| {
         // SAFETY: the caller passes a string and a key.
-        let (admin, name, client) = unsafe { with_client(admin, name, key, key_len) }?;
-        Ok(admin.unset_key(name, client)?)
+        let ((admin, scope), client) = unsafe { (with_scope(admin, name)?, client(key, key_len)?) };
+        Ok(admin.unset_many(scope, &[client])?)
     })
 }
 
@@ -235,7 +293,7 @@ pub unsafe extern "C" fn tidegate_admin_controls(
     })
 }
 
-/// The controls that bear on one key: its own, and then the limiter's. NULL on failure.
+/// The controls that bear on one key: its own, its networks' and the limiter's. NULL on failure.
 ///
 /// Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
 #[unsafe(no_mangle)]

@@ -16,6 +16,7 @@ mod decision;
 mod error;
 mod http;
 mod in_flight;
+mod incidents;
 mod limiter;
 mod logging;
 mod nonblocking;

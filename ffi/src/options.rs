@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tidegate::{Algorithm, Builder, InFlightBuilder, Mode, OnOutage};
 
-use crate::arguments::{read_sized, text};
+use crate::arguments::{list, read_sized, text};
 use crate::clock::tidegate_clock;
 use crate::error::Failure;
 
@@ -74,11 +74,15 @@ pub struct tidegate_options {
     pub ban_us: u64,
     /// If not 0, the store holds the text of the most refused keys, for tidegate_admin_top.
     pub reveal_keys: u64,
+    /// In place of ban_us, the lengths of a key's first ban, its second and so on, up to 32. The last
+    /// repeats, and they start again a day after a ban has ended.
+    pub bans_us: *const u64,
+    pub ban_count: usize,
 }
 
 const FIRST_SIZE: usize = offset_of!(tidegate_options, dry_run) + size_of::<u32>();
 // A later field placed in padding would be read from an older caller's unset bytes.
-const _: () = assert!(size_of::<tidegate_options>() == FIRST_SIZE + 3 * size_of::<u64>());
+const _: () = assert!(size_of::<tidegate_options>() == FIRST_SIZE + 5 * size_of::<u64>());
 
 /// The values of one option, each with its number in the header.
 pub(crate) struct Choices<T>(&'static str, [(u32, T); 3]);
@@ -170,6 +174,14 @@ pub(crate) unsafe fn apply(
     if options.ban_us != 0 {
         builder = builder.ban(Duration::from_micros(options.ban_us));
     }
+    if options.ban_count != 0 {
+        if options.ban_us != 0 {
+            return Err(Failure::invalid("give ban_us or bans_us, not both"));
+        }
+        // SAFETY: the caller passes so many lengths.
+        let lengths = unsafe { list("bans_us", options.bans_us, options.ban_count) }?;
+        builder = builder.bans(lengths.iter().copied().map(Duration::from_micros));
+    }
     Ok(builder.dry_run(options.dry_run != 0).reveal_keys(options.reveal_keys != 0))
 }
 
@@ -192,6 +204,7 @@ pub(crate) unsafe fn apply_to_in_flight(
         ("dry_run", options.dry_run != 0),
         ("time_zone", !options.time_zone.is_null()),
         ("ban_us", options.ban_us != 0),
+        ("bans_us", options.ban_count != 0),
         ("reveal_keys", options.reveal_keys != 0),
     ];
     if let Some((option, _)) = others.iter().find(|(_, is_set)| *is_set) {

@@ -132,6 +132,23 @@ pub unsafe extern "C" fn tidegate_usage_of(
     read.unwrap_or(null_mut())
 }
 
+/// tidegate_usage_of as this node knows it. It never waits, and is NULL only for a bad argument.
+///
+/// Ownership: free the result with tidegate_usages_free. Thread safety: any threads at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tidegate_known_usage_of(
+    limiter: Option<&tidegate_limiter>,
+    key: *const c_void,
+    key_len: usize,
+) -> *mut tidegate_usages {
+    let read = guard(|| {
+        // SAFETY: the caller passes `key_len` bytes.
+        let (limiter, key) = unsafe { keyed(limiter, key, key_len) }?;
+        Ok(usages(&limiter.known_usage(key)))
+    });
+    read.unwrap_or(null_mut())
+}
+
 /// tidegate_usage_of for an event loop. It answers as tidegate_check_async does. After
 /// TIDEGATE_PENDING, tidegate_pending_usage gives the usage.
 ///

@@ -117,6 +117,22 @@ static char *read_time(ngx_conf_t *cf, ngx_str_t *argument, ngx_str_t value, uin
     return NGX_CONF_OK;
 }
 
+/* One time, or several with commas. */
+static char *read_bans(ngx_conf_t *cf, ngx_str_t *argument, ngx_str_t value,
+                       tidegate_options *options) {
+    uint64_t *lengths = ngx_palloc(cf->pool, (value.len + 1) * sizeof *lengths);
+    if (!lengths) return NGX_CONF_ERROR;
+    options->bans_us = lengths;
+    options->ban_count = 0;
+    for (u_char *start = value.data, *end = start + value.len;;) {
+        u_char *comma = ngx_strlchr(start, end, ',');
+        ngx_str_t time = {(comma ? comma : end) - start, start};
+        char *outcome = read_time(cf, argument, time, &lengths[options->ban_count++]);
+        if (outcome != NGX_CONF_OK || !comma) return outcome;
+        start = comma + 1;
+    }
+}
+
 static char *read_name_and_size(ngx_conf_t *cf, ngx_str_t *argument, ngx_str_t value,
                                 ngx_str_t *name, uint64_t *max_keys) {
     u_char *end = value.data + value.len, *colon = ngx_strlchr(value.data, end, ':');
@@ -174,7 +190,7 @@ char *tg_read_zone(ngx_conf_t *cf, ngx_command_t *command, void *conf) {
         } else if (has_value(*argument, "sync_interval=", &value)) {
             outcome = read_time(cf, argument, value, &options.sync_interval_us);
         } else if (has_value(*argument, "ban=", &value)) {
-            outcome = read_time(cf, argument, value, &options.ban_us);
+            outcome = read_bans(cf, argument, value, &options);
         } else if (ngx_strcmp(argument->data, "reveal_keys") == 0) {
             options.reveal_keys = 1;
         } else if (options.store && !ngx_strchr(argument->data, '=')) {

@@ -42,7 +42,7 @@ def zone(request, nginx, start_redis, tidegate):
         map $uri $client {{ /exempt ""; default $binary_remote_addr; }}
         tidegate_req_zone $client zone=api:1m rate=1r/h reveal_keys {store};
         tidegate_req_zone $client zone=other:1m rate=1r/h {store};
-        tidegate_req_zone $client zone=login:1m rate=1r/h ban=2d {store};
+        tidegate_req_zone $client zone=login:1m rate=1r/h ban=2d,7d {store};
         tidegate_req_status 429;
         tidegate_req_headers on;
         add_header X-Status $tidegate_req_status always;
@@ -93,6 +93,19 @@ def test_a_block_has_the_zones_status_and_lasts_through_a_reload(zone):
     assert zone.get("192.0.2.2").status == 200
     zone.run("unset", ADDRESSES[0], "--name", "api")
     until(lambda: not is_blocked(ADDRESSES[0]))
+
+
+def test_a_network_is_blocked_and_an_address_in_it_is_exempt(zone):
+    zone.run("block", "192.0.2.0/24", "2001:db8::/48", "--all")
+    zone.run("exempt", "192.0.2.5", "--all")
+    until(lambda: all(zone.get(address).status == 429 for address in ADDRESSES))
+    until(lambda: zone.get("192.0.2.5", "/both").status == 200)
+    until(lambda: zone.get("192.0.2.5", "/login").status == 200)
+    # At one request an hour, a delay would outlast the test.
+    for path in ("/", "/delayed", "/both", "/login"):
+        assert zone.admitted(12, "192.0.2.5", path) == 12
+    assert zone.get("192.0.2.5").getheader("X-RateLimit-Limit") is None
+    assert zone.get("192.0.3.1").status == 200
 
 
 def test_a_zone_may_ban(zone):

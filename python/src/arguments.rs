@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyByteArray, PyBytes, PyInt, PyMemoryView, PyString};
+use pyo3::types::{PyBool, PyByteArray, PyBytes, PyInt, PyList, PyMemoryView, PyString, PyTuple};
 use pyo3::{ffi, intern};
 
 pub(crate) fn wrong_type(expected: &str, given: &Bound<'_, PyAny>) -> PyErr {
@@ -110,6 +110,30 @@ pub(crate) fn count(name: &str, given: &Bound<'_, PyAny>) -> PyResult<u64> {
 
 pub(crate) fn cost(given: &Bound<'_, PyAny>) -> PyResult<u64> {
     count("cost", given)
+}
+
+/// A number of seconds, or a `timedelta`.
+pub(crate) fn seconds(time: &Bound<'_, PyAny>) -> PyResult<f64> {
+    time.extract().or_else(|error: PyErr| match time.getattr_opt("total_seconds")? {
+        Some(total_seconds) => total_seconds.call0()?.extract(),
+        None if error.is_instance_of::<PyTypeError>(time.py()) => {
+            Err(wrong_type("a time must be a number of seconds or a timedelta", time))
+        }
+        None => Err(error),
+    })
+}
+
+pub(crate) fn seconds_or_none(time: &Bound<'_, PyAny>) -> PyResult<Option<f64>> {
+    (!time.is_none()).then(|| seconds(time)).transpose()
+}
+
+/// One time, or a list or tuple of them.
+pub(crate) fn durations(name: &str, times: &Bound<'_, PyAny>) -> PyResult<Vec<Duration>> {
+    let one = |time: &Bound<'_, PyAny>| duration(name, seconds(time)?);
+    match times.is_instance_of::<PyList>() || times.is_instance_of::<PyTuple>() {
+        true => times.try_iter()?.map(|time| one(&time?)).collect(),
+        false => Ok(vec![one(times)?]),
+    }
 }
 
 /// Infinity is the longest time there is.

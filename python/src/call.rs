@@ -10,7 +10,6 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use tidegate::Pending;
 
-use crate::admin::statuses;
 use crate::bell::Bell;
 use crate::decision::Decision;
 use crate::error::exception;
@@ -18,6 +17,7 @@ use crate::in_flight::Permit;
 use crate::limiter::Limiter;
 use crate::process::forks;
 use crate::reservation::Reservation;
+use crate::status::statuses;
 
 pub(crate) enum Work {
     Decision(Pending<tidegate::Decision>),

@@ -13,12 +13,15 @@ pub(crate) struct ManualClock(pub(crate) tidegate::ManualClock);
 impl ManualClock {
     #[new]
     #[pyo3(signature = (start = 0.0))]
-    fn new(start: f64) -> PyResult<Self> {
+    fn new(#[pyo3(from_py_with = crate::arguments::seconds)] start: f64) -> PyResult<Self> {
         Ok(Self(tidegate::ManualClock::at(duration("start", start)?)))
     }
 
     /// Moves the clock forward.
-    fn advance(&self, seconds: f64) -> PyResult<()> {
+    fn advance(
+        &self,
+        #[pyo3(from_py_with = crate::arguments::seconds)] seconds: f64,
+    ) -> PyResult<()> {
         self.0.advance(duration("the step", seconds)?);
         Ok(())
     }

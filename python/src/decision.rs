@@ -17,7 +17,9 @@ pub(crate) struct Decision(pub(crate) tidegate::Decision);
 /// The name is left out, so that two limiters' answers can be compared.
 impl PartialEq for Decision {
     fn eq(&self, other: &Self) -> bool {
-        self.0 == tidegate::Decision { name: self.0.name, ..other.0 }
+        let tidegate::Decision { name, limit, remaining, .. } = self.0;
+        (self.limit(), self.remaining()) == (other.limit(), other.remaining())
+            && self.0 == tidegate::Decision { name, limit, remaining, ..other.0 }
     }
 }
 
@@ -46,19 +48,19 @@ impl Decision {
     #[expect(clippy::too_many_arguments)]
     fn new(
         allowed: bool,
-        limit: u64,
-        window: f64,
-        remaining: u64,
-        retry_after: f64,
-        reset_after: f64,
+        limit: Option<u64>,
+        #[pyo3(from_py_with = crate::arguments::seconds)] window: f64,
+        remaining: Option<u64>,
+        #[pyo3(from_py_with = crate::arguments::seconds)] retry_after: f64,
+        #[pyo3(from_py_with = crate::arguments::seconds)] reset_after: f64,
         reason: Option<&str>,
         name: Option<&str>,
     ) -> PyResult<Self> {
         Ok(Self(tidegate::Decision {
             allowed,
-            limit,
+            limit: limit.unwrap_or(u64::MAX),
             window: duration("window", window)?,
-            remaining,
+            remaining: remaining.unwrap_or(u64::MAX),
             retry_after: duration("retry_after", retry_after)?,
             reset_after: duration("reset_after", reset_after)?,
             reason: reason.map(reason_named).transpose()?,
@@ -72,10 +74,10 @@ impl Decision {
         self.0.allowed
     }
 
-    /// The cost admitted per window.
+    /// The cost admitted per window, or `None` if no limit bears on the request.
     #[getter]
-    fn limit(&self) -> u64 {
-        self.0.limit
+    fn limit(&self) -> Option<u64> {
+        (!self.0.is_unlimited()).then_some(self.0.limit)
     }
 
     /// The length of that window in seconds. For a calendar's, the length of the current one.
@@ -86,8 +88,8 @@ impl Decision {
 
     /// The cost that could be admitted now. With a burst it can be above `limit`.
     #[getter]
-    fn remaining(&self) -> u64 {
-        self.0.remaining
+    fn remaining(&self) -> Option<u64> {
+        (!self.0.is_unlimited() || !self.0.allowed).then_some(self.0.remaining)
     }
 
     /// Seconds until the same request would be admitted; 0 if it was.

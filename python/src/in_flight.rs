@@ -13,12 +13,13 @@ use crate::arguments::{Key, count, duration, patience, url};
 use crate::blocking::{self, BRIEF, may_block};
 use crate::call::{Call, Work};
 use crate::error::exception;
+use crate::sandbox::Swappable;
 
 /// At most `limit` holders for each key at once. Any thread may call it, and it goes on working in
 /// a forked child. Times are in seconds.
 #[pyclass(frozen, weakref, module = "tidegate")]
 pub(crate) struct InFlight {
-    core: ManuallyDrop<tidegate::InFlight>,
+    core: ManuallyDrop<Swappable<tidegate::InFlight>>,
     /// For one from `with_limit`, the one that was built.
     origin: Option<Py<InFlight>>,
 }
@@ -27,13 +28,18 @@ impl InFlight {
     pub(crate) fn core(&self) -> &tidegate::InFlight {
         &self.core
     }
+
+    /// Never a stand-in.
+    pub(crate) fn real(&self) -> &tidegate::InFlight {
+        &self.core.own
+    }
 }
 
 impl Drop for InFlight {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let mut core = Some(unsafe { ManuallyDrop::take(&mut self.core) });
-        if self.origin.is_none() && core.as_ref().is_some_and(tidegate::InFlight::may_wait) {
+        if self.origin.is_none() && core.as_ref().is_some_and(|core| core.own.may_wait()) {
             // Dropping the last clone waits for the store to hear of the last releases.
             Python::try_attach(|py| py.detach(|| drop(core.take())));
         }
@@ -51,7 +57,7 @@ impl InFlight {
         name: Option<&str>,
         store: Option<&Bound<'py, PyString>>,
         on_outage: Option<&str>,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = crate::arguments::seconds_or_none)] timeout: Option<f64>,
         max_keys: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, Self>> {
         let (py, mut builder) = (limit.py(), tidegate::InFlight::builder(count("limit", limit)?));
@@ -73,9 +79,9 @@ impl InFlight {
         }
         let bound = store.map_or(Duration::ZERO, |_| timeout.unwrap_or(BRIEF));
         let built = blocking::run(py, bound, || builder.build())?;
-        let core = ManuallyDrop::new(built.map_err(exception)?);
+        let core = ManuallyDrop::new(Swappable::new(built.map_err(exception)?, None));
         let this = Bound::new(py, Self { core, origin: None })?;
-        if this.get().core.may_wait() {
+        if this.get().real().may_wait() {
             py.import("tidegate._process")?.call_method1("track", (&this,))?;
         }
         Ok(this)
@@ -84,9 +90,9 @@ impl InFlight {
     /// One that shares this one's holders and options, and judges by another limit. It is cheap
     /// enough to make on each request.
     fn with_limit(this: &Bound<'_, Self>, limit: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let core = this.get().core.with_limit(count("limit", limit)?).map_err(exception)?;
+        let core = this.get().real().with_limit(count("limit", limit)?).map_err(exception)?;
         let origin = this.get().origin.as_ref().unwrap_or(this.as_unbound()).clone_ref(this.py());
-        Ok(Self { core: ManuallyDrop::new(core), origin: Some(origin) })
+        Ok(Self { core: ManuallyDrop::new(Swappable::new(core, None)), origin: Some(origin) })
     }
 
     /// Takes one of the key's permits, waiting up to `timeout` for one to be free, or with `None`
@@ -95,7 +101,7 @@ impl InFlight {
     fn acquire(
         this: Bound<'_, Self>,
         key: &Bound<'_, PyAny>,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = crate::arguments::seconds_or_none)] timeout: Option<f64>,
     ) -> PyResult<Permit> {
         let (py, core) = (this.py(), this.get().core());
         let (key, timeout) = (Key::of(key)?, patience(timeout)?);
@@ -114,7 +120,7 @@ impl InFlight {
     fn aacquire<'py>(
         this: Bound<'py, Self>,
         key: &Bound<'py, PyAny>,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = crate::arguments::seconds_or_none)] timeout: Option<f64>,
     ) -> PyResult<Bound<'py, Acquisition>> {
         let pending = this.get().core.acquire_async(Key::of(key)?, patience(timeout)?);
         let (py, permit) = (key.py(), Permit::new(None, this.unbind()));
@@ -125,7 +131,11 @@ impl InFlight {
 
     /// Returns when the store knows of every permit released so far, or raises `StoreError`.
     #[pyo3(signature = (timeout = 5.0))]
-    fn flush(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
+    fn flush(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = crate::arguments::seconds)] timeout: f64,
+    ) -> PyResult<()> {
         let (core, timeout) = (self.core().clone(), duration("timeout", timeout)?);
         let bound = if core.may_wait() { timeout } else { Duration::ZERO };
         blocking::run(py, bound, move || core.flush(timeout))?.map_err(exception)

@@ -30,8 +30,10 @@ mod recycling;
 mod reporter;
 mod request;
 mod reservation;
+mod sandbox;
 mod shortcuts;
 mod signals;
+mod status;
 mod together;
 
 use pyo3::prelude::*;
@@ -61,6 +63,7 @@ fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<request::Paths>()?;
     module.add_class::<request::Reader>()?;
     module.add_class::<reservation::Reservation>()?;
+    module.add_class::<sandbox::Sandbox>()?;
     recycling::start(module.py())?;
     shortcuts::add_to_limiter(module.py())?;
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
@@ -71,6 +74,7 @@ fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(process::close_after_interpreter, module)?)?;
     module.add_function(wrap_pyfunction!(process::close_all, module)?)?;
     module.add_function(wrap_pyfunction!(process::rejoin_all, module)?)?;
+    module.add_function(wrap_pyfunction!(status::rate_text, module)?)?;
     module.add_function(wrap_pyfunction!(together::acheck_all, module)?)?;
     module.add_function(wrap_pyfunction!(together::check_all, module)?)?;
     Ok(())

@@ -1,12 +1,14 @@
 //! The limiter and its verbs. `shortcuts` adds `allow`, and a faster way into `check`.
 
 use std::mem::ManuallyDrop;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyList, PyString, PyTuple};
 use tidegate::Reason;
+use tidegate::sandbox::Deferred;
 
 use crate::arguments::{self, Key, count, duration, patience, url};
 use crate::blocking::{self, BRIEF, may_block};
@@ -15,23 +17,45 @@ use crate::clock::ManualClock;
 use crate::decision::Decision;
 use crate::error::exception;
 use crate::reservation::Reservation;
+use crate::sandbox::{self, Swappable};
+use crate::status::{self, StatusMaker};
 
 /// A rate limiter, from a rate such as "100/minute". Any thread may call it, and it goes on
 /// working in a forked child. Times are in seconds.
 #[pyclass(frozen, weakref, module = "tidegate")]
 pub(crate) struct Limiter {
-    core: ManuallyDrop<tidegate::Limiter>,
+    core: ManuallyDrop<Swappable<tidegate::Limiter>>,
     /// For a limiter from `with_rate`, the one that was built. Only that one is told of a fork or
     /// an exit, so it must live as long as this.
     origin: Option<Py<Limiter>>,
     /// The option as it was given, which an operator's `set` does not change.
     #[pyo3(get, name = "_built_as_dry_run")]
     is_built_as_dry_run: bool,
+    /// Those from `with_rate` use their origin's.
+    status_maker: OnceLock<Box<StatusMaker>>,
 }
 
 impl Limiter {
     pub(crate) fn core(&self) -> &tidegate::Limiter {
         &self.core
+    }
+
+    /// Never a stand-in.
+    pub(crate) fn real(&self) -> &tidegate::Limiter {
+        self.core.real()
+    }
+
+    fn statuses<'py>(
+        &self,
+        py: Python<'py>,
+        all: &[tidegate::Status],
+    ) -> PyResult<Bound<'py, PyList>> {
+        let kept = &self.origin.as_ref().map_or(self, Py::get).status_maker;
+        if let Some(maker) = kept.get() {
+            return maker.list(py, all);
+        }
+        let made = Box::new(StatusMaker::new(py)?);
+        kept.get_or_init(|| made).list(py, all)
     }
 
     #[inline]
@@ -59,7 +83,7 @@ impl Drop for Limiter {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let core = unsafe { ManuallyDrop::take(&mut self.core) };
-        if self.origin.is_none() && core.is_remote() {
+        if self.origin.is_none() && core.real().is_remote() {
             let mut core = Some(core);
             // Dropping the last clone flushes. An exiting interpreter cannot be attached to, and
             // has no other thread to give the GIL to.
@@ -85,13 +109,13 @@ impl Limiter {
         algorithm: Option<&str>,
         mode: Option<&str>,
         on_outage: Option<&str>,
-        sync_interval: Option<f64>,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = crate::arguments::seconds_or_none)] sync_interval: Option<f64>,
+        #[pyo3(from_py_with = crate::arguments::seconds_or_none)] timeout: Option<f64>,
         max_keys: Option<&Bound<'py, PyAny>>,
         dry_run: bool,
         clock: Option<&Bound<'py, ManualClock>>,
         time_zone: Option<&str>,
-        ban: Option<f64>,
+        ban: Option<&Bound<'py, PyAny>>,
         reveal_keys: bool,
     ) -> PyResult<Bound<'py, Self>> {
         let timeout = timeout.map(|seconds| duration("timeout", seconds)).transpose()?;
@@ -115,16 +139,24 @@ impl Limiter {
             max_keys => count("max_keys", max_keys)?.try_into().unwrap_or(usize::MAX),
             clock => &clock.get().0,
             time_zone => time_zone,
-            ban => duration("ban", ban)?,
         }
-        let bound = store.map_or(Duration::ZERO, |_| timeout.unwrap_or(BRIEF));
-        let built = blocking::run(py, bound, || builder.build())?;
-        let core = built.map_err(exception)?;
+        if let Some(ban) = ban {
+            builder = builder.bans(arguments::durations("ban", ban)?);
+        }
+        let core = if sandbox::is_open() {
+            let (deferred, own) = Deferred::of(builder).map_err(exception)?;
+            Swappable::new(own, Some(deferred.into()))
+        } else {
+            let bound = store.map_or(Duration::ZERO, |_| timeout.unwrap_or(BRIEF));
+            let built = blocking::run(py, bound, || builder.build())?;
+            Swappable::new(built.map_err(exception)?, None)
+        };
+        let (core, status_maker) = (ManuallyDrop::new(core), OnceLock::new());
         let limiter = Bound::new(
             py,
-            Self { core: ManuallyDrop::new(core), origin: None, is_built_as_dry_run: dry_run },
+            Self { core, origin: None, is_built_as_dry_run: dry_run, status_maker },
         )?;
-        if limiter.get().core.is_shared() {
+        if limiter.get().real().is_shared() {
             py.import("tidegate._process")?.call_method1("track", (&limiter,))?;
         }
         Ok(limiter)
@@ -133,8 +165,17 @@ impl Limiter {
     /// A limiter that shares this one's counts and options, and judges by another rate. It is
     /// cheap enough to make on each request, and closing it leaves this one open.
     fn with_rate(this: &Bound<'_, Self>, rate: &str) -> PyResult<Self> {
-        let core = ManuallyDrop::new(this.get().core.with_rate(rate).map_err(exception)?);
-        Ok(Self { core, origin: Some(Self::_origin(this)), ..*this.get() })
+        let Swappable { own, deferred, .. } = &*this.get().core;
+        let core = ManuallyDrop::new(Swappable::new(
+            own.with_rate(rate).map_err(exception)?,
+            deferred.clone(),
+        ));
+        Ok(Self {
+            core,
+            origin: Some(Self::_origin(this)),
+            status_maker: OnceLock::new(),
+            ..*this.get()
+        })
     }
 
     /// The limiter that was built, whose counts this one shares.
@@ -185,7 +226,7 @@ impl Limiter {
         &self,
         key: &Bound<'_, PyAny>,
         #[pyo3(from_py_with = arguments::cost)] cost: u64,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = crate::arguments::seconds_or_none)] timeout: Option<f64>,
     ) -> PyResult<Decision> {
         let pending = self.core.wait_async(Key::of(key)?, cost, patience(timeout)?);
         blocking::finish(key.py(), pending).map(Decision)
@@ -215,12 +256,21 @@ impl Limiter {
             wait if may_block(py, wait) => py.detach(|| self.core.usage(key)),
             _ => blocking::finish(py, self.core.usage_async(key))?,
         };
-        crate::admin::statuses(py, &usage.map_err(exception)?)
+        self.statuses(py, &usage.map_err(exception)?)
+    }
+
+    /// `usage` as this node knows it. It never waits or fails.
+    fn known_usage<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyList>> {
+        self.statuses(key.py(), &self.core.known_usage(Key::of(key)?))
     }
 
     /// Refuses a key on every node for this long. A second block keeps the later end, and `reset`
     /// lifts it.
-    fn block(&self, key: &Bound<'_, PyAny>, seconds: f64) -> PyResult<()> {
+    fn block(
+        &self,
+        key: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = crate::arguments::seconds)] seconds: f64,
+    ) -> PyResult<()> {
         let (py, key, length) = (key.py(), Key::of(key)?, duration("seconds", seconds)?);
         if may_block(py, self.store_wait()) {
             return py.detach(|| self.core.block(key, length)).map_err(exception);
@@ -267,7 +317,11 @@ impl Limiter {
 
     /// Returns when the store has every count admitted so far, or raises `StoreError`.
     #[pyo3(signature = (timeout = 5.0))]
-    fn flush(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
+    fn flush(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = crate::arguments::seconds)] timeout: f64,
+    ) -> PyResult<()> {
         let timeout = duration("timeout", timeout)?;
         if !self.core.is_remote() || may_block(py, timeout) {
             return py.detach(|| self.core.flush(timeout)).map_err(exception);
@@ -301,7 +355,7 @@ impl Limiter {
         this: Bound<'_, Self>,
         key: &Bound<'_, PyAny>,
         #[pyo3(from_py_with = arguments::cost)] cost: u64,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = crate::arguments::seconds_or_none)] timeout: Option<f64>,
     ) -> PyResult<Call> {
         let pending = this.get().core.wait_async(Key::of(key)?, cost, patience(timeout)?);
         Ok(Call::new("wait_async", Work::Wait(pending, this.unbind())))
@@ -324,7 +378,11 @@ impl Limiter {
     }
 
     /// `block` that never blocks the event loop.
-    fn ablock(&self, key: &Bound<'_, PyAny>, seconds: f64) -> PyResult<Call> {
+    fn ablock(
+        &self,
+        key: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = crate::arguments::seconds)] seconds: f64,
+    ) -> PyResult<Call> {
         let pending = self.core.block_async(Key::of(key)?, duration("seconds", seconds)?);
         Ok(Call::new("ablock", Work::Nothing(pending)))
     }
@@ -336,7 +394,10 @@ impl Limiter {
 
     /// `flush` that never blocks the event loop.
     #[pyo3(signature = (timeout = 5.0))]
-    fn aflush(&self, timeout: f64) -> PyResult<Call> {
+    fn aflush(
+        &self,
+        #[pyo3(from_py_with = crate::arguments::seconds)] timeout: f64,
+    ) -> PyResult<Call> {
         let timeout = duration("timeout", timeout)?;
         let work = if self.core.is_remote() {
             Work::Nothing(self.core.flush_async(timeout))
@@ -398,7 +459,7 @@ impl Limiter {
     /// The current rates, shortest window first, each with its algorithm.
     #[getter]
     fn rates<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        crate::admin::rates(py, &self.core.rates())
+        status::rates(py, &self.core.rates())
     }
 
     #[getter]

@@ -37,7 +37,7 @@ pub(crate) fn rejoin_all(py: Python<'_>, limiters: Vec<Bound<'_, Limiter>>) -> P
 #[pyfunction]
 pub(crate) fn close_all(limiters: Vec<Bound<'_, Limiter>>, in_flights: Vec<Bound<'_, InFlight>>) {
     let limiters = cores(&limiters);
-    let in_flights: Vec<_> = in_flights.iter().map(|it| it.get().core()).collect();
+    let in_flights: Vec<_> = in_flights.iter().map(|it| it.get().real()).collect();
     let flush = |it: &&tidegate::InFlight| drop(it.flush(it.timeout().min(LONGEST_EXIT)));
     let verbs: [&(dyn Fn() + Sync); 2] =
         [&|| side_by_side(&limiters, close), &|| side_by_side(&in_flights, flush)];
@@ -65,7 +65,7 @@ fn close(limiter: &tidegate::Limiter) {
 }
 
 fn cores(limiters: &[Bound<'_, Limiter>]) -> Vec<tidegate::Limiter> {
-    limiters.iter().map(|limiter| limiter.get().core().clone()).collect()
+    limiters.iter().map(|limiter| limiter.get().real().clone()).collect()
 }
 
 /// A dead store is then waited for once, and not once per item.

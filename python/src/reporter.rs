@@ -77,7 +77,7 @@ impl Reporter {
         entries: Vec<Entry>,
         is_inherited: bool,
     ) -> PyResult<()> {
-        let limiter = limiter.core().clone();
+        let limiter = limiter.real().clone();
         let is_shm = limiter.is_shared() && !limiter.is_remote();
         py.detach(|| {
             let (mut report, mut series) = (lock(&self.0), Vec::new());

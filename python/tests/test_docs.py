@@ -133,7 +133,9 @@ AFTER = {
     """,
     "def serve": """
         assert sum(serve("acme", "free", 17).allowed for _ in range(61)) == 60
-        assert serve("acme", "pro", 17).remaining == 839
+        assert serve("acme", "pro", 17).limit == 900 and not is_nearly_used("acme", "free", 17)
+        api.charge("acme", 400)
+        assert is_nearly_used("acme", "free", 17)
     """,
     "def log_in": """
         expected = ["wrong password"] * 5 + ["locked"]

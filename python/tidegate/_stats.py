@@ -3,22 +3,28 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tidegate._tidegate import rate_text
+
 
 @dataclass(frozen=True, slots=True)
 class Rate:
-    """One limit over one window."""
+    """One limit over one window. Its `str` is its text, such as "100/minute"."""
 
-    limit: int
-    """The cost admitted per window."""
+    limit: int | None
+    """The cost admitted per window, or `None` if it is unlimited."""
     window: float
     """The length of the window in seconds. For a calendar month, the average."""
-    burst: int
+    burst: int | None
     """The most that is admitted at once: the limit, unless a burst was given."""
     algorithm: str
     billing_day: int | None = None
     """For a calendar month, the day on which it starts."""
 
+    def __str__(self) -> str:
+        return rate_text(self.limit, self.window, self.burst, self.billing_day)
 
+
+# `status.rs` sets these fields by name.
 @dataclass(frozen=True, slots=True)
 class Status:
     """What one key has used of one rate."""
@@ -26,8 +32,8 @@ class Status:
     rate: Rate
     used: int
     """The cost in use, which can be over the limit."""
-    remaining: int
-    """The cost that could be admitted now."""
+    remaining: int | None
+    """The cost that could be admitted now, or `None` if the rate is unlimited."""
     retry_after: float
     """Seconds until a cost of 1 is admitted."""
     reset_after: float

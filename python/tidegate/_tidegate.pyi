@@ -1,15 +1,16 @@
 from abc import ABCMeta
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from types import TracebackType
-from typing import Any, Literal, SupportsIndex, TypeAlias, final, type_check_only
+from typing import Any, Literal, SupportsIndex, TypeAlias, final, overload, type_check_only
 from uuid import UUID
 
 from typing_extensions import Self, disjoint_base
 
 from tidegate._stats import Rate, Stats, Status
-from tidegate.admin import Control, Listing, Top
+from tidegate.admin import Control, Listing, LogEntry, Top, _Limiters
 
 __all__ = [
     "ADMISSION",
@@ -30,6 +31,7 @@ __all__ = [
     "Reader",
     "Reporter",
     "Reservation",
+    "Sandbox",
     "Sender",
     "StoreError",
     "Verdict",
@@ -39,6 +41,7 @@ __all__ = [
     "close_after_interpreter",
     "close_all",
     "pause_logging",
+    "rate_text",
     "rejoin_all",
     "resume_logging",
     "run_command",
@@ -48,6 +51,8 @@ __all__ = [
 
 _Address: TypeAlias = IPv4Address | IPv6Address | IPv4Network | IPv6Network
 _Key: TypeAlias = str | bytes | int | bytearray | memoryview | SupportsIndex | UUID | _Address
+_Keys: TypeAlias = list[Any] | tuple[_Key, ...] | set[Any] | frozenset[_Key]
+_Time: TypeAlias = float | timedelta
 _Check: TypeAlias = tuple[Limiter, _Key] | tuple[Limiter, _Key, int]
 _Reason: TypeAlias = Literal["over_limit", "never_fits", "store_unreachable", "blocked"]
 
@@ -62,8 +67,20 @@ class StoreError(Exception):
 class ManualClock:
     """A clock that moves only when told to, so that tests need not sleep."""
 
-    def __new__(cls, start: float = 0.0) -> Self: ...
-    def advance(self, seconds: float) -> None: ...
+    def __new__(cls, start: _Time = 0.0) -> Self: ...
+    def advance(self, seconds: _Time) -> None: ...
+    def now(self) -> float: ...
+
+@final
+class Sandbox:
+    """The clock and the store of the limiters in a `tidegate.testing.sandbox()`."""
+
+    outage: bool
+    """While it is true, limiters on Redis act as if that were unreachable."""
+    @staticmethod
+    def _open(start: _Time) -> Sandbox: ...
+    def _close(self) -> None: ...
+    def advance(self, seconds: _Time) -> None: ...
     def now(self) -> float: ...
 
 @final
@@ -73,22 +90,22 @@ class Decision:
     def __new__(
         cls,
         allowed: bool,
-        limit: int,
-        window: float,
-        remaining: int,
-        retry_after: float,
-        reset_after: float,
+        limit: int | None,
+        window: _Time,
+        remaining: int | None,
+        retry_after: _Time,
+        reset_after: _Time,
         reason: _Reason | None = None,
         name: str | None = None,
     ) -> Self: ...
     @property
     def allowed(self) -> bool: ...
     @property
-    def limit(self) -> int: ...
+    def limit(self) -> int | None: ...
     @property
     def window(self) -> float: ...
     @property
-    def remaining(self) -> int: ...
+    def remaining(self) -> int | None: ...
     @property
     def retry_after(self) -> float: ...
     @property
@@ -159,16 +176,16 @@ class InFlight:
         name: str | None = None,
         store: str | None = None,
         on_outage: str | None = None,
-        timeout: float | None = None,
+        timeout: _Time | None = None,
         max_keys: int | None = None,
     ) -> Self: ...
     def with_limit(self, limit: int) -> InFlight:
         """One that shares this one's holders and options, and judges by another limit."""
-    def acquire(self, key: _Key, timeout: float | None = 0.0) -> Permit:
+    def acquire(self, key: _Key, timeout: _Time | None = 0.0) -> Permit:
         """Takes a permit, waiting up to `timeout` for one. It is false if it was refused."""
-    def aacquire(self, key: _Key, timeout: float | None = 0.0) -> _Acquisition:
+    def aacquire(self, key: _Key, timeout: _Time | None = 0.0) -> _Acquisition:
         """`acquire` that never blocks the event loop. Await it, or use it in `async with`."""
-    def flush(self, timeout: float = 5.0) -> None:
+    def flush(self, timeout: _Time = 5.0) -> None:
         """Returns when the store knows of every permit released so far, or raises `StoreError`."""
     @property
     def limit(self) -> int: ...
@@ -196,13 +213,13 @@ class Limiter:
         algorithm: str | None = None,
         mode: str | None = None,
         on_outage: str | None = None,
-        sync_interval: float | None = None,
-        timeout: float | None = None,
+        sync_interval: _Time | None = None,
+        timeout: _Time | None = None,
         max_keys: int | None = None,
         dry_run: bool = False,
         clock: ManualClock | None = None,
         time_zone: str | None = None,
-        ban: float | None = None,
+        ban: _Time | Sequence[_Time] | None = None,
         reveal_keys: bool = False,
     ) -> Self: ...
     def with_rate(self, rate: str) -> Limiter:
@@ -215,13 +232,15 @@ class Limiter:
         """`check` if that needs no wait on the store. `None` means that nothing was charged."""
     def peek(self, key: _Key, cost: int = 1) -> Decision:
         """What `check` would answer, with nothing charged."""
-    def wait(self, key: _Key, cost: int = 1, timeout: float | None = None) -> Decision:
+    def wait(self, key: _Key, cost: int = 1, timeout: _Time | None = None) -> Decision:
         """Sleeps until the cost is admitted, in order of arrival, for `timeout` at most."""
     def reserve(self, key: _Key, cost: int = 1) -> Reservation:
         """`check` for an estimate, which the `Reservation` can correct once."""
     def usage(self, key: _Key) -> list[Status]:
         """What a key has used of each rate, shortest window first. It asks Redis in every mode."""
-    def block(self, key: _Key, seconds: float) -> None:
+    def known_usage(self, key: _Key) -> list[Status]:
+        """`usage` as this node knows it. It never waits or fails."""
+    def block(self, key: _Key, seconds: _Time) -> None:
         """Refuses a key on every node for this long. A second block keeps the later end."""
     def reset_all(self) -> None:
         """Forgets every key's use and lifts every block, for tests on memory:// and shm://."""
@@ -233,18 +252,18 @@ class Limiter:
         """Forgets what a key has used and lifts its block, on every node."""
     def set_rate(self, rate: str) -> None:
         """Changes this process's limits and bursts, never a window."""
-    def flush(self, timeout: float = 5.0) -> None:
+    def flush(self, timeout: _Time = 5.0) -> None:
         """Returns when the store has every count admitted so far, or raises `StoreError`."""
     def acheck(self, key: _Key, cost: int = 1) -> Coroutine[Any, Any, Decision]: ...
     def apeek(self, key: _Key, cost: int = 1) -> Coroutine[Any, Any, Decision]: ...
     def wait_async(
-        self, key: _Key, cost: int = 1, timeout: float | None = None
+        self, key: _Key, cost: int = 1, timeout: _Time | None = None
     ) -> Coroutine[Any, Any, Decision]: ...
     def areserve(self, key: _Key, cost: int = 1) -> Coroutine[Any, Any, Reservation]: ...
     def ausage(self, key: _Key) -> Coroutine[Any, Any, list[Status]]: ...
-    def ablock(self, key: _Key, seconds: float) -> Coroutine[Any, Any, None]: ...
+    def ablock(self, key: _Key, seconds: _Time) -> Coroutine[Any, Any, None]: ...
     def areset(self, key: _Key) -> Coroutine[Any, Any, None]: ...
-    def aflush(self, timeout: float = 5.0) -> Coroutine[Any, Any, None]: ...
+    def aflush(self, timeout: _Time = 5.0) -> Coroutine[Any, Any, None]: ...
     def stats(self) -> Stats:
         """A snapshot of the limiter's health. It never waits for the store."""
     def after_fork(self) -> None:
@@ -293,32 +312,89 @@ def acheck_all(checks: Iterable[_Check], /) -> Coroutine[Any, Any, Decision]: ..
 class Admin:
     """A view of a Redis or shm:// store. It does not count as a node."""
 
-    def __new__(cls, store: str, *, timeout: float = 5.0) -> Self: ...
+    def __new__(cls, store: str, *, timeout: _Time = 5.0) -> Self: ...
     def limiters(self) -> list[Listing]:
         """The store's limiters, by name."""
     def status(self, name: str, key: _Key) -> list[Status]:
         """What a key has used of each of a limiter's rates, shortest window first."""
-    def reset(self, name: str, key: _Key) -> None:
+    def reset(self, name: str, key: _Key, *, reason: str | None = None) -> None:
         """Forgets what a key has used and lifts its block, on every node."""
-    def block(self, name: str, key: _Key, seconds: float = 86400.0) -> Control:
-        """Refuses a key. If it is blocked already, the later end stands."""
-    def override(self, name: str, key: _Key, rate: str, seconds: float = 86400.0) -> Control:
+    @overload
+    def block(
+        self, name: str, key: _Key, seconds: _Time = 86400.0, *, reason: str | None = None
+    ) -> Control:
+        """Refuses a key or a network, or each of a list."""
+    @overload
+    def block(
+        self, name: str, key: _Keys, seconds: _Time = 86400.0, *, reason: str | None = None
+    ) -> list[Control]: ...
+    @overload
+    def block(
+        self,
+        name: _Limiters,
+        key: _Key | _Keys,
+        seconds: _Time = 86400.0,
+        *,
+        reason: str | None = None,
+    ) -> list[Control]: ...
+    @overload
+    def exempt(
+        self, name: str, key: _Key, seconds: _Time = 86400.0, *, reason: str | None = None
+    ) -> Control:
+        """Admits a key or a network whatever it has used, or each of a list."""
+    @overload
+    def exempt(
+        self, name: str, key: _Keys, seconds: _Time = 86400.0, *, reason: str | None = None
+    ) -> list[Control]: ...
+    @overload
+    def exempt(
+        self,
+        name: _Limiters,
+        key: _Key | _Keys,
+        seconds: _Time = 86400.0,
+        *,
+        reason: str | None = None,
+    ) -> list[Control]: ...
+    def override(
+        self,
+        name: str,
+        key: _Key,
+        rate: str,
+        seconds: _Time = 86400.0,
+        *,
+        reason: str | None = None,
+    ) -> Control:
         """Gives a key another rate. A window that it leaves out is not affected."""
     def set(
         self,
-        name: str,
+        name: str | _Limiters,
         rate: str | None = None,
         *,
+        at_most: str | None = None,
         dry_run: bool | None = None,
-        seconds: float = 86400.0,
+        seconds: _Time = 86400.0,
+        reason: str | None = None,
     ) -> list[Control]:
-        """Replaces the rate in the code, turns the dry run on or off, or does both."""
-    def unset(self, name: str, key: _Key | None = None) -> list[Control]:
-        """Lifts a key's block and override, or with no key what `set` did."""
+        """Replaces the rate in the code, caps every rate, or turns the dry run on or off."""
+    def unset(
+        self, name: str | _Limiters, key: _Key | _Keys | None = None, *, reason: str | None = None
+    ) -> list[Control]:
+        """Lifts the controls of keys or networks, or with no key what `set` did."""
     def controls(self, name: str, key: _Key | None = None) -> list[Control]:
         """The controls in force on a limiter and its keys, or those that bear on one key."""
-    def top(self, name: str | None = None, count: int = 10) -> Top:
-        """Up to `count` of the most refused keys of the last minute, of one limiter or of all."""
+    def top(
+        self,
+        name: str | None = None,
+        count: int = 10,
+        *,
+        by: Literal["refused", "admitted"] = "refused",
+        group: int | None = None,
+        addresses: bool = False,
+        since: _Time = 60.0,
+    ) -> Top:
+        """The keys or networks that were refused or admitted most, of one limiter or of all."""
+    def log(self) -> list[LogEntry]:
+        """The last 1,000 changes by operators, oldest first."""
 
 @final
 class Reader:
@@ -437,6 +513,9 @@ class Bell:
     def fileno(self) -> int: ...
     def drain(self) -> list[int]: ...
 
+def rate_text(
+    limit: int | None, window: float, burst: int | None, billing_day: int | None
+) -> str: ...
 def run_command(arguments: Sequence[str], python: str, options: Sequence[str]) -> int: ...
 def start_logging() -> None: ...
 def stop_logging() -> None: ...

@@ -1,12 +1,34 @@
 """Looking into a shared store, and acting on its limiters while they run."""
 
 from dataclasses import dataclass
-from typing import Literal
+from enum import Enum
+from typing import Final, Literal
 
 from tidegate._stats import Rate, Status
 from tidegate._tidegate import Admin
 
-__all__ = ["Admin", "Control", "Digest", "Listing", "Node", "Status", "Top", "TopKey", "TopLimiter"]
+__all__ = [
+    "ALL",
+    "Admin",
+    "Control",
+    "Digest",
+    "Listing",
+    "LogEntry",
+    "Node",
+    "Status",
+    "Top",
+    "TopKey",
+    "TopLimiter",
+    "TopNetwork",
+]
+
+
+class _Limiters(Enum):
+    ALL = "all"
+
+
+ALL: Final = _Limiters.ALL
+"""In place of a name: every limiter that the store has now."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +61,12 @@ class Digest(str):
 
 @dataclass(frozen=True, slots=True)
 class Control:
-    """Something that is imposed on a limiter or one of its keys for a time."""
+    """Something that is imposed on a limiter, one of its keys or a network for a time."""
 
     name: str
-    kind: Literal["rate", "dry_run", "override", "block", "ban"]
+    kind: Literal["rate", "at_most", "dry_run", "override", "exempt", "block", "ban"]
     digest: Digest | None
-    """The key's, unless it is on the whole limiter."""
+    """The key's, if it is on one key."""
     rate: str | None
     """The rate that it imposes, if any."""
     dry_run: bool | None
@@ -54,6 +76,8 @@ class Control:
     left: float
     """Seconds to that, when it was read."""
     description: str
+    network: str | None = None
+    """Such as "198.51.100.0/24", if it is on a network."""
 
     def __str__(self) -> str:
         return self.description
@@ -61,17 +85,18 @@ class Control:
 
 @dataclass(frozen=True, slots=True)
 class TopLimiter:
-    """One limiter's refusals."""
+    """One limiter's count. Of `refused` and `admitted`, the one not asked for is 0."""
 
     name: str
     dry_run: bool
     """Whether it was built as a dry run, and so only would have refused."""
     refused: int
+    admitted: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class TopKey:
-    """One key's refusals by one limiter."""
+    """One key's count in one limiter. In a flood it is an estimate."""
 
     name: str
     dry_run: bool
@@ -79,12 +104,43 @@ class TopKey:
     key: str | bytes | None
     """If the limiter has `reveal_keys`; bytes unless it is UTF-8. A client may have chosen it."""
     refused: int
-    """In a flood this is an estimate."""
+    admitted: int = 0
+    address: str | None = None
+    """Its IPv4 address or its IPv6 /48, if addresses were asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class TopNetwork:
+    """One network's count in one limiter. In a flood it is an estimate."""
+
+    name: str
+    dry_run: bool
+    network: str
+    refused: int
+    admitted: int
 
 
 @dataclass(frozen=True, slots=True)
 class Top:
-    """The refusals of the last minute across the fleet, most first."""
+    """The refusals or the admissions of a span of time across the fleet, most first."""
 
     limiters: tuple[TopLimiter, ...]
     keys: tuple[TopKey, ...]
+    networks: tuple[TopNetwork, ...] = ()
+    """In place of the keys, if those were grouped."""
+    sampled_for: float | None = None
+    """Seconds for which nodes have sampled what was asked for; 0 if this call had them begin."""
+
+
+@dataclass(frozen=True, slots=True)
+class LogEntry:
+    """One change by an operator. Anyone who can write to the store may have chosen its texts."""
+
+    time: float
+    """A Unix time, by the store's clock."""
+    user: str
+    host: str
+    name: str | None
+    """The limiter's, or `None` if it was on all of them."""
+    change: str
+    reason: str | None

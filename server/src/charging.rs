@@ -195,7 +195,7 @@ impl Check<'_> {
             && decision.reason.is_none()
             && limiter.refund(&*self.key, self.cost).is_ok()
         {
-            decision.remaining += self.cost;
+            decision.remaining = decision.remaining.saturating_add(self.cost);
             self.progress.is_checked = false;
         }
     }

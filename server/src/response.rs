@@ -50,17 +50,23 @@ fn code(is_over: bool) -> i32 {
     if is_over { Code::OverLimit } else { Code::Ok }.into()
 }
 
+/// An exempt key is described as one that no rule limits.
+fn described_by(check: &Check) -> Option<Decision> {
+    check.decision().filter(|decision| !decision.is_unlimited())
+}
+
 fn status(check: &Check) -> DescriptorStatus {
     let narrow = |number: u64| number.try_into().unwrap_or(u32::MAX);
     DescriptorStatus {
         code: code(check.is_over()),
-        current_limit: check.decision().map(|decision| RateLimit {
+        current_limit: described_by(check).map(|decision| RateLimit {
             name: check.rule.map(|rule| rule.name.clone()).unwrap_or_default(),
             requests_per_unit: narrow(decision.limit),
             unit: units::of_window(decision.window).into(),
         }),
-        limit_remaining: check.decision().map_or(u32::MAX, |decision| narrow(decision.remaining)),
-        duration_until_reset: check.decision().map(|decision| protobuf::Duration {
+        limit_remaining: described_by(check)
+            .map_or(u32::MAX, |decision| narrow(decision.remaining)),
+        duration_until_reset: described_by(check).map(|decision| protobuf::Duration {
             seconds: reset_seconds(&decision) as i64,
             nanos: 0,
         }),
@@ -78,7 +84,7 @@ fn reset_seconds(decision: &Decision) -> u64 {
 fn headers(names: &Option<[String; 3]>, verdict: &Verdict) -> Vec<HeaderValue> {
     let Some(names) = names else { return Vec::new() };
     let relevant = verdict.checks.iter().filter(|check| check.is_over() != verdict.is_admitted);
-    let tightest = relevant.filter_map(|check| check.decision()).max_by_key(|decision| {
+    let tightest = relevant.filter_map(described_by).max_by_key(|decision| {
         (decision.retry_after, Reverse(decision.remaining), decision.reset_after)
     });
     let figures = tightest.iter().flat_map(|it| [it.limit, it.remaining, reset_seconds(it)]);

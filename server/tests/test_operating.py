@@ -82,6 +82,15 @@ def test_a_block_refuses_the_request_and_charges_no_descriptor(server, tidegate)
     until(lambda: server.admits("ip=192.0.2.1"), "the block to be lifted")
 
 
+def test_a_network_is_blocked_and_an_address_in_it_is_exempt(server, tidegate):
+    tidegate("block", "192.0.2.0/24", "--all")
+    tidegate("exempt", "192.0.2.5", "--name", "edge:ip")
+    until(lambda: server.admits(descriptor("ip=192.0.2.5", hits=3)), "the exemption")
+    assert [server.admits(f"ip=192.0.{it}", times=9) for it in ("2.1", "2.5", "3.1")] == [0, 9, 2]
+    response = server.ask("ip=192.0.2.5")
+    assert response.overall_code == OK and not response.statuses[0].HasField("current_limit")
+
+
 def test_override_and_set_outlast_a_reload(server, tidegate):
     tidegate("override", "vip", "--name", "edge:ip", "--rate", "7/365 days")
     tidegate("set", "--name", "edge:ip", "--rate", "4/365 days")

@@ -10,26 +10,26 @@ use tidegate_testkit::{Distant, PATIENCE, Redis, wait_until};
 use crate::keys::IPV4_TEXT;
 use crate::timing::{Contender, contender, median, race_for, table};
 
-const OPEN: &str = "4000000000/minute";
-const HOUR: Duration = Duration::from_secs(3600);
+pub const OPEN: &str = "4000000000/minute";
+pub const HOUR: Duration = Duration::from_secs(3600);
 const OVERRIDES: usize = 10_000;
 
-struct Store {
-    label: &'static str,
-    url: String,
+pub struct Store {
+    pub label: &'static str,
+    pub url: String,
 }
 
 impl Store {
-    fn limiter(&self, rate: &str, name: &str) -> Builder {
+    pub fn limiter(&self, rate: &str, name: &str) -> Builder {
         Limiter::builder(rate).name(name).store(&self.url)
     }
 
-    fn admin(&self) -> Admin {
+    pub fn admin(&self) -> Admin {
         Admin::open(&self.url, PATIENCE).unwrap()
     }
 
     /// Two sync intervals a round, so that each pays for its syncs.
-    fn race<const N: usize>(&self, contenders: [Contender; N]) -> [f64; N] {
+    pub fn race<const N: usize>(&self, contenders: [Contender; N]) -> [f64; N] {
         race_for(9, Duration::from_millis(if self.label == "Redis" { 200 } else { 50 }), contenders)
     }
 }
@@ -47,8 +47,12 @@ impl log::Log for Silence {
     fn flush(&self) {}
 }
 
-pub fn run() {
+pub fn silence_the_log() {
     let _ = log::set_logger(&Silence).map(|()| log::set_max_level(log::LevelFilter::Warn));
+}
+
+pub fn run() {
+    silence_the_log();
     let (redis, folder) =
         (Redis::start(), format!("/dev/shm/tidegate-bench-{}", std::process::id()));
     let stores = [

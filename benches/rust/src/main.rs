@@ -6,6 +6,7 @@ mod controls;
 mod fleet;
 mod fleet_targets;
 mod footprint;
+mod incidents;
 mod keys;
 mod modes;
 mod outage;
@@ -17,13 +18,14 @@ mod timing;
 mod usage;
 mod worker;
 
-const BENCHMARKS: [(&str, fn()); 13] = [
+const BENCHMARKS: [(&str, fn()); 14] = [
     ("targets", || targets::run(&[])),
     ("fleet", || fleet_targets::run(&[])),
     ("check", check::against_governor),
     ("stores", check::stores),
     ("others", check::others),
     ("controls", controls::run),
+    ("incidents", incidents::run),
     ("fill", footprint::fill),
     ("memory", footprint::memory),
     ("modes", modes::run),

@@ -45,6 +45,13 @@ fn an_admin_lists_reads_resets_and_controls() {
 }
 
 #[test]
+fn an_incident_is_handled_and_plans_are_sold() {
+    let (redis, program) = (Redis::start(), program("incident.cpp"));
+    run(command(&program).arg(redis.url()));
+    run(valgrind(program).arg(format!("shm://{}", scratch("incident-shm").display())));
+}
+
+#[test]
 fn estimates_are_settled_and_keys_blocked() {
     let redis = Redis::start();
     let program = program("quota.cpp");

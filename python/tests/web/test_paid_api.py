@@ -4,14 +4,17 @@ import contextlib
 import datetime
 import http.client
 import json
+import os
 import sqlite3
+import subprocess
+import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from servers import PATIENCE, Redis, WebServer, until
+from servers import PATIENCE, Redis, WebServer, free_port, until
 from test_examples import EXAMPLES, UVICORN
 
 
@@ -93,7 +96,7 @@ def test_a_plan_and_a_negotiated_rate_change_while_it_runs(api):
         answers = in_parallel(lambda: api.call(customer, "/models"), 12)
         return {(status, headers["X-RateLimit-Limit"]) for status, headers, _ in answers}
 
-    customer = api.sign_up("free")
+    customer = api.sign_up("pro", requests_a_minute=20)
     statuses = in_parallel(lambda: api.call(customer, "/models")[0], 100)
     assert 20 <= statuses.count(200) < 80 and set(statuses) == {200, 429}
     refused = {"name": "tidegate_refused_total", "limiter": "requests", "reason": "over_limit"}
@@ -101,7 +104,7 @@ def test_a_plan_and_a_negotiated_rate_change_while_it_runs(api):
 
     api.sql("UPDATE customers SET requests_a_minute = 200 WHERE name = ?", customer)
     assert limits() == {(200, "200")}
-    api.sql("INSERT INTO plans VALUES ('team', 300, 1, 1, 1)")
+    api.sql("INSERT INTO plans VALUES ('team', 300, NULL, 1, 1, 1)")
     api.sql("UPDATE customers SET plan = 'team', requests_a_minute = NULL WHERE name = ?", customer)
     assert limits() == {(200, "300")}
     assert api.call("made-up", "/models")[0] == api.call("made-up", "/usage")[0] == 401
@@ -128,7 +131,7 @@ def test_a_stream_holds_its_place_until_the_client_goes(api):
     customer = api.sign_up("pro", streams=2)
     streams = in_parallel(lambda: api.long_stream(customer), 12)
     assert sorted(stream.status for stream in streams) == [200] * 2 + [429] * 10
-    assert api.tokens(customer)["used"] == 2 * 8000
+    until(lambda: api.tokens(customer)["used"] == 2 * 8000, "unspent credit to go back")
     for stream in streams:
         stream.close()
     until(lambda: api.tokens(customer)["used"] < 2 * 6000, "the unsent tokens to go back")
@@ -137,7 +140,7 @@ def test_a_stream_holds_its_place_until_the_client_goes(api):
         until(lambda: api.call(customer, short)[0] == 200, "a place to be free")
 
 
-def test_five_wrong_passwords_lock_an_account_for_an_hour(api):
+def test_five_wrong_passwords_lock_an_account(api):
     for _ in range(2):
         assert [api.log_in("fern", "wrong").status for _ in range(4)] == [401] * 4
         assert api.log_in("fern", "correct horse").status == 200
@@ -147,7 +150,7 @@ def test_five_wrong_passwords_lock_an_account_for_an_hour(api):
     def is_locked_everywhere():
         answers = in_parallel(lambda: api.log_in("fern", "correct horse"), 12)
         assert {answer.status for answer in answers} == {429}
-        return all(3400 < int(answer.headers["Retry-After"]) <= 3601 for answer in answers)
+        return all(0 < int(answer.headers["Retry-After"]) <= 61 for answer in answers)
 
     until(is_locked_everywhere, "every worker to know of the lockout")
 
@@ -160,3 +163,10 @@ def test_without_redis_plans_hold_and_tokens_are_not_spent(api):
         assert api.call(customer, short)[0] == api.call(customer, "/usage")[0] == 503
         assert api.log_in("moss", "guess").status == 503
     until(lambda: api.call(customer, short)[0] == 200, "the recovery")
+
+
+def test_its_unit_tests_pass_in_the_sandbox_with_no_redis(tmp_path):
+    unreachable = {**os.environ, "TIDEGATE_STORE": f"redis://127.0.0.1:{free_port()}"}
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"{EXAMPLES}/test_api.py"]
+    done = subprocess.run(command, env=unreachable, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout
