@@ -57,6 +57,14 @@ async fn with_constant_headers() -> Response {
     response
 }
 
+/// tower_governor sends a limit and what remains. With this it sends the same headers as Tidegate.
+async fn with_reset_header() -> Response {
+    static RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+    let mut response = "ok".into_response();
+    response.headers_mut().insert(&RESET, HeaderValue::from_static("1"));
+    response
+}
+
 async fn serve(variant: &str, listener: impl Listener<Addr = SocketAddr>) -> Outcome {
     let redis = std::env::var("BENCH_REDIS")?;
     let tidegate = || {
@@ -66,6 +74,7 @@ async fn serve(variant: &str, listener: impl Listener<Addr = SocketAddr>) -> Out
     };
     let mut governor = GovernorConfigBuilder::default().key_extractor(ByUser);
     governor.per_nanosecond(1000).burst_size(PER_MINUTE);
+    let governor = GovernorLayer::new(governor.use_headers().finish().ok_or("rate")?);
 
     let app = Router::new().route("/items/{id}", get(async || "ok"));
     let app = match variant {
@@ -77,7 +86,10 @@ async fn serve(variant: &str, listener: impl Listener<Addr = SocketAddr>) -> Out
         "bare" => app,
         "headers" => Router::new().route("/items/{id}", get(with_constant_headers)),
         "layer" => app.layer(tidegate()?),
-        "governor" => app.layer(GovernorLayer::new(governor.use_headers().finish().ok_or("rate")?)),
+        "governor" => app.layer(governor),
+        "governor-reset" => {
+            Router::new().route("/items/{id}", get(with_reset_header)).layer(governor)
+        }
         _ => return Err(format!("unknown variant {variant}").into()),
     };
     Ok(axum::serve(listener, app).await?)

@@ -12,9 +12,9 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
+use super::admission::{Holder, NotServed};
 use super::reply::{misconfigured, permit_refusal};
 use super::route::Hook;
-use super::service::{Holder, NotServed};
 use super::{RateLimit, RateLimitLayer};
 use crate::api::http::{refusal_of, require_in_flight_store};
 use crate::api::in_flight::handle::InFlight;

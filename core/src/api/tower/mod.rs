@@ -11,6 +11,7 @@
 //! # Ok::<(), tidegate::Error>(())
 //! ```
 
+mod admission;
 #[cfg(feature = "axum")]
 mod connections;
 mod counted;
