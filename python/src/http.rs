@@ -136,27 +136,49 @@ impl Verdict {
     }
 
     /// The same for a response of Flask or Django, which it returns.
-    ///
-    /// Their mappings test each name and value with Python code, which takes longer than all else
-    /// that a limit does. These headers need no test, so they go straight into the mapping's store.
     #[pyo3(signature = (response, /))]
     fn add_to<'py>(&self, response: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let py = response.py();
-        let status = self.status_of(&response)?;
+        let (py, status) = (response.py(), self.status_of(&response)?);
         let headers = response.getattr(intern!(py, "headers"))?;
-        let fields = headers.getattr_opt(intern!(py, "__dict__"))?;
-        let fields = fields.as_ref().and_then(|fields| fields.cast_exact::<PyDict>().ok());
-        let field = |name| fields.and_then(|fields| fields.get_item(name).ok()?);
-        if let Some(Ok(lines)) = field(intern!(py, "_list")).map(|it| it.cast_into()) {
-            self.add_wsgi_lines(status, &lines)?;
-        } else if let Some(Ok(store)) = field(intern!(py, "_store")).map(|it| it.cast_into()) {
-            self.add_django_lines(status, &store)?;
-        } else {
-            self.conclude(py, status)?;
-            let mut changes = self.changes(status, &headers)?.into_iter();
-            changes.try_for_each(|(name, value)| headers.set_item(name, value))?;
+        self.conclude(py, status)?;
+        for (name, value) in self.changes(status, &headers)? {
+            headers.set_item(name, value)?;
         }
         Ok(response)
+    }
+
+    /// Adds the headers to the list that a Werkzeug response keeps them in.
+    ///
+    /// The frameworks' mappings test each name and value with Python code, which takes longer than
+    /// all else that a limit does. These headers need no test.
+    #[pyo3(signature = (status, lines, /))]
+    fn add_wsgi_lines(&self, status: u16, lines: &Bound<'_, PyList>) -> PyResult<()> {
+        let py = lines.py();
+        self.merge(status, lines, |header, value| lines.append((&name_of(py, header).text, value)))
+    }
+
+    /// The same for Django, which keeps each name and value under the name in lower case.
+    #[pyo3(signature = (status, store, /))]
+    fn add_django_lines(&self, status: u16, store: &Bound<'_, PyDict>) -> PyResult<()> {
+        let py = store.py();
+        self.conclude(py, status)?;
+        let shown =
+            self.style.remaining_header().map(|it| store.get_item(&name_of(py, it).lowercase));
+        let shown = shown.transpose()?.flatten().map(|line| line.get_item(1)).transpose()?;
+        self.write(status, shown, |header, value| {
+            let name = name_of(py, header);
+            store.set_item(&name.lowercase, (&name.text, value))
+        })
+    }
+
+    /// The same for ASGI.
+    #[inline]
+    #[pyo3(signature = (status, lines, /))]
+    pub(crate) fn add_asgi_lines(&self, status: u16, lines: &Bound<'_, PyList>) -> PyResult<()> {
+        let py = lines.py();
+        self.merge(status, lines, |header, value| {
+            lines.append((&name_of(py, header).bytes, PyBytes::new(py, value.as_bytes())))
+        })
     }
 }
 
@@ -220,32 +242,6 @@ impl Verdict {
     #[inline]
     pub(crate) fn is_plain_admission(&self) -> bool {
         self.decision.allowed && self.refund_if.is_none()
-    }
-
-    #[inline]
-    pub(crate) fn add_asgi_lines(&self, status: u16, lines: &Bound<'_, PyList>) -> PyResult<()> {
-        let py = lines.py();
-        self.merge(status, lines, |header, value| {
-            lines.append((&name_of(py, header).bytes, PyBytes::new(py, value.as_bytes())))
-        })
-    }
-
-    fn add_wsgi_lines(&self, status: u16, lines: &Bound<'_, PyList>) -> PyResult<()> {
-        let py = lines.py();
-        self.merge(status, lines, |header, value| lines.append((&name_of(py, header).text, value)))
-    }
-
-    /// Django keeps each name and value under the name in lower case.
-    fn add_django_lines(&self, status: u16, store: &Bound<'_, PyDict>) -> PyResult<()> {
-        let py = store.py();
-        self.conclude(py, status)?;
-        let shown =
-            self.style.remaining_header().map(|it| store.get_item(&name_of(py, it).lowercase));
-        let shown = shown.transpose()?.flatten().map(|line| line.get_item(1)).transpose()?;
-        self.write(status, shown, |header, value| {
-            let name = name_of(py, header);
-            store.set_item(&name.lowercase, (&name.text, value))
-        })
     }
 
     /// A refusal that was left at 200 gets its own.

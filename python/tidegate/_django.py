@@ -28,6 +28,20 @@ def restore(ledger: Any, admission: object) -> None:
         ledger[ADMISSION] = admission
 
 
+def add_headers(verdict: Verdict | None, response: Any) -> Any:
+    if verdict is None:
+        return response
+    try:
+        status, store = response.status_code, response.headers._store
+    except AttributeError:
+        # What is no response is for Django to complain of, or for a library over it to convert.
+        return verdict.add_to(response) if hasattr(response, "status_code") else response
+    if not verdict.allowed:
+        return verdict.add_to(response)
+    verdict.add_django_lines(status, store)
+    return response
+
+
 def conclude(verdict: Verdict | None, error: Exception) -> None:
     """Gives `refund_if` the status with which Django answers an exception."""
     from django.core import exceptions  # type: ignore[import-untyped, unused-ignore]

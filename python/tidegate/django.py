@@ -101,16 +101,18 @@ def rate_limit(
                 _django.restore(ledger, earlier)
             if verdict is not None and not verdict.allowed:
                 response = _web.now(refuse(request, verdict, refusal))
-            return _finish(verdict, response)
+            return _django.add_headers(verdict, response)
 
         async def limited_async(request: Any, *args: Any, **kwargs: Any) -> Any:
             ledger = _django.ledger_of(request)
             earlier = ledger.get(ADMISSION)
             verdict = await _web.finish(begin(request, request.META, ledger))
             if verdict is not None and not verdict.allowed:
-                return _finish(verdict, await _web.settled(refuse(request, verdict, async_refusal)))
+                return _django.add_headers(
+                    verdict, await _web.settled(refuse(request, verdict, async_refusal))
+                )
             try:
-                return _finish(verdict, await view(request, *args, **kwargs))
+                return _django.add_headers(verdict, await view(request, *args, **kwargs))
             except Exception as error:
                 _django.conclude(verdict, error)
                 raise
@@ -180,10 +182,3 @@ def _require_request_first(view: Any) -> None:
 def _is_async(view: Any) -> bool:
     """The `dispatch` of an async class is a plain method, which `method_decorator` gives bound."""
     return iscoroutinefunction(view) or getattr(_django.instance_of(view), "view_is_async", False)
-
-
-def _finish(verdict: Verdict | None, response: Any) -> Any:
-    # What is no response is for Django to complain of, or for a library over it to convert.
-    if verdict is None or not hasattr(response, "status_code"):
-        return response
-    return verdict.add_to(response)

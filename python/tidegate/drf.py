@@ -135,5 +135,5 @@ class _Finish:
         chosen = response if self.custom is None else self.custom
         response = self._finalize(request, chosen, *args, **kwargs)
         for verdict in self.verdicts:
-            verdict.add_to(response)
+            _django.add_headers(verdict, response)
         return response

@@ -130,7 +130,7 @@ class RateLimit:
         scope.setdefault(ROUTE_VERDICTS, []).append(verdict)
         # What remains after a refund is known only once the response starts.
         if not self._refunds:
-            verdict.add_to_starlette(response)
+            verdict.add_asgi_lines(response.status_code or 200, response.raw_headers)
             on_error = _HeadersOnError()
             on_error.verdict = verdict
             stack.push(on_error)

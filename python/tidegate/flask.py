@@ -65,13 +65,26 @@ def rate_limit(
             flask.abort(verdict.status, verdict.message, retry_after=verdict.retry_after)
         flask.abort(flask.make_response(_web.now(refusal(flask.request, verdict.decision))))
 
-    def answer(verdict: Verdict) -> Any:
-        """For an error handler or `after_request`, where Flask makes any exception a 500."""
-        try:
-            abort(verdict)
-        except HTTPException as error:
-            response = flask.make_response(flask.current_app.handle_http_exception(error))
-            return verdict.add_to(response)
+    def check_late(request: flask.Request, given: Exception | flask.Response) -> Any:
+        """For an error handler or `after_request`, where Flask makes any exception a 500.
+
+        Returns the response to a refusal, or `None`.
+        """
+        environ = request.environ
+        verdict = None if _REFUSED in environ else check(request, environ, environ)
+        if verdict is None:
+            return None
+        if not verdict.allowed:
+            try:
+                abort(verdict)
+            except HTTPException as error:
+                response = flask.make_response(flask.current_app.handle_http_exception(error))
+                return verdict.add_to(response)
+        if isinstance(given, flask.Response):
+            verdict.add_to(given)
+        else:
+            flask.after_this_request(verdict.add_to)
+        return None
 
     def decorate(view: _View) -> _View:
         if (
@@ -90,19 +103,24 @@ def rate_limit(
             request = _current_request()
             environ = request.environ
             # Flask gives a view its arguments by name, and these callbacks theirs by position.
-            given = args[-1] if args else None
-            is_late = given is not None and isinstance(given, Exception | flask.Response)
-            verdict = None if is_late and _REFUSED in environ else check(request, environ, environ)
-            if verdict is not None:
-                if is_late and not verdict.allowed:
-                    return answer(verdict)
-                if is_late and isinstance(given, flask.Response):
-                    verdict.add_to(given)
-                else:
-                    flask.after_this_request(lambda response: verdict.add_to(response))
+            if args and isinstance(args[-1], Exception | flask.Response):
+                refused = check_late(request, args[-1])
+                if refused is not None:
+                    return refused
+            elif (verdict := check(request, environ, environ)) is not None:
                 if not verdict.allowed:
+                    flask.after_this_request(verdict.add_to)
                     abort(verdict)
-            return (flask.current_app.ensure_sync(view) if is_async else view)(*args, **kwargs)
+
+                # It has no annotations, which would be evaluated for each request.
+                def add_headers(response):  # type: ignore[no-untyped-def]
+                    verdict.add_wsgi_lines(response.status_code, response.headers._list)
+                    return response
+
+                flask.after_this_request(add_headers)
+            if is_async:
+                return flask.current_app.ensure_sync(view)(*args, **kwargs)
+            return view(*args, **kwargs)
 
         if inspect.isfunction(view):
             vars(view)["_tidegate_limited"] = limited
