@@ -45,6 +45,8 @@ pub use base::clock::ManualClock;
 pub use base::error::Error;
 pub use base::future::Pending;
 pub use base::key::Key;
+#[doc(hidden)]
+pub use base::platform::is_linux;
 pub use limit::decision::{Decision, Reason};
 pub use limit::options::{Algorithm, Mode, OnOutage};
 pub use limit::rate::{Rate, UNLIMITED};

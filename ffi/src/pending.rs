@@ -66,19 +66,18 @@ struct Wire {
 }
 
 impl Wire {
-    #[cfg(target_os = "linux")]
     fn open() -> io::Result<Self> {
-        // SAFETY: the call takes no pointers.
-        let fd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
+        #[cfg(target_os = "linux")]
+        if tidegate::is_linux() {
+            // SAFETY: the call takes no pointers.
+            let fd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
+            if fd < 0 {
+                return Err(io::Error::last_os_error());
+            }
+            // SAFETY: the descriptor is open and nothing else owns it.
+            let reader = unsafe { std::os::fd::FromRawFd::from_raw_fd(fd) };
+            return Ok(Self { reader, writer: None });
         }
-        // SAFETY: the descriptor is open and nothing else owns it.
-        Ok(Self { reader: unsafe { std::os::fd::FromRawFd::from_raw_fd(fd) }, writer: None })
-    }
-
-    #[cfg(not(target_os = "linux"))]
-    fn open() -> io::Result<Self> {
         let (reader, writer) = std::os::unix::net::UnixStream::pair()?;
         reader.set_nonblocking(true)?;
         let [reader, writer] = [reader, writer].map(|end| std::os::fd::OwnedFd::from(end).into());

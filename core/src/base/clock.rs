@@ -12,6 +12,8 @@ use std::time::{Duration, SystemTime};
 use crossbeam_utils::CachePadded;
 use rustix::time::{ClockId, clock_gettime};
 
+use super::platform::is_linux;
+
 pub(crate) type Micros = u64;
 
 pub(crate) const MILLISECOND: Micros = 1_000;
@@ -21,9 +23,9 @@ pub(crate) const SECOND: Micros = 1_000_000;
 pub(crate) const COARSE_LAG: Micros = 32 * MILLISECOND;
 
 /// On Linux the first stops while the machine sleeps, and no coarse clock does otherwise.
-#[cfg(any(target_os = "linux", target_os = "android"))]
+#[cfg(target_os = "linux")]
 const CLOCKS: [ClockId; 2] = [ClockId::MonotonicCoarse, ClockId::Boottime];
-#[cfg(not(any(target_os = "linux", target_os = "android")))]
+#[cfg(not(target_os = "linux"))]
 const CLOCKS: [ClockId; 2] = [ClockId::Monotonic; 2];
 const COARSE: ClockId = CLOCKS[0];
 const FINE: ClockId = CLOCKS[1];
@@ -37,7 +39,7 @@ fn read(id: ClockId) -> Micros {
 /// The host's monotonic clock, which all its processes share.
 #[inline]
 pub(crate) fn monotonic() -> Micros {
-    read(FINE)
+    read(if is_linux() { FINE } else { ClockId::Monotonic })
 }
 
 /// What this process last worked out about the coarse clock, once for each of its ticks.
@@ -54,7 +56,7 @@ static TICK: CachePadded<Tick> =
 /// [`monotonic`] at a fraction of the cost, and up to [`COARSE_LAG`] behind it.
 #[inline(always)]
 pub(crate) fn coarse_monotonic() -> Micros {
-    if COARSE == FINE {
+    if !is_linux() {
         return monotonic();
     }
     let time = clock_gettime(COARSE);

@@ -11,6 +11,7 @@ pub(crate) mod key;
 pub(crate) mod key_prefix;
 pub(crate) mod log;
 pub(crate) mod network;
+pub(crate) mod platform;
 pub(crate) mod process;
 mod spelling;
 pub(crate) mod text;

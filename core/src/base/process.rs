@@ -63,16 +63,18 @@ fn watch_for_forks() {
 /// run no handlers.
 fn wiped_on_fork() -> Option<*mut AtomicU64> {
     #[cfg(target_os = "linux")]
-    // SAFETY: the mapping is new, so nothing else uses it.
-    unsafe {
+    if super::platform::is_linux() {
         use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
         let (size, access) = (size_of::<AtomicU64>(), ProtFlags::READ | ProtFlags::WRITE);
-        let page = mmap_anonymous(std::ptr::null_mut(), size, access, MapFlags::PRIVATE).ok()?;
-        // A kernel that refuses leaves the work to the handler.
-        let _ = madvise(page, size, Advice::LinuxWipeOnFork);
-        Some(page.cast())
+        // SAFETY: the mapping is new, so nothing else uses it.
+        unsafe {
+            let page =
+                mmap_anonymous(std::ptr::null_mut(), size, access, MapFlags::PRIVATE).ok()?;
+            // A kernel that refuses leaves the work to the handler.
+            let _ = madvise(page, size, Advice::LinuxWipeOnFork);
+            return Some(page.cast());
+        }
     }
-    #[cfg(not(target_os = "linux"))]
     None
 }
 

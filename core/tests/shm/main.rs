@@ -3,6 +3,7 @@
 
 mod apart;
 mod damage;
+mod portable;
 mod privacy;
 mod processes;
 mod sharing;

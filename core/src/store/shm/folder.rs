@@ -9,16 +9,20 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use crate::base::error::Error;
+use crate::base::platform::is_linux;
 use crate::base::text::quoted;
 
-/// Neither `$XDG_RUNTIME_DIR` nor `$TMPDIR`: a service, cron and a shell disagree on those.
-const DEFAULT_PARENT: &str = if cfg!(target_os = "linux") { "/dev/shm" } else { "/tmp" };
 const DEFAULT_PREFIX: &str = "tidegate-";
 
 /// Checking or migrating a large table on a busy host takes far longer than a usual `timeout`.
 const LOCK_PATIENCE: Duration = Duration::from_secs(30);
 
 const STICKY: u32 = 0o1000;
+
+/// Neither `$XDG_RUNTIME_DIR` nor `$TMPDIR`: a service, cron and a shell disagree on those.
+fn default_parent() -> &'static str {
+    if is_linux() { "/dev/shm" } else { "/tmp" }
+}
 
 fn user() -> u32 {
     rustix::process::geteuid().as_raw()
@@ -44,7 +48,9 @@ impl Folder {
     pub(super) fn of(url: &str) -> Result<Self, Error> {
         let path = url.split_once("://").map_or("", |(_, path)| path);
         if path.is_empty() {
-            return Ok(Self(Path::new(DEFAULT_PARENT).join(format!("{DEFAULT_PREFIX}{}", user()))));
+            return Ok(Self(
+                Path::new(default_parent()).join(format!("{DEFAULT_PREFIX}{}", user())),
+            ));
         }
         if path.contains(['?', '#']) {
             let why = "shm:// takes no options; in a folder's name write ? as %3F and # as %23";
@@ -96,7 +102,7 @@ impl Folder {
         if self.0 != Self::of("").ok()?.0 {
             return (!self.0.exists()).then(|| format!("{:?} does not exist", self.0));
         }
-        let others = Self(DEFAULT_PARENT.into()).files(DEFAULT_PREFIX, "").ok()?;
+        let others = Self(default_parent().into()).files(DEFAULT_PREFIX, "").ok()?;
         let owner = |path: &PathBuf| path.to_str()?.rsplit_once(DEFAULT_PREFIX)?.1.parse().ok();
         let other: u32 = others.iter().filter_map(owner).find(|owner| *owner != user())?;
         Some(format!(

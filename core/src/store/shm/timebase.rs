@@ -7,6 +7,7 @@ use std::fs;
 
 use crate::base::clock::{Clock, Micros, SECOND};
 use crate::base::digest::Digest;
+use crate::base::platform::is_linux;
 
 /// Without a boot id, the wall clock may have moved this far against the monotonic one. A reboot
 /// moves it by the whole of the last uptime.
@@ -26,7 +27,7 @@ pub(super) struct Timebase {
 
 impl Timebase {
     pub(super) fn of(clock: &Clock) -> Self {
-        let boot = fs::read("/proc/sys/kernel/random/boot_id");
+        let boot = is_linux().then(|| fs::read("/proc/sys/kernel/random/boot_id").ok()).flatten();
         let offsets = fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
         let shift = offsets.split_whitespace().skip_while(|word| *word != "boottime").skip(1);
         let mut shift = shift.map(|number| number.parse::<i64>().unwrap_or(0) as u64);

@@ -12,6 +12,7 @@ use rustix::net::RecvFlags;
 use socket2::{SockAddr, TcpKeepalive, Type};
 
 use super::server::Server;
+use crate::base::platform::is_linux;
 
 /// The socket's own read timeout, set once. A prompt reply then costs one system call, and
 /// only a slow one goes on to `poll`, which keeps the deadline exactly.
@@ -39,7 +40,7 @@ impl Socket {
         };
         inner.set_read_timeout(Some(QUICK_WAIT))?;
         // macOS ignores `MSG_DONTWAIT` on a write.
-        inner.set_nonblocking(!cfg!(target_os = "linux"))?;
+        inner.set_nonblocking(!is_linux())?;
         Ok(Self { inner: Arc::new(inner), deadline: Some(deadline) })
     }
 
