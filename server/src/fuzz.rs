@@ -4,9 +4,14 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use envoy_types::pb::envoy::extensions::common::ratelimit::v3::rate_limit_descriptor::Entry;
+use envoy_types::pb::google::protobuf::Any;
+use envoy_types::pb::ratelimit::config::ratelimit::v3::{
+    RateLimitConfig, RateLimitDescriptor, RateLimitPolicy,
+};
 use fastrand::Rng;
+use prost_reflect::prost::Message;
 
-use crate::config::{Config, Files, Loading, tree};
+use crate::config::{Config, Files, Loading, RESOURCE_TYPE, tree};
 use crate::counter::Common;
 use crate::response::Extras;
 use crate::rules::Rules;
@@ -51,8 +56,9 @@ fn rounds() -> impl Iterator<Item = Rng> {
     (0..rounds).map(Rng::with_seed)
 }
 
-fn mutated(sample: &str, rng: &mut Rng) -> Vec<u8> {
-    let (mut bytes, words) = (sample.as_bytes().to_vec(), WORDS.split('|').collect::<Vec<_>>());
+fn mutated(sample: impl AsRef<[u8]>, rng: &mut Rng) -> Vec<u8> {
+    let sample = sample.as_ref();
+    let (mut bytes, words) = (sample.to_vec(), WORDS.split('|').collect::<Vec<_>>());
     for _ in 0..rng.usize(1..4) {
         let start = rng.usize(..bytes.len());
         let end = (start + rng.usize(..3).pow(3)).min(bytes.len());
@@ -60,7 +66,7 @@ fn mutated(sample: &str, rng: &mut Rng) -> Vec<u8> {
         let new = match rng.u8(..5) {
             0 => &[][..],
             1 => &[rng.u8(..)],
-            2 => &sample.as_bytes()[from..(from + rng.usize(..80)).min(sample.len())],
+            2 => &sample[from..(from + rng.usize(..80)).min(sample.len())],
             _ => rng.choice(&words).unwrap().as_bytes(),
         };
         bytes.splice(start..end, new.to_vec());
@@ -89,6 +95,28 @@ fn a_mangled_configuration_loads_or_is_refused_with_its_file() {
         match parsed(&text).and_then(|config| rules.followed_by(config)) {
             Ok(_) => loaded += 1,
             Err(problem) => assert!(problem.starts_with("rules.yaml:"), "{problem} for {text}"),
+        }
+    }
+    assert!(loaded > 0);
+}
+
+#[test]
+fn a_mangled_resource_loads_or_is_refused() {
+    let descriptor = |key: &str, unit, descriptors| RateLimitDescriptor {
+        key: key.into(),
+        rate_limit: Some(RateLimitPolicy { unit, requests_per_unit: 5, ..Default::default() }),
+        descriptors,
+        ..Default::default()
+    };
+    let descriptors = vec![descriptor("a", 1, vec![descriptor("b", 7, Vec::new())])];
+    let sample = RateLimitConfig { name: "n".into(), domain: "edge".into(), descriptors };
+    let (rules, sample, mut loaded) = (rules(), sample.encode_to_vec(), 0);
+    for mut rng in rounds() {
+        let resource = Any { type_url: RESOURCE_TYPE.into(), value: mutated(&sample, &mut rng) };
+        let config = Config::from_resources(vec![resource], &Loading::default());
+        match config.and_then(|config| rules.followed_by(config)) {
+            Ok(_) => loaded += 1,
+            Err(problem) => assert!(problem.contains("resource"), "{problem}"),
         }
     }
     assert!(loaded > 0);

@@ -60,7 +60,7 @@ fn status(check: &Check) -> DescriptorStatus {
     DescriptorStatus {
         code: code(check.is_over()),
         current_limit: described_by(check).map(|decision| RateLimit {
-            name: check.rule.map(|rule| rule.name.clone()).unwrap_or_default(),
+            name: check.rule.map(|rule| rule.name.to_string()).unwrap_or_default(),
             requests_per_unit: narrow(decision.limit),
             unit: units::of_window(decision.window).into(),
         }),
@@ -99,7 +99,9 @@ fn headers(names: &Option<[String; 3]>, verdict: &Verdict) -> Vec<HeaderValue> {
 fn metadata(request: &RateLimitRequest, verdict: &Verdict) -> Map<String, Value> {
     let mut of_rules = Map::new();
     let passed = verdict.checks.iter().filter(|check| check.has_passed(&verdict.checks));
-    passed.filter_map(|check| check.rule).for_each(|rule| merge(&mut of_rules, &rule.metadata));
+    for metadata in passed.filter_map(|check| check.rule?.metadata.as_ref()) {
+        merge(&mut of_rules, metadata);
+    }
     let fields = [
         ("domain", Some(json!(request.domain))),
         ("descriptors", Some(request.descriptors.iter().map(described).collect())),

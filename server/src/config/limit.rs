@@ -50,6 +50,7 @@ impl Limit {
             time_zone: block.time_zone.as_ref().map(|zone| zone.value.to_string()),
             ..Self::default()
         };
+        let requests = block.requests_per_unit.as_ref().map_or(0, |it| it.value);
         limit.rate = match (&block.rate, unit) {
             (Some(_), _) if block.unit.is_some() || block.requests_per_unit.is_some() => {
                 let problem = "give `rate`, or `unit` and `requests_per_unit`, but not both";
@@ -58,7 +59,6 @@ impl Limit {
             (Some(rate), _) => rate.value.to_string(),
             (None, Some(unit)) => {
                 limit.algorithm.get_or_insert(Algorithm::FixedWindow);
-                let requests = block.requests_per_unit.as_ref().map_or(0, |it| it.value);
                 units::rate(requests, unit, calendar_month)
             }
             (None, None) if block.unit.is_none() => {
@@ -71,12 +71,28 @@ impl Limit {
                 ));
             }
         };
-        if let Some(known) = checked.get(&limit) {
-            return Ok(Some(known.clone()));
+        let checked = match unit {
+            // A trial is slow, and the number of requests cannot make one fail.
+            Some(unit) if !checked.contains_key(&limit) => {
+                let one = Self { rate: units::rate(1, unit, calendar_month), ..limit.clone() };
+                one.checked(checked).map(|one| {
+                    let rate = one.rate.replacen('1', &requests.to_string(), 1);
+                    let own = Arc::new(Self { rate, ..Self::clone(&one) });
+                    checked.entry(limit).or_insert(own).clone()
+                })
+            }
+            _ => limit.checked(checked),
+        };
+        checked.map(Some).or_else(|error| place.of(&block.rate).error(error))
+    }
+
+    fn checked(self, checked: &mut Checked) -> std::result::Result<Arc<Self>, Error> {
+        if let Some(known) = checked.get(&self) {
+            return Ok(known.clone());
         }
-        let tried = Arc::new(limit.tried().or_else(|error| place.of(&block.rate).error(error))?);
-        checked.insert(limit, tried.clone());
-        Ok(Some(tried))
+        let tried = Arc::new(self.tried()?);
+        checked.insert(self, tried.clone());
+        Ok(tried)
     }
 
     /// A fixed window, with no other option.

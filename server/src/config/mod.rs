@@ -44,15 +44,15 @@ pub struct Rule {
     /// `None` is `unlimited`.
     pub limit: Option<Arc<Limit>>,
     /// What `replaces` and a response call it. It may be empty.
-    pub name: String,
-    pub replaces: Vec<String>,
+    pub name: Box<str>,
+    pub replaces: Box<[Box<str>]>,
     pub is_shadow: bool,
     pub is_quota: bool,
-    pub metadata: Map<String, Value>,
+    pub metadata: Option<Box<Map<String, Value>>>,
     /// The positions of the entries whose values are counted apart.
-    pub in_key: Vec<usize>,
+    pub in_key: Box<[usize]>,
     /// The positions of the entries whose values the metrics show.
-    pub in_metrics: Vec<usize>,
+    pub in_metrics: Box<[usize]>,
 }
 
 impl Config {
@@ -246,17 +246,17 @@ impl<'s> Parser<'s> {
             "" => true,
             value => value.contains('*') && !flag(&it.share_threshold),
         };
-        let in_key: Vec<_> = (0..chain.len()).filter(|at| varies(chain[*at])).collect();
+        let in_key: Box<[_]> = (0..chain.len()).filter(|at| varies(chain[*at])).collect();
         let is_shown =
             |at: &usize| flag(&descriptor.detailed_metric) || flag(&chain[*at].value_to_metric);
         Ok(Rule {
             limiter_name: names::of_rule(&self.loading.prefix, domain, &path(chain)).into(),
             limit,
             name: name.into(),
-            replaces,
+            replaces: replaces.into(),
             is_shadow: flag(&descriptor.shadow_mode),
             is_quota: flag(&descriptor.quota_mode),
-            metadata: descriptor.metadata.as_ref().map(|it| it.value.clone()).unwrap_or_default(),
+            metadata: descriptor.metadata.as_ref().map(|it| it.value.clone().into()),
             in_metrics: in_key.iter().copied().filter(is_shown).collect(),
             in_key,
         })
