@@ -246,7 +246,7 @@ impl Controls {
         if own == 0 && !summary.has(Summary::ON_LIMITER) && !fingerprint.is_multiple_of(16) {
             return None;
         }
-        self.rule(summary, subject, Head::unpack(own), false)
+        self.rule(summary, (subject, Head::unpack(own)), false, self.side.clock.coarse())
     }
 
     /// For a key that controls other than its head can bear on: an exemption, a network's, or those of
@@ -273,34 +273,32 @@ impl Controls {
         let access = Access::of(of_keys.into_iter().chain(networks).chain(bans), now);
         let blocked_until = if let Access::BlockedUntil(ends) = access { ends } else { 0 };
         let (subject, rated) = if own.1.rated_until > now { own } else { client };
-        self.rule(summary, subject, Head { blocked_until, ..rated }, access == Access::Exempt)
+        self.rule(
+            summary,
+            (subject, Head { blocked_until, ..rated }),
+            access == Access::Exempt,
+            now,
+        )
     }
 
     #[inline(never)]
     fn rule(
         &self,
         summary: Summary,
-        subject: Digest,
-        key: Head,
+        (subject, key): (Digest, Head),
         is_exempt: bool,
+        coarse: Micros,
     ) -> Option<Ruling> {
         let has_own = summary.has(Summary::ON_LIMITER);
         let limiter = Head::unpack(if has_own { self.side.get(EVERY_KEY, HEAD) } else { 0 });
-        let ends = key.ends().max(limiter.ends());
-        let now = self.side.clock.coarse();
-        if now >= summary.ends() {
+        if coarse >= summary.ends() {
             self.quiet.store(summary.0, Relaxed);
         }
-        let now = if key.blocked_until > now { self.side.clock.now() } else { now };
+        let now = if key.blocked_until > coarse { self.side.clock.now() } else { coarse };
         let is_capped = summary.has(Summary::CAPS) && self.record(EVERY_KEY, &AT_MOST).0 > now;
-        (ends > now || is_capped || is_exempt).then_some(Ruling {
-            subject,
-            key,
-            limiter,
-            now,
-            is_capped,
-            is_exempt,
-        })
+        // By the coarse clock, since a block that has only just ended may have an exemption behind it.
+        let applies = key.ends().max(limiter.ends()) > coarse || is_capped || is_exempt;
+        applies.then_some(Ruling { subject, key, limiter, now, is_capped, is_exempt })
     }
 
     /// Whether a check must offer its admission to the tally.
@@ -310,7 +308,7 @@ impl Controls {
     }
 
     /// Once the sampling of admissions is over, this spares later checks the question.
-    pub(super) fn goes_on_sampling(&self, now: Micros) -> bool {
+    pub(crate) fn goes_on_sampling(&self, now: Micros) -> bool {
         let before = self.summary();
         let goes_on = self.record(EVERY_KEY, &Effect::Sample(Sample::Admissions)).0 > now;
         if !goes_on {
@@ -383,6 +381,7 @@ impl Controls {
     /// The subject's control of the same kind as `like`. Its end is zero if there is none.
     fn control(&self, subject: Digest, head: Head, like: &Effect, now: Micros) -> Control {
         let (effect, ends) = match like {
+            Effect::Rate(_) if head.rated_until <= now => (Effect::Rate(Vec::new()), 0),
             Effect::Rate(_) => (Effect::Rate(self.rates_of(subject, like, now)), head.rated_until),
             Effect::Prefix(prefix) => (like.clone(), self.prefix_listed_until(prefix)),
             Effect::DryRun(_) => (Effect::DryRun(head.detail != 0), head.blocked_until),
