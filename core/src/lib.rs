@@ -35,6 +35,8 @@ pub use api::in_flight::{builder::InFlightBuilder, handle::InFlight, permit::Per
 pub use api::limiter::Limiter;
 #[cfg(feature = "metrics")]
 pub use api::metrics;
+#[cfg(all(feature = "pacer", not(tidegate_loom)))]
+pub use api::pacer::{self, Pacer};
 pub use api::reservation::Reservation;
 #[doc(hidden)]
 pub use api::sandbox;

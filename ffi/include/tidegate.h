@@ -109,6 +109,11 @@ typedef struct tidegate_in_flight tidegate_in_flight;
 typedef struct tidegate_limiter tidegate_limiter;
 
 /**
+ * Spends a partner's allowance evenly across a fleet. One made before fork() works in the child.
+ */
+typedef struct tidegate_pacer tidegate_pacer;
+
+/**
  * A call that has started and has no answer yet. It belongs to the process that started it.
  */
 typedef struct tidegate_pending tidegate_pending;
@@ -127,6 +132,11 @@ typedef struct tidegate_reservation tidegate_reservation;
  * Finds which of some routes applies to a request.
  */
 typedef struct tidegate_routes tidegate_routes;
+
+/**
+ * Permission to make one call. It holds a place in flight until it is freed.
+ */
+typedef struct tidegate_ticket tidegate_ticket;
 
 /**
  * How use is counted: one of TIDEGATE_ALGORITHM_*.
@@ -668,6 +678,58 @@ typedef struct tidegate_rank_options {
 typedef void (*tidegate_log_handler)(void *context, const char *message);
 
 /**
+ * A named rate of a pacer, such as {"tokens", "240,000/minute"}.
+ */
+typedef struct tidegate_named_rate {
+    const char *name;
+    const char *rate;
+} tidegate_named_rate;
+
+/**
+ * A call's cost in the rate of that name.
+ */
+typedef struct tidegate_cost {
+    const char *name;
+    uint64_t amount;
+} tidegate_cost;
+
+/**
+ * Which calls go first: one of TIDEGATE_PRIORITY_*.
+ */
+typedef uint32_t tidegate_priority;
+
+/**
+ * What a call asks a pacer for. One that is all zeros costs one of "requests".
+ */
+typedef struct tidegate_call {
+    /**
+     * Each key has the whole of every limit. It may be NULL if key_len is 0.
+     */
+    const void *key;
+    size_t key_len;
+    /**
+     * It may be NULL if cost_count is 0.
+     */
+    const struct tidegate_cost *costs;
+    size_t cost_count;
+    /**
+     * Within a priority, tenants that wait get equal shares of the scarcest rate. It may be NULL.
+     */
+    const char *tenant;
+    tidegate_priority priority;
+} tidegate_call;
+
+/**
+ * A header of a partner's response. Neither part need end in a NUL.
+ */
+typedef struct tidegate_response_header {
+    const char *name;
+    size_t name_len;
+    const char *value;
+    size_t value_len;
+} tidegate_response_header;
+
+/**
  * Where a request stands, if a bucket's use is a queue that is served at the bucket's rate.
  */
 typedef struct tidegate_pacing {
@@ -878,6 +940,21 @@ typedef struct tidegate_limiter_settings {
  * Refuse.
  */
 #define TIDEGATE_ON_OUTAGE_DENY 3
+
+/**
+ * The default.
+ */
+#define TIDEGATE_PRIORITY_NORMAL 0
+
+/**
+ * Goes before the others, in whichever process they wait.
+ */
+#define TIDEGATE_PRIORITY_HIGH 1
+
+/**
+ * Has what the others leave.
+ */
+#define TIDEGATE_PRIORITY_LOW 2
 
 #ifdef __cplusplus
 extern "C" {
@@ -1685,6 +1762,109 @@ enum tidegate_status tidegate_reset_async(const struct tidegate_limiter *limiter
 enum tidegate_status tidegate_flush_async(const struct tidegate_limiter *limiter,
                                           uint64_t timeout_us,
                                           struct tidegate_pending **pending);
+
+/**
+ * Makes a pacer. If `in_flight` is not 0, a key has at most that many tickets out at once.
+ * `options` may be NULL. Of them it takes name, store, on_outage (divide by default) and
+ * timeout_us, and any other is an error. It waits up to the timeout to join the store.
+ *
+ * Returns NULL for a bad setting, rejected credentials or gossip://.
+ *
+ * Ownership: copies what it needs of its arguments. Free the result with tidegate_pacer_free.
+ * Thread safety: any thread.
+ */
+struct tidegate_pacer *tidegate_pacer_new(const struct tidegate_named_rate *rates,
+                                          size_t rate_count,
+                                          uint64_t in_flight,
+                                          const struct tidegate_options *options);
+
+/**
+ * Frees the handle, after waiting a bounded time for the store to hear what its tickets have
+ * reported. So call it before the process ends. Its tickets must still be freed. NULL is ignored.
+ *
+ * Ownership: takes the handle. Thread safety: no other call may be using this handle.
+ */
+void tidegate_pacer_free(struct tidegate_pacer *pacer);
+
+/**
+ * Returns when the store has all that this process's tickets have reported, or fails with the cause.
+ *
+ * Ownership: borrows the handle. Thread safety: any threads at once.
+ */
+enum tidegate_status tidegate_pacer_flush(const struct tidegate_pacer *pacer,
+                                          uint64_t timeout_us);
+
+/**
+ * Waits up to `timeout_us` until every cost of the call fits, and charges them together. `call` may
+ * be NULL. A timeout is TIDEGATE_OK with *ticket NULL, and a cost that can never fit is an error.
+ *
+ * Ownership: borrows its arguments. Free *ticket with tidegate_ticket_free.
+ * Thread safety: any threads at once.
+ */
+enum tidegate_status tidegate_pacer_acquire(const struct tidegate_pacer *pacer,
+                                            const struct tidegate_call *call,
+                                            uint64_t timeout_us,
+                                            struct tidegate_ticket **ticket);
+
+/**
+ * tidegate_pacer_acquire for an event loop. It answers as tidegate_check_async does, but take a
+ * pending answer with tidegate_pending_ticket. Freeing *pending before that leaves nothing charged.
+ *
+ * Ownership: copies what it needs. Free *pending with tidegate_pending_free.
+ * Thread safety: any threads at once.
+ */
+enum tidegate_status tidegate_pacer_acquire_async(const struct tidegate_pacer *pacer,
+                                                  const struct tidegate_call *call,
+                                                  uint64_t timeout_us,
+                                                  struct tidegate_ticket **ticket,
+                                                  struct tidegate_pending **pending);
+
+/**
+ * Takes the answer of tidegate_pacer_acquire_async, after tidegate_pending_poll has returned
+ * TIDEGATE_OK for it. *ticket is NULL after a timeout, and once the ticket has been taken.
+ *
+ * Ownership: borrows its arguments. Free *ticket with tidegate_ticket_free.
+ * Thread safety: one thread at a time for each handle.
+ */
+enum tidegate_status tidegate_pending_ticket(struct tidegate_pending *pending,
+                                             struct tidegate_ticket **ticket);
+
+/**
+ * Brings the fleet in line with what the partner's response says is left, and pauses it for a
+ * Retry-After. It does not wait. `headers` may be NULL if header_count is 0.
+ *
+ * Ownership: borrows its arguments. Thread safety: any thread, one at a time for each ticket.
+ */
+enum tidegate_status tidegate_ticket_observe(struct tidegate_ticket *ticket,
+                                             uint16_t http_status,
+                                             const struct tidegate_response_header *headers,
+                                             size_t header_count);
+
+/**
+ * Makes these the call's costs, and leaves the others as they were estimated. It does not wait,
+ * and a second time it does nothing.
+ *
+ * Ownership: borrows its arguments. Thread safety: any thread, one at a time for each ticket.
+ */
+enum tidegate_status tidegate_ticket_settle(struct tidegate_ticket *ticket,
+                                            const struct tidegate_cost *costs,
+                                            size_t cost_count);
+
+/**
+ * For a call that was not sent: gives back its whole cost, unless it is settled, and frees the
+ * ticket. NULL is ignored.
+ *
+ * Ownership: takes the ticket. Thread safety: no other call may be using this ticket.
+ */
+void tidegate_ticket_cancel(struct tidegate_ticket *ticket);
+
+/**
+ * Frees the ticket and its place in flight. If it is not settled, its estimate stands. It does not
+ * wait. NULL is ignored.
+ *
+ * Ownership: takes the ticket. Thread safety: no other call may be using this ticket.
+ */
+void tidegate_ticket_free(struct tidegate_ticket *ticket);
 
 /**
  * How long to hold a request so that a key's requests go on at its rate. `decision` must describe

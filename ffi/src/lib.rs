@@ -21,6 +21,7 @@ mod limiter;
 mod logging;
 mod nonblocking;
 mod options;
+mod pacer;
 mod pacing;
 mod pending;
 mod quota;

@@ -4,6 +4,7 @@ use std::ffi::c_char;
 use std::mem::offset_of;
 use std::time::Duration;
 
+use tidegate::pacer::PacerBuilder;
 use tidegate::{Algorithm, Builder, InFlightBuilder, Mode, OnOutage};
 
 use crate::arguments::{list, read_sized, text};
@@ -185,12 +186,14 @@ pub(crate) unsafe fn apply(
     Ok(builder.dry_run(options.dry_run != 0).reveal_keys(options.reveal_keys != 0))
 }
 
+/// The name, the store and the rest of the options, for an owner that takes none of a limiter's own.
+///
 /// # Safety
-/// As for [`apply`].
-pub(crate) unsafe fn apply_to_in_flight(
-    mut builder: InFlightBuilder,
+/// As for [`apply`], and the strings outlive `'a`.
+unsafe fn read_common<'a>(
+    owner: &str,
     options: *const tidegate_options,
-) -> Result<InFlightBuilder, Failure> {
+) -> Result<(Option<&'a str>, Option<&'a str>, tidegate_options), Failure> {
     // SAFETY: as in `apply`.
     let (name, store, options) = unsafe {
         let options = read_sized("options", options, FIRST_SIZE)?;
@@ -208,8 +211,19 @@ pub(crate) unsafe fn apply_to_in_flight(
         ("reveal_keys", options.reveal_keys != 0),
     ];
     if let Some((option, _)) = others.iter().find(|(_, is_set)| *is_set) {
-        return Err(Failure::invalid(format!("an in-flight limit has no option {option}")));
+        return Err(Failure::invalid(format!("{owner} has no option {option}")));
     }
+    Ok((name, store, options))
+}
+
+/// # Safety
+/// As for [`apply`].
+pub(crate) unsafe fn apply_to_in_flight(
+    mut builder: InFlightBuilder,
+    options: *const tidegate_options,
+) -> Result<InFlightBuilder, Failure> {
+    // SAFETY: by the caller's promise.
+    let (name, store, options) = unsafe { read_common("an in-flight limit", options) }?;
     if let Some(name) = name {
         builder = builder.name(name);
     }
@@ -221,6 +235,32 @@ pub(crate) unsafe fn apply_to_in_flight(
     }
     if let most @ 1.. = options.max_keys {
         builder = builder.max_keys(most.try_into().unwrap_or(usize::MAX));
+    }
+    Ok(match options.on_outage {
+        TIDEGATE_ON_OUTAGE_DEFAULT => builder,
+        policy => builder.on_outage(OUTAGE_POLICIES.value(policy)?),
+    })
+}
+
+/// # Safety
+/// As for [`apply`].
+pub(crate) unsafe fn apply_to_pacer(
+    mut builder: PacerBuilder,
+    options: *const tidegate_options,
+) -> Result<PacerBuilder, Failure> {
+    // SAFETY: by the caller's promise.
+    let (name, store, options) = unsafe { read_common("a pacer", options) }?;
+    if options.max_keys != 0 {
+        return Err(Failure::invalid("a pacer has no option max_keys"));
+    }
+    if let Some(name) = name {
+        builder = builder.name(name);
+    }
+    if let Some(store) = store {
+        builder = builder.store(store);
+    }
+    if let micros @ 1.. = options.timeout_us {
+        builder = builder.timeout(Duration::from_micros(micros));
     }
     Ok(match options.on_outage {
         TIDEGATE_ON_OUTAGE_DEFAULT => builder,

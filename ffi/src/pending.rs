@@ -9,6 +9,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 
+use tidegate::pacer::{AcquireError, Ticket};
 use tidegate::{Decision, Error, Pending, Permit, Reservation, Status};
 
 use crate::arguments::required;
@@ -16,6 +17,7 @@ use crate::decision::tidegate_decision;
 use crate::error::tidegate_status::{self, *};
 use crate::error::{Failure, free, guard};
 use crate::http::tidegate_bytes;
+use crate::pacer::{Untaken, outcome};
 use crate::reports::name_of;
 
 pub(crate) enum Call {
@@ -26,6 +28,7 @@ pub(crate) enum Call {
     Command(Pending<Result<(), Error>>),
     /// With its answer, until that is taken.
     Acquire(Pending<Permit>, Option<Permit>),
+    Pace(Box<Pending<Result<Ticket, AcquireError>>>, Untaken),
 }
 
 type Answer = Result<Option<Decision>, Error>;
@@ -44,6 +47,10 @@ impl Call {
                 None
             }),
             Self::Command(call) => Pin::new(call).poll(context).map_ok(|()| None),
+            Self::Pace(call, answer) => Pin::new(call).poll(context).map(|ticket| {
+                answer.0 = outcome(ticket)?;
+                Ok(None)
+            }),
             Self::Acquire(call, answer) => Pin::new(call).poll(context).map(|permit| {
                 *answer = Some(permit);
                 Ok(None)

@@ -9,12 +9,14 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use tidegate::Pending;
+use tidegate::pacer::{self, AcquireError};
 
 use crate::bell::Bell;
 use crate::decision::Decision;
 use crate::error::exception;
 use crate::in_flight::Permit;
 use crate::limiter::Limiter;
+use crate::pacer::{Ticket, refusal};
 use crate::process::forks;
 use crate::reservation::Reservation;
 use crate::status::statuses;
@@ -29,6 +31,8 @@ pub(crate) enum Work {
     Nothing(Pending<Result<(), tidegate::Error>>),
     /// The answer is put in that object.
     Permit(Pending<tidegate::Permit>, Py<Permit>),
+    /// The same.
+    Ticket(Box<Pending<Result<pacer::Ticket, AcquireError>>>, Py<Ticket>),
     Value(Py<PyAny>),
     Done,
 }
@@ -54,6 +58,12 @@ impl Work {
             Self::Permit(pending, object) => Pin::new(pending).poll(context).map(|permit| {
                 *object.get().core() = Some(permit);
                 PyStopIteration::new_err((object.clone_ref(py),))
+            }),
+            Self::Ticket(pending, object) => Pin::new(pending).poll(context).map(|answer| {
+                answer.map_or_else(refusal, |ticket| {
+                    *object.get().core() = Some(ticket);
+                    PyStopIteration::new_err((object.clone_ref(py),))
+                })
             }),
             Self::Value(value) => Poll::Ready(PyStopIteration::new_err((value.clone_ref(py),))),
             Self::Done => Poll::Ready(PyStopIteration::new_err(())),

@@ -25,6 +25,7 @@ mod ledger;
 mod limit;
 mod limiter;
 mod logging;
+mod pacer;
 mod process;
 mod recycling;
 mod reporter;
@@ -59,6 +60,8 @@ fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<ledger::Bridge>()?;
     module.add_class::<limit::Limit>()?;
     module.add_class::<limiter::Limiter>()?;
+    module.add_class::<pacer::Pacer>()?;
+    module.add_class::<pacer::Ticket>()?;
     module.add_class::<reporter::Reporter>()?;
     module.add_class::<request::Paths>()?;
     module.add_class::<request::Reader>()?;

@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 use crate::blocking;
 use crate::in_flight::InFlight;
 use crate::limiter::Limiter;
+use crate::pacer::Pacer;
 
 /// As long as closing a limiter can take.
 const LONGEST_EXIT: Duration = Duration::from_secs(10);
@@ -32,15 +33,20 @@ pub(crate) fn rejoin_all(py: Python<'_>, limiters: Vec<Bound<'_, Limiter>>) -> P
     blocking::run(py, bound, move || side_by_side(&limiters, tidegate::Limiter::after_fork))
 }
 
-/// Closes each limiter and sends each release, whether or not their stores answer. It keeps the
-/// GIL, so that no other thread finds a limiter closed in the moment before the process ends.
+/// Closes each limiter and flushes each `InFlight` and `Pacer`, whether or not their stores answer.
+/// It keeps the GIL, so that no other thread finds a limiter closed just before the process ends.
 #[pyfunction]
-pub(crate) fn close_all(limiters: Vec<Bound<'_, Limiter>>, in_flights: Vec<Bound<'_, InFlight>>) {
-    let limiters = cores(&limiters);
-    let in_flights: Vec<_> = in_flights.iter().map(|it| it.get().real()).collect();
-    let flush = |it: &&tidegate::InFlight| drop(it.flush(it.timeout().min(LONGEST_EXIT)));
-    let verbs: [&(dyn Fn() + Sync); 2] =
-        [&|| side_by_side(&limiters, close), &|| side_by_side(&in_flights, flush)];
+pub(crate) fn close_all(objects: Vec<Bound<'_, PyAny>>) {
+    let mut verbs: Vec<Box<dyn Fn() + Sync>> = Vec::new();
+    for object in &objects {
+        if let Ok(core) = object.cast::<Limiter>().map(|it| it.get().real()) {
+            verbs.push(Box::new(move || close(core)));
+        } else if let Ok(core) = object.cast::<InFlight>().map(|it| it.get().real()) {
+            verbs.push(Box::new(move || drop(core.flush(core.timeout().min(LONGEST_EXIT)))));
+        } else if let Ok(core) = object.cast::<Pacer>().map(|it| it.get().core()) {
+            verbs.push(Box::new(move || drop(core.flush(core.timeout().min(LONGEST_EXIT)))));
+        }
+    }
     side_by_side(&verbs, |verb| verb());
 }
 

@@ -17,6 +17,14 @@ ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^ *```python\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
 BEFORE = {
+    "openai.OpenAI(": f"""
+        import os
+        sys.path.append({str(ROOT / "examples/python/pacer")!r})
+        from provider import Provider
+        provider = Provider("token bucket", 60)
+        os.environ.update(OPENAI_API_KEY="sk-test", OPENAI_BASE_URL=provider.url)
+    """,
+    "ticket.observe(": 'send = lambda: (429, {"Retry-After": "600"})',
     "Admin(": """
         import tidegate
         other = tidegate.Limiter("100/366 days", name="api", store="redis://127.0.0.1")
@@ -44,6 +52,11 @@ ASGI = """
 """
 
 AFTER = {
+    "openai.OpenAI(": "assert answer.usage.output_tokens == 200",
+    "ticket.observe(": """
+        import pytest
+        pytest.raises(TimeoutError, pacer.acquire, timeout=0.3)
+    """,
     'limiter.allow("203.0.113.7")': """
         limiter.flush(60)
         assert printed.getvalue().startswith("serve the request")
@@ -185,6 +198,7 @@ def test_block(source, start_redis, tmp_path):
     checks = steps(AFTER, source)
     assert checks or "\nassert " in source, "give the block an assertion, here or in AFTER"
     source = re.sub(r"\b(tidegate\.)?Limiter\(", "steady(", source)
+    source = re.sub(r"(Pacer\(.*)(store=)", r"\1timeout=60, \2", source)
     script = on_loopback("\n".join([PRELUDE, *steps(BEFORE, source), source, *checks]))
     hosts = set(re.findall(r"(?:redis[\w+]*|gossip)://(?:[^@\s\"']*@)?([^:/?\s\"']*)", script))
     assert hosts <= {"127.0.0.1"}, "a block can reach only loopback"
@@ -194,4 +208,5 @@ def test_block(source, start_redis, tmp_path):
     subprocess.run([sys.executable, "example.py"], cwd=tmp_path, env=env, check=True)
     if "redis://" in source:
         kind = "permits" if "InFlight(" in source and "steady(" not in source else "[bfs]"
+        kind = "!pacer-1" if "Pacer(" in source else kind
         assert redis.client.keys(f"tidegate:*:{kind}:*"), "no count reached Redis"

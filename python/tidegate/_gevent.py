@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from gevent import getcurrent
-from gevent._hub_local import get_hub_if_exists
-from gevent.hub import Waiter
+from gevent import getcurrent  # type: ignore[import-untyped]
+from gevent._hub_local import get_hub_if_exists  # type: ignore[import-untyped]
+from gevent.hub import Waiter  # type: ignore[import-untyped]
 
 from tidegate import _process
 from tidegate._tidegate import Bell

@@ -14,6 +14,7 @@ from typing import NoReturn
 from tidegate._tidegate import (
     InFlight,
     Limiter,
+    Pacer,
     close_after_interpreter,
     close_all,
     pause_logging,
@@ -24,7 +25,7 @@ from tidegate._tidegate import (
 )
 
 # Not a WeakSet, which cannot be listed while another thread adds to it.
-_live: set[weakref.ref[Limiter | InFlight]] = set()
+_live: set[weakref.ref[Limiter | InFlight | Pacer]] = set()
 _has_tracked = False
 _pid = os.getpid()
 
@@ -35,7 +36,7 @@ fork_observers: list[Callable[[], None]] = []
 """Called in a forked child, once its limiters have joined their stores."""
 
 
-def track(limiter: Limiter | InFlight) -> None:
+def track(limiter: Limiter | InFlight | Pacer) -> None:
     global _has_tracked
     _live.add(weakref.ref(limiter, _live.discard))
     if not _has_tracked:
@@ -47,6 +48,7 @@ def track(limiter: Limiter | InFlight) -> None:
 def watch() -> None:
     atexit.register(lambda: close_after_interpreter(_limiters()))
     atexit.register(stop_logging)
+    atexit.register(lambda: close_all(_pacers()))
     os.register_at_fork(after_in_child=notice_fork)
     if (uwsgi := sys.modules.get("uwsgi")) and hasattr(uwsgi, "worker_id"):
         _watch_uwsgi(uwsgi)
@@ -60,6 +62,8 @@ def notice_fork() -> None:
     if _pid != os.getpid():
         _pid = os.getpid()
         start_logging()
+        for pacer in _pacers():
+            pacer._after_fork()
         is_joining = True
         try:
             rejoin_all(_limiters())
@@ -102,6 +106,10 @@ def _limiters() -> list[Limiter]:
     return [limiter for ref in _live.copy() if isinstance(limiter := ref(), Limiter)]
 
 
+def _pacers() -> list[Pacer]:
+    return [pacer for ref in _live.copy() if isinstance(pacer := ref(), Pacer)]
+
+
 def _close_at_os_exit() -> None:
     """The children of `multiprocessing`, RQ and Celery end by `os._exit`, which runs no handler."""
     exit_at_once = os._exit
@@ -109,8 +117,7 @@ def _close_at_os_exit() -> None:
     def _exit(status: int) -> NoReturn:
         status = operator.index(status)
         try:
-            in_flights = [it for ref in _live.copy() if isinstance(it := ref(), InFlight)]
-            close_all(_limiters(), in_flights)
+            close_all([ref() for ref in _live.copy()])
             stop_logging()
         finally:
             exit_at_once(status)

@@ -1,5 +1,5 @@
 from abc import ABCMeta
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
@@ -25,6 +25,7 @@ __all__ = [
     "Limit",
     "Limiter",
     "ManualClock",
+    "Pacer",
     "Paths",
     "Pause",
     "Permit",
@@ -34,6 +35,7 @@ __all__ = [
     "Sandbox",
     "Sender",
     "StoreError",
+    "Ticket",
     "Verdict",
     "__version__",
     "acheck_all",
@@ -164,6 +166,88 @@ class Permit:
 class _Acquisition(
     Coroutine[Any, Any, Permit], AbstractAsyncContextManager[Permit, None], metaclass=ABCMeta
 ): ...
+
+@final
+class Ticket:
+    """Permission to make one call. Left unsettled, its estimate stands."""
+
+    def observe(self, status: int, headers: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> None:
+        """Brings the fleet in line with what the partner's response says is left."""
+    def settle(self, **costs: int) -> None:
+        """Makes these the call's costs. A second time it does nothing."""
+    def read_body(self, part: bytes) -> None:
+        """Settles tokens from OpenAI's or Anthropic's `usage` in a response's body."""
+    def cancel(self) -> None:
+        """For a call that was not sent: gives back its whole cost and its place in flight."""
+    def release(self) -> None:
+        """Frees its place in flight."""
+    def __enter__(self) -> Self: ...
+    def __exit__(
+        self,
+        _kind: type[BaseException] | None,
+        _error: BaseException | None,
+        _traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+    def __aenter__(self) -> Coroutine[Any, Any, Self]: ...
+    def __aexit__(
+        self,
+        _kind: type[BaseException] | None,
+        _error: BaseException | None,
+        _traceback: TracebackType | None,
+        /,
+    ) -> Coroutine[Any, Any, None]: ...
+
+@type_check_only
+class _PendingTicket(
+    Coroutine[Any, Any, Ticket], AbstractAsyncContextManager[Ticket], metaclass=ABCMeta
+):
+    """Await it, or use it in `async with`."""
+
+@final
+class Pacer:
+    """Spends a partner's allowance evenly across a fleet, by priority and tenant."""
+
+    def __new__(
+        cls,
+        limits: str | Mapping[str, str],
+        *,
+        name: str | None = None,
+        store: str | None = None,
+        on_outage: Literal["local", "divide", "deny"] | None = None,
+        timeout: float | None = None,
+        in_flight: int | None = None,
+    ) -> Self: ...
+    def acquire(
+        self,
+        key: _Key = "",
+        *,
+        priority: Literal["high", "normal", "low"] | None = None,
+        tenant: _Key | None = None,
+        timeout: float | None = None,
+        **costs: int,
+    ) -> Ticket:
+        """Waits until every cost fits, and charges them together, or raises `TimeoutError`."""
+    def aacquire(
+        self,
+        key: _Key = "",
+        *,
+        priority: Literal["high", "normal", "low"] | None = None,
+        tenant: _Key | None = None,
+        timeout: float | None = None,
+        **costs: int,
+    ) -> _PendingTicket: ...
+    def estimate(self, path: str, body: bytes) -> dict[str, int]:
+        """If the pacer counts tokens and this is a call to OpenAI or Anthropic, their estimate."""
+    def flush(self, timeout: float = 5.0) -> None:
+        """Returns when the store has all that tickets have reported, or raises `StoreError`."""
+    def _after_fork(self) -> None: ...
+    @property
+    def limits(self) -> dict[str, str]: ...
+    @property
+    def name(self) -> str | None: ...
+    @property
+    def store(self) -> str: ...
 
 @final
 class InFlight:
@@ -525,5 +609,5 @@ def stop_logging() -> None: ...
 def pause_logging() -> None: ...
 def resume_logging() -> None: ...
 def close_after_interpreter(limiters: Sequence[Limiter]) -> None: ...
-def close_all(limiters: Sequence[Limiter], in_flights: Sequence[InFlight]) -> None: ...
+def close_all(objects: Sequence[object]) -> None: ...
 def rejoin_all(limiters: Sequence[Limiter]) -> None: ...

@@ -12,6 +12,8 @@ pub(crate) mod in_flight;
 pub(crate) mod limiter;
 #[cfg(feature = "metrics")]
 pub mod metrics;
+#[cfg(all(feature = "pacer", not(tidegate_loom)))]
+pub mod pacer;
 mod pacing;
 mod pair;
 mod queue;

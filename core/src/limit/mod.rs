@@ -9,5 +9,7 @@ pub(crate) mod period;
 pub(crate) mod quota;
 pub(crate) mod rate;
 pub(crate) mod rule;
+#[cfg(all(feature = "pacer", not(tidegate_loom)))]
+pub(crate) mod schedule;
 pub(crate) mod state;
 pub(crate) mod window;

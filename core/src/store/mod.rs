@@ -7,6 +7,8 @@ pub(crate) mod interface;
 mod lifecycle;
 pub(crate) mod memory;
 pub(crate) mod open;
+#[cfg(all(feature = "pacer", not(tidegate_loom)))]
+pub(crate) mod pacer;
 pub(crate) mod permits;
 pub(crate) mod redis;
 pub(crate) mod sandbox;

@@ -7,6 +7,7 @@ mod fork;
 mod header;
 mod in_flight;
 mod languages;
+mod pacer;
 mod packaging;
 mod running;
 mod stores;

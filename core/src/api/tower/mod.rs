@@ -16,6 +16,8 @@ mod admission;
 mod connections;
 mod counted;
 mod in_flight;
+#[cfg(all(feature = "pacer", not(tidegate_loom)))]
+mod pacing;
 mod reply;
 mod request;
 mod route;
@@ -31,6 +33,8 @@ use http::{Response, StatusCode};
 #[cfg(feature = "axum")]
 pub use connections::Connections;
 pub use in_flight::{Holding, HoldingBody, HoldingFuture, InFlightLayer};
+#[cfg(all(feature = "pacer", not(tidegate_loom)))]
+pub use pacing::{PaceLayer, Paced, PacedBody};
 pub use route::Route;
 use route::{Hook, RefundHook};
 pub use service::{RateLimit, ResponseFuture};

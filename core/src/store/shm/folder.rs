@@ -42,10 +42,10 @@ fn foreign(path: &Path, found: &Metadata) -> Error {
 }
 
 #[derive(Clone)]
-pub(super) struct Folder(PathBuf);
+pub(crate) struct Folder(PathBuf);
 
 impl Folder {
-    pub(super) fn of(url: &str) -> Result<Self, Error> {
+    pub(crate) fn of(url: &str) -> Result<Self, Error> {
         let path = url.split_once("://").map_or("", |(_, path)| path);
         if path.is_empty() {
             return Ok(Self(
@@ -67,11 +67,11 @@ impl Folder {
         Ok(Self(Path::new(OsStr::from_bytes(&bytes)).components().collect()))
     }
 
-    pub(super) fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.0
     }
 
-    pub(super) fn create(&self) -> Result<(), Error> {
+    pub(crate) fn create(&self) -> Result<(), Error> {
         let created = DirBuilder::new().recursive(true).mode(0o700).create(&self.0);
         // What is wrong with something already there says more than "it exists".
         self.exists()?;
@@ -111,7 +111,7 @@ impl Folder {
     }
 
     /// The paths of the files whose names start and end so.
-    pub(super) fn files(&self, prefix: &str, suffix: &str) -> Result<Vec<PathBuf>, Error> {
+    pub(crate) fn files(&self, prefix: &str, suffix: &str) -> Result<Vec<PathBuf>, Error> {
         let entries = fs::read_dir(&self.0).map_err(|cause| failed("list", &self.0, cause))?;
         let names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
         let wanted = names.filter(|name| name.starts_with(prefix) && name.ends_with(suffix));
@@ -152,7 +152,7 @@ impl Drop for Turn {
     }
 }
 
-pub(super) fn acquired(attempt: Result<(), TryLockError>, path: &Path) -> Result<bool, Error> {
+pub(crate) fn acquired(attempt: Result<(), TryLockError>, path: &Path) -> Result<bool, Error> {
     match attempt {
         Ok(()) => Ok(true),
         Err(TryLockError::WouldBlock) => Ok(false),
@@ -169,7 +169,7 @@ pub(super) fn open(path: &Path) -> Result<Option<File>, Error> {
 }
 
 /// Opens a private file, which is made if need be.
-pub(super) fn create(path: &Path) -> Result<File, Error> {
+pub(crate) fn create(path: &Path) -> Result<File, Error> {
     if_private(path, options().create(true).open(path))
 }
 

@@ -4,7 +4,7 @@
 //! changed, asked for its statistics or closed.
 
 mod attach;
-mod folder;
+pub(super) mod folder;
 mod header;
 mod inspect;
 mod log;

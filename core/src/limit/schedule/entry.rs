@@ -1,0 +1,101 @@
+//! What a process tells a pacer's schedule. Times are microseconds.
+
+use serde::{Deserialize, Serialize};
+
+use crate::limit::rate::MAX_RATES;
+
+/// An amount for each of a pacer's rates, in their order.
+pub(crate) type Costs = [u64; MAX_RATES];
+
+/// One rate of a pacer.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Terms {
+    /// A hash of the rate's name.
+    pub name: u64,
+    pub window: f64,
+    pub limit: f64,
+    /// How much may go at once, or `None` for a rate that only caps its window.
+    pub burst: Option<f64>,
+}
+
+/// Calls of one priority and tenant, which go in order of arrival. Priority 0 is the highest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Lane {
+    pub priority: u8,
+    /// A hash of the tenant's name.
+    pub tenant: u64,
+}
+
+/// A call that waits.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Want {
+    /// Unique within its process.
+    pub id: u64,
+    pub lane: Lane,
+    pub costs: Costs,
+}
+
+/// An admission, as later reports refer to it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grant {
+    /// On the schedule's clock.
+    pub at: f64,
+    pub marks: [Mark; MAX_RATES],
+}
+
+/// Where a call stands in a rate's log. Both amounts include the call.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    /// What the fleet had spent in the last window.
+    pub in_window: f64,
+    /// What the call's slice of the log held.
+    pub in_slice: f64,
+}
+
+/// What a response said of one rate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Allowance {
+    pub remaining: f64,
+    /// The time from the call's admission until the partner has more, if it said.
+    pub reset: Option<f64>,
+    /// How far `reset` may have been rounded up.
+    pub rounding: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Report {
+    /// The call that was admitted `at` cost this much more than its estimate, or less.
+    Settled {
+        at: f64,
+        lane: Lane,
+        changes: [i64; MAX_RATES],
+    },
+    /// The partner's answer to the call that was admitted `at`.
+    Heard {
+        rate: usize,
+        at: f64,
+        mark: Mark,
+        allowance: Allowance,
+    },
+    Paused {
+        length: f64,
+    },
+    /// Cost that the process admitted by itself this long ago, in an outage.
+    Spent {
+        rate: usize,
+        age: f64,
+        amount: f64,
+    },
+}
+
+/// One turn of a process. It replaces all that the process said before, apart from its reports.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub process: u64,
+    pub rates: Vec<Terms>,
+    pub max_in_flight: Option<u64>,
+    pub in_flight: u64,
+    /// The first few of its calls that wait, in order.
+    pub wants: Vec<Want>,
+    pub reports: Vec<Report>,
+}
