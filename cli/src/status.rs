@@ -67,6 +67,9 @@ fn run_over_all(options: &Options, admin: &Admin, out: &mut impl Write) -> Resul
         writeln!(out)?;
     }
     let others = (limiters.len() - found.len()) as u64;
+    if others == 0 && !found.is_empty() {
+        return Ok(());
+    }
     let others = counted(others, if found.is_empty() { "limiter" } else { "other limiter" });
     Ok(writeln!(out, "{} has nothing in use in {others}.", named.shown())?)
 }

@@ -127,11 +127,14 @@ pub(crate) struct Tallied {
     pub counts: Vec<Count>,
 }
 
+pub(crate) type Subjects = Box<dyn Fn(&[u8]) -> Digest>;
+
 /// What a store does for an `Admin`. Limiters are those that it listed, and times are Unix times.
 pub(crate) trait Inspect: Send + Sync {
     fn now(&self) -> Result<Micros, Error>;
     fn list(&self) -> Result<Vec<Listing>, Error>;
-    fn subject(&self, limiter: &Listing, key: &[u8]) -> Result<Digest, Error>;
+    /// What gives the subject of each of a limiter's keys.
+    fn subjects(&self, limiter: &Listing) -> Result<Subjects, Error>;
     /// Whether a key is one subject to every limiter.
     fn shares_subjects(&self) -> bool;
     /// For each target, a reading for each rate.

@@ -20,11 +20,10 @@ impl Admin {
                 Some(key) => prefixed_keys(&self.prefixes(limiter)?, key),
                 None => Vec::new(),
             };
-            let mut targets = vec![own];
-            for key in &keys {
-                let subject = self.inspector()?.subject(limiter, key)?;
-                targets.push(Target { subject, key: Some(key) });
-            }
+            let subject_of = self.inspector()?.subjects(limiter)?;
+            let of_routes =
+                keys.iter().map(|key| Target { subject: subject_of(key), key: Some(key) });
+            let targets = Vec::from_iter([own].into_iter().chain(of_routes));
             work(&targets)
         })
     }

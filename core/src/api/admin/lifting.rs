@@ -75,13 +75,14 @@ impl Admin {
         let now = self.inspector()?.now()?;
         let has_keys = whom.iter().any(|client| client.key.is_some());
         let with_routes = if has_keys { self.prefixes(limiter)? } else { Vec::new() };
+        let subject_of = self.inspector()?.subjects(limiter)?;
         let (mut clients, mut topics) = (BTreeMap::new(), Vec::new());
         for client in whom {
             topics.extend(client.topic(false));
             topics.extend(kinds.iter().map(|kind| (client.subject, kind.clone())));
             clients.insert(client.subject, client);
             for key in client.key.iter().flat_map(|key| prefixed_keys(&with_routes, key)) {
-                clients.insert(self.inspector()?.subject(limiter, &key)?, client);
+                clients.insert(subject_of(&key), client);
             }
         }
         let of_routes = with_routes.into_iter().filter(|it| clients.contains_key(&it.subject));

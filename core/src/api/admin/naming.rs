@@ -14,7 +14,7 @@ use crate::base::network::Network;
 use crate::base::text::{quoted, trim};
 use crate::limit::control::{self, Effect};
 use crate::local::tally::{Counted, MINUTES_KEPT};
-use crate::store::inspect::{Listing, Target};
+use crate::store::inspect::{Listing, Subjects, Target};
 
 /// How many clients of one change the log names.
 const LOGGED_CLIENTS: usize = 20;
@@ -123,8 +123,9 @@ impl Admin {
         clients: &[KeyOrDigest<'c>],
     ) -> Result<Vec<(Listing, Vec<Whom<'c>>)>, Error> {
         let resolve = |limiter: Listing| {
+            let subject_of = self.inspector()?.subjects(&limiter)?;
             let whom = |client: &KeyOrDigest<'c>| {
-                let target = self.target(&limiter, *client)?;
+                let target = self.target(&limiter, &subject_of, *client)?;
                 Ok(Whom {
                     network: target.key.map_or(Ok(None), Network::parse)?,
                     ..Whom::key(target)
@@ -136,9 +137,14 @@ impl Admin {
         self.limiters_in(scope)?.into_iter().map(resolve).collect()
     }
 
-    fn target<'c>(&self, limiter: &Listing, client: KeyOrDigest<'c>) -> Result<Target<'c>, Error> {
+    fn target<'c>(
+        &self,
+        limiter: &Listing,
+        subject_of: &Subjects,
+        client: KeyOrDigest<'c>,
+    ) -> Result<Target<'c>, Error> {
         let (subject, key) = match client {
-            KeyOrDigest::Key(key) => (self.inspector()?.subject(limiter, key)?, Some(key)),
+            KeyOrDigest::Key(key) => (subject_of(key), Some(key)),
             KeyOrDigest::Digest(digest) => (self.look_up(limiter, trim(digest))?, None),
         };
         Ok(Target { subject, key })
@@ -150,7 +156,8 @@ impl Admin {
         client: impl Client,
         work: impl FnOnce(&Listing, Target) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        client.with_name(|named| work(limiter, self.target(limiter, named)?))
+        let subject_of = self.inspector()?.subjects(limiter)?;
+        client.with_name(|named| work(limiter, self.target(limiter, &subject_of, named)?))
     }
 
     /// A short digest is completed from the keys that `top` has counted or that have a control.

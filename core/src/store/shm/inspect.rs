@@ -21,7 +21,7 @@ use crate::limit::rate::Rate;
 use crate::local::controls::Controls;
 use crate::local::rate_table::RateTable;
 use crate::local::tally::{TALLY_ENTRIES, Tally};
-use crate::store::inspect::{Inspect, Listing, Node, Reading, Tallied, Target};
+use crate::store::inspect::{Inspect, Listing, Node, Reading, Subjects, Tallied, Target};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Access {
@@ -207,9 +207,9 @@ impl Inspect for Inspector {
         listings.collect()
     }
 
-    fn subject(&self, limiter: &Listing, key: &[u8]) -> Result<Digest, Error> {
-        let fingerprint = RateTable::fingerprint_by(self.seed_of(&name_of(limiter))?, key);
-        Ok(Digest(u128::from(fingerprint) << 64))
+    fn subjects(&self, limiter: &Listing) -> Result<Subjects, Error> {
+        let seed = self.seed_of(&name_of(limiter))?;
+        Ok(Box::new(move |key| Digest(u128::from(RateTable::fingerprint_by(seed, key)) << 64)))
     }
 
     fn shares_subjects(&self) -> bool {

@@ -18,7 +18,9 @@ use crate::limit::options::Algorithm;
 use crate::limit::quota::Quota;
 use crate::limit::rate::Rate;
 use crate::local::tally::MINUTE;
-use crate::store::inspect::{Inspect, LOG_ENTRIES, Listing, Node, Reading, Tallied, Target};
+use crate::store::inspect::{
+    Inspect, LOG_ENTRIES, Listing, Node, Reading, Subjects, Tallied, Target,
+};
 use crate::store::redis::client::{Address, Args, Client, Fault, Request, Script};
 use crate::store::redis::protocol::{
     Batch, Call, Change, ControlCall, ControlReport, Cursor, Entry, News, Notice, Reply, Report,
@@ -252,8 +254,8 @@ impl Inspect for Inspector {
         Ok(self.limiters(self.time()?)?.into_iter().map(listing).collect())
     }
 
-    fn subject(&self, _: &Listing, key: &[u8]) -> Result<Digest, Error> {
-        Ok(Digest::of(key))
+    fn subjects(&self, _: &Listing) -> Result<Subjects, Error> {
+        Ok(Box::new(Digest::of))
     }
 
     fn shares_subjects(&self) -> bool {
