@@ -7,6 +7,7 @@ mod fleet;
 mod fleet_targets;
 mod footprint;
 mod incidents;
+mod instructions;
 mod keys;
 mod modes;
 mod outage;
@@ -18,8 +19,9 @@ mod timing;
 mod usage;
 mod worker;
 
-const BENCHMARKS: [(&str, fn()); 14] = [
+const BENCHMARKS: [(&str, fn()); 15] = [
     ("targets", || targets::run(&[])),
+    ("instructions", || instructions::run(&[])),
     ("fleet", || fleet_targets::run(&[])),
     ("check", check::against_governor),
     ("stores", check::stores),
@@ -42,6 +44,8 @@ fn main() {
         ["--job", url] => fleet_targets::serve(url),
         ["--space", url, keys] => space::print(url, keys.parse().unwrap()),
         ["targets", options @ ..] => targets::run(options),
+        ["--calls", row] => instructions::make_calls(row),
+        ["instructions", rows @ ..] => instructions::run(rows),
         ["fleet", options @ ..] => fleet_targets::run(options),
         [] => BENCHMARKS.iter().for_each(|(_, run)| run()),
         names => {

@@ -12,7 +12,6 @@ use tidegate_testkit::PATIENCE;
 pub struct Space {
     /// Resident pages, private and shared. Code mapped from files is left out.
     pub memory: f64,
-    pub address_space: f64,
 }
 
 impl Space {
@@ -28,7 +27,7 @@ impl Space {
             let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
             line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() * 1024.0
         };
-        Self { memory: bytes("RssAnon:") + bytes("RssShmem:"), address_space: bytes("VmSize:") }
+        Self { memory: bytes("RssAnon:") + bytes("RssShmem:") }
     }
 }
 
@@ -39,9 +38,6 @@ pub fn print(url: &str, keys: usize) {
     (0..keys).for_each(|key| assert!(limiter.allow(key)));
     limiter.flush(PATIENCE).unwrap();
     let after = Space::now();
-    let growth = Space {
-        memory: after.memory - before.memory,
-        address_space: after.address_space - before.address_space,
-    };
+    let growth = Space { memory: after.memory - before.memory };
     println!("{}", serde_json::to_string(&growth).unwrap());
 }

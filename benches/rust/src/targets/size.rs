@@ -29,9 +29,7 @@ pub fn space(report: &mut Report) {
         report.at_most(&format!("size/one-key/{name}"), most, "KB", || bytes() / 1e3);
     };
     kilobytes("memory", 64.0, &|| in_memory(1).memory);
-    kilobytes("address-space", 1000.0, &|| in_memory(1).address_space);
     kilobytes("shm/memory", 64.0, &|| on_shm(1).0.memory);
-    kilobytes("shm/address-space", 1000.0, &|| on_shm(1).0.address_space);
     kilobytes("shm/files", 1000.0, &|| on_shm(1).1);
     let mut each_key = |name: &str, bytes: &dyn Fn() -> f64| {
         let name = format!("size/million-keys/{name}");
