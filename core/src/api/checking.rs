@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 use std::time::Instant;
 
-use super::limiter::{Limiter, Routes, Shared};
+use super::limiter::{Limiter, Shared};
 use super::unlimited::without_widest_bucket;
 use crate::base::error::Error;
-use crate::base::key::Key;
+use crate::base::key::{AnyKey, Key};
 use crate::limit::decision::{Decision, Reason};
 use crate::limit::options::{Algorithm, OnOutage};
 use crate::limit::quota::Quota;
@@ -18,49 +18,98 @@ use crate::local::controls::Ruling;
 use crate::local::outcome::{Answer, Intent};
 use crate::local::rate_set::Request;
 use crate::local::rate_table::RateTable;
+use crate::local::sampler::skips_admission;
 
 impl Limiter {
     /// Admits and charges one request, or refuses it and charges nothing.
     #[inline(always)]
     #[must_use = "a check limits nothing unless its answer is read"]
     pub fn allow(&self, key: impl Key) -> bool {
-        key.with_fingerprint(
-            &self.first.hasher,
-            #[inline(always)]
-            |key, fingerprint| (self.routes().allow)(self, key, fingerprint),
-        )
+        (self.routes.allow)(self, &key, key.fingerprint(&self.first.hasher))
     }
 
     /// [`allow`](Self::allow) for any cost, with the figures behind the answer.
     #[inline(always)]
     pub fn check(&self, key: impl Key, cost: u64) -> Decision {
-        key.with_fingerprint(
-            &self.first.hasher,
-            #[inline(always)]
-            |key, fingerprint| (self.routes().check)(self, key, fingerprint, cost),
-        )
+        (self.routes.check)(self, &key, key.fingerprint(&self.first.hasher), cost)
     }
 
     #[inline(always)]
-    fn routes(&self) -> &'static Routes {
-        if self.shared.controls.may_apply() { self.shared.controlled_routes } else { self.routes }
+    pub(super) fn first_check(&self, fingerprint: u64, cost: u64) -> Check<'_> {
+        self.first.check(fingerprint, self.own(0), cost)
     }
 
+    /// Whether the key in this slot of the first table is known to have no control.
     #[inline(always)]
-    pub(super) fn first_check<'c>(
-        &'c self,
-        key: &'c [u8],
+    pub(super) fn is_uncontrolled(&self, slot: usize, fingerprint: u64) -> bool {
+        self.shared.uncontrolled.has(slot, fingerprint, self.shared.controls.version())
+    }
+
+    /// The same, for a caller that has not found the key's slot.
+    pub(super) fn is_key_uncontrolled(&self, fingerprint: u64) -> bool {
+        self.first.slot_of(fingerprint).is_some_and(|slot| self.is_uncontrolled(slot, fingerprint))
+    }
+
+    /// Whether a control may bear on a check of this key, or an operator wants it sampled.
+    #[inline]
+    pub(super) fn needs_request(&self, fingerprint: u64) -> bool {
+        let controls = &self.shared.controls;
+        controls.may_apply()
+            && (controls.samples_admissions() || !self.is_key_uncontrolled(fingerprint))
+    }
+
+    /// What is imposed on a key. If nothing is, its next checks need not ask.
+    fn ruling(&self, key: &[u8], fingerprint: u64) -> Option<Ruling> {
+        let Shared { controls, uncontrolled, .. } = &*self.shared;
+        let version = controls.version();
+        let ruling = controls.ruling(&self.first, key, fingerprint);
+        if ruling.is_none()
+            && let Some(slot) = self.first.slot_of(fingerprint)
+        {
+            uncontrolled.add(slot, fingerprint, version);
+        }
+        ruling
+    }
+
+    /// For what a first attempt could not settle: most often a new key, or one with a control.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn answer_in_full<A: Answer>(
+        &self,
+        key: &dyn AnyKey,
         fingerprint: u64,
         cost: u64,
-    ) -> Check<'c> {
-        self.first_table().check(key, fingerprint, self.own(0), cost)
+    ) -> A {
+        key.with_bytes(|key| match self.answer_from_table(key, fingerprint, cost) {
+            Some(answer) => self.conclude(answer, key, fingerprint),
+            None => self.answer_through_store(key, cost),
+        })
+    }
+
+    /// Spares a limiter of one rate the making of a [`Request`], where no control changes more than
+    /// that rate.
+    #[inline]
+    fn answer_from_table<A: Answer>(&self, key: &[u8], fingerprint: u64, cost: u64) -> Option<A> {
+        let (table, shape) = (&*self.first, self.first.shape());
+        if !self.shared.is_one_local_rate || !table.decides_alone(shape) {
+            return None;
+        }
+        let own = match self.shared.controls.may_apply().then(|| self.ruling(key, fingerprint)) {
+            Some(Some(ruling))
+                if ruling.blocked_for() > 0 || ruling.dry_run().is_some() || ruling.is_exempt =>
+            {
+                return None;
+            }
+            Some(Some(ruling)) => self.ruled_quota(&ruling, 0, table),
+            _ => self.own(0),
+        };
+        let check = table.check(fingerprint, own, cost);
+        check.can_fit(shape).then(|| check.enter_and_decide(key))
     }
 
     #[inline(never)]
-    pub(super) fn answer_through_store<A: Answer>(&self, key: &[u8], cost: u64) -> A {
+    fn answer_through_store<A: Answer>(&self, key: &[u8], cost: u64) -> A {
         let mut request = self.request(key, cost, Intent::Check);
-        // The route that led here samples the admission.
-        request.is_sampled = false;
         // With no `retry_after` to work out, a block is the whole answer.
         if !A::HAS_FIGURES && request.is_blocked() && self.first.decides_alone(self.first.shape()) {
             return A::from_decision(self.report(&request, Decision::UNLIMITED));
@@ -107,7 +156,7 @@ impl Limiter {
     fn impose_controls(&self, request: &mut Request) {
         let (first, key) = (self.first_table(), request.key);
         request.is_sampled = self.shared.controls.samples_admissions();
-        let Some(ruling) = self.shared.controls.ruling(first, key, first.fingerprint(key)) else {
+        let Some(ruling) = self.ruling(key, first.fingerprint(key)) else {
             return;
         };
         for (number, table) in self.tables().iter().enumerate() {
@@ -172,16 +221,46 @@ impl Limiter {
         }
     }
 
-    /// Finishes an answer from the tables, on which no control bears.
-    #[inline(always)]
+    /// Finishes an answer from the tables, on which no block or dry run of an operator bears.
+    #[inline]
     pub(super) fn conclude<A: Answer>(&self, answer: A, key: &[u8], fingerprint: u64) -> A {
-        let Shared { only_counts_refusals, refusals, settings, .. } = &*self.shared;
-        match answer.is_allowed()
-            || *only_counts_refusals && refusals.count_quickly(answer.reason())
-        {
+        let Shared { name, controls, refusals, settings, .. } = &*self.shared;
+        let answer = match answer.is_allowed() {
             true => answer,
             false => self.refuse(answer, key, fingerprint, settings.dry_run, true),
+        };
+        if answer.is_allowed() && controls.may_apply() && controls.samples_admissions() {
+            refusals.sample_admission(&self.first, key, fingerprint);
         }
+        answer.named(*name)
+    }
+
+    /// [`Self::conclude`], which for most answers needs no bytes of the key. `is_sampled` is whether
+    /// an operator has admissions sampled.
+    #[inline(always)]
+    pub(super) fn conclude_quickly<A: Answer>(
+        &self,
+        answer: A,
+        is_sampled: bool,
+        key: &dyn AnyKey,
+        fingerprint: u64,
+    ) -> A {
+        #[cold]
+        #[inline(never)]
+        fn with_bytes<A: Answer>(
+            limiter: &Limiter,
+            answer: A,
+            key: &dyn AnyKey,
+            fingerprint: u64,
+        ) -> A {
+            key.with_bytes(|key| limiter.conclude(answer, key, fingerprint))
+        }
+        let Shared { name, only_counts_refusals, refusals, .. } = &*self.shared;
+        let is_done = match answer.is_allowed() {
+            true => !is_sampled || skips_admission(),
+            false => *only_counts_refusals && refusals.count_quickly(answer.reason()),
+        };
+        if is_done { answer.named(*name) } else { with_bytes(self, answer, key, fingerprint) }
     }
 
     /// Counts a refusal and starts any ban. A dry run turns it into an admission that keeps its reason.

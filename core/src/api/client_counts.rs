@@ -25,7 +25,8 @@ impl Limiter {
         let Some((prefix, _)) = split_prefix(key) else { return };
         let controls = &self.shared.controls;
         // A sliding window's count lasts for two windows. A listing is renewed once a day.
-        let length = (2 * self.shared.last.window() + 2 * DAY).min(LONGEST_CONTROL);
+        let length =
+            (2 * self.tables()[self.tables().len() - 1].window() + 2 * DAY).min(LONGEST_CONTROL);
         let ends = controls.side().clock.coarse() + length;
         if controls.prefix_listed_until(prefix) + DAY < ends {
             self.list_prefix(prefix, ends);

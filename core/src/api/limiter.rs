@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crate::base::clock::{Micros, micros};
 use crate::base::error::Error;
 use crate::base::future::block_on;
-use crate::base::key::Key;
+use crate::base::key::{AnyKey, Key};
 use crate::base::process::PerProcess;
 use crate::base::thread::lock;
 use crate::base::url::redact;
@@ -16,13 +16,12 @@ use crate::limit::decision::Decision;
 use crate::limit::options::{Algorithm, Mode, OnOutage};
 use crate::limit::quota::Quota;
 use crate::limit::rate::{Rate, join};
-use crate::limit::state::Receipt;
-use crate::local::check::Check;
 use crate::local::controls::Controls;
 use crate::local::rate_set::{OwnRates, RateSet};
 use crate::local::rate_table::RateTable;
 use crate::local::recent::Recent;
 use crate::local::refusals::Refusals;
+use crate::local::uncontrolled::Uncontrolled;
 use crate::store::interface::Store;
 use crate::store::settings::Settings;
 use crate::store::stats::Stats;
@@ -41,7 +40,7 @@ pub(super) const FOR_EVER: Duration = Duration::from_secs(100 * 366 * 24 * 3600)
 /// ```
 #[derive(Clone)]
 pub struct Limiter {
-    pub(super) routes: &'static Routes,
+    pub(super) routes: Routes,
     /// The first table, here so that a check follows no more pointers than it must.
     pub(super) first: Arc<RateTable>,
     pub(super) shared: Arc<Shared>,
@@ -49,39 +48,32 @@ pub struct Limiter {
     pub(super) own_rates: Option<Arc<OwnRates>>,
 }
 
-/// The compiled forms of `allow` and `check` that suit a limiter. Each takes the key, and its
-/// fingerprint or 0.
+/// The compiled forms of `allow` and `check` that suit a limiter. Each takes the key and its
+/// fingerprint.
+#[derive(Clone, Copy)]
 pub(super) struct Routes {
-    pub allow: fn(&Limiter, &[u8], u64) -> bool,
-    pub check: fn(&Limiter, &[u8], u64, u64) -> Decision,
-}
-
-/// First attempts at the first table, for a check that brings any rate.
-pub(super) struct Attempts {
-    pub allow: fn(&Check) -> Option<bool>,
-    pub check: fn(&Check) -> Option<(Decision, Receipt)>,
-    /// With whether the cost is added.
-    pub settle: fn(&Check, Receipt, bool) -> Option<()>,
+    pub allow: fn(&Limiter, &dyn AnyKey, u64) -> bool,
+    pub check: fn(&Limiter, &dyn AnyKey, u64, u64) -> Decision,
 }
 
 /// What a limiter shares with its clones and with those from `with_rate`.
 pub(super) struct Shared {
     /// For limiters from `with_rate`.
-    pub own_routes: &'static Routes,
-    /// For any of them while a control may be in force.
-    pub controlled_routes: &'static Routes,
-    pub attempts: &'static Attempts,
-    /// Whether it has one table, never waits, is no dry run and bans nobody.
-    pub is_plain: bool,
+    pub own_routes: Routes,
+    /// Whether it has one table, and its checks never wait.
+    pub is_one_local_rate: bool,
     /// Whether it is no dry run and bans nobody.
     pub only_counts_refusals: bool,
-    pub last: Arc<RateTable>,
+    /// Shortest window first.
+    pub tables: Arc<[Arc<RateTable>]>,
     pub store: Arc<dyn Store>,
     pub settings: Settings,
     pub name: Option<&'static str>,
     /// The length of a first ban, a second and so on.
     pub ban: Option<Box<[Micros]>>,
     pub controls: Arc<Controls>,
+    /// By slot of the first table.
+    pub uncontrolled: Uncontrolled,
     pub refusals: Arc<Refusals>,
     /// The blocks of keys whose use the store has been asked for.
     pub asked_blocks: Recent,
@@ -106,30 +98,28 @@ impl Limiter {
     pub(super) fn with_routes(
         store: Arc<dyn Store>,
         settings: Settings,
-        [routes, own_routes, controlled_routes]: [&'static Routes; 3],
-        attempts: &'static Attempts,
+        [routes, own_routes]: [Routes; 2],
     ) -> Self {
         let RateSet { tables, controls, refusals } = store.rate_set().clone();
-        let [first, last] = [0, tables.len() - 1].map(|number| tables[number].clone());
+        let first = tables[0].clone();
         let may_wait =
             first.is_synced() && settings.mode != Mode::Eventual || store.judges_every_check();
         let name = settings.name.as_deref().map(intern);
         let ban =
             settings.ban.as_ref().map(|lengths| lengths.iter().copied().map(micros).collect());
         let only_counts_refusals = !settings.dry_run && ban.is_none();
-        let is_plain = tables.len() == 1 && !may_wait && only_counts_refusals;
+        let is_one_local_rate = tables.len() == 1 && !may_wait;
         let shared = Arc::new(Shared {
             own_routes,
-            controlled_routes,
-            attempts,
-            is_plain,
+            is_one_local_rate,
             only_counts_refusals,
-            last,
+            tables,
             store,
             settings,
             name,
             ban,
             controls,
+            uncontrolled: Uncontrolled::new(first.most_slots()),
             refusals,
             asked_blocks: Recent::default(),
         });
@@ -142,7 +132,7 @@ impl Limiter {
     }
 
     pub(super) fn tables(&self) -> &[Arc<RateTable>] {
-        &self.shared.store.rate_set().tables
+        &self.shared.tables
     }
 
     /// The quota that this limiter brings to a table, unless it is the table's own.

@@ -15,7 +15,6 @@ pub mod metrics;
 #[cfg(all(feature = "pacer", not(tidegate_loom)))]
 pub mod pacer;
 mod pacing;
-mod pair;
 mod queue;
 mod quota;
 mod rates;

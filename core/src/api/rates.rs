@@ -64,7 +64,6 @@ impl Limiter {
             let table = table.ok_or_else(|| self.other_window(verb, &rate.to_string()))?;
             self.shared.store.require_rate(built[table].0, rate)?;
             let quota = Quota::of(rate, built[table].1)?;
-            self.tables()[table].expect(quota);
             quotas[table] = Some(quota);
         }
         Ok(quotas)

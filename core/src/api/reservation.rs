@@ -54,13 +54,11 @@ impl Limiter {
 
     fn reserve_bytes(&self, key: &[u8], cost: u64) -> Reservation {
         let (shared, fingerprint) = (&*self.shared, self.first_table().fingerprint(key));
-        if shared.is_plain
-            && !shared.controls.may_apply()
-            && let Some((decision, receipt)) =
-                (shared.attempts.check)(&self.first_check(key, fingerprint, cost))
+        if shared.is_one_local_rate
+            && !self.needs_request(fingerprint)
+            && let Some((decision, receipt)) = self.first_check(fingerprint, cost).attempt()
         {
-            let decision =
-                self.conclude(Decision { name: shared.name, ..decision }, key, fingerprint);
+            let decision = self.conclude(decision, key, fingerprint);
             return self.reservation(decision, key, cost, smallvec![receipt]);
         }
         self.reserve_in_full(key, cost)
@@ -131,24 +129,18 @@ impl Reservation {
 impl Charge {
     fn settle(&self, actual: u64) -> Result<(), Error> {
         let Self { shared, own_rates, key, cost, receipts } = self;
-        let (table, adds, difference) = (&shared.last, actual > *cost, actual.abs_diff(*cost));
+        let (table, adds, difference) = (&shared.tables[0], actual > *cost, actual.abs_diff(*cost));
         if !adds && table.is_synced() {
             shared.store.require_lowering("settling for less")?;
         }
         let own = own_rates.as_ref().and_then(|own_rates| own_rates.get(0));
-        let attempt = || {
-            (shared.attempts.settle)(
-                &table.check(key, table.fingerprint(key), own, difference),
-                receipts[0],
-                adds,
-            )
-        };
-        if shared.is_plain && attempt().is_some() {
+        let check = table.check(table.fingerprint(key), own, difference);
+        if shared.is_one_local_rate && check.attempt_to_settle(receipts[0], adds) {
             return Ok(());
         }
         let limiter = Limiter {
             routes: shared.own_routes,
-            first: shared.store.rate_set().tables[0].clone(),
+            first: table.clone(),
             shared: shared.clone(),
             own_rates: own_rates.clone(),
         };

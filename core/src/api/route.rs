@@ -3,240 +3,171 @@
 
 use std::sync::Arc;
 
-use super::limiter::{Attempts, Limiter, Routes};
-use crate::limit::decision::Decision;
-use crate::limit::options::{Algorithm, Mode};
-use crate::local::check::Check;
-use crate::local::controls::Ruling;
-use crate::local::outcome::{Answer, Intent};
-use crate::local::rate_table::{RateTable, Shape};
+use super::limiter::{Limiter, Routes};
+use crate::base::clock::coarse_monotonic;
+use crate::base::key::AnyKey;
+use crate::limit::options::Mode;
+use crate::local::attempt::Attempt;
+use crate::local::chain::Chain;
+use crate::local::outcome::Answer;
+use crate::local::rate_table::Shape;
 use crate::store::interface::Store;
 use crate::store::settings::Settings;
 
-/// A way to answer for a key with this fingerprint.
 trait Route {
-    fn answer<A: Answer>(limiter: &Limiter, key: &[u8], fingerprint: u64, cost: u64) -> A;
+    fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A;
 
     const ROUTES: Routes = Routes {
-        allow: |limiter, key, given| {
-            Self::answer(limiter, key, limiter.first.hasher.complete(key, given), 1)
-        },
-        check: |limiter, key, given, cost| {
-            let fingerprint = limiter.first.hasher.complete(key, given);
-            Decision { name: limiter.shared.name, ..Self::answer(limiter, key, fingerprint, cost) }
-        },
+        allow: |limiter, key, fingerprint| Self::answer(limiter, key, fingerprint, 1),
+        check: |limiter, key, fingerprint, cost| Self::answer(limiter, key, fingerprint, cost),
     };
 }
 
-pub(super) const fn shape(algorithm: usize, is_synced: bool) -> Shape {
-    Shape { algorithm: Algorithm::ALL[algorithm], is_synced, is_usual: true }
+/// Whether admissions are being sampled, or `None` if the key in this slot may have a control.
+#[inline(always)]
+fn pass_controls(
+    limiter: &Limiter,
+    slot: impl FnOnce() -> Option<usize>,
+    fingerprint: u64,
+) -> Option<bool> {
+    let controls = &limiter.shared.controls;
+    if !controls.may_apply() {
+        return Some(false);
+    }
+    limiter.is_uncontrolled(slot()?, fingerprint).then(|| controls.samples_admissions())
 }
 
-/// `OWN` is false for a limiter that is not from `with_rate`.
-struct OneTable<const ALGORITHM: usize, const SYNCED: bool, const OWN: bool>;
+/// On the system's clock. `OWN` is for a limiter from `with_rate`.
+struct OneRate<const ALGORITHM: usize, const SYNCED: bool, const OWN: bool>;
 
 impl<const ALGORITHM: usize, const SYNCED: bool, const OWN: bool> Route
-    for OneTable<ALGORITHM, SYNCED, OWN>
+    for OneRate<ALGORITHM, SYNCED, OWN>
 {
     #[inline(always)]
-    fn answer<A: Answer>(limiter: &Limiter, key: &[u8], fingerprint: u64, cost: u64) -> A {
-        let own = if OWN { limiter.own(0) } else { None };
-        match limiter.first.check(key, fingerprint, own, cost).attempt(shape(ALGORITHM, SYNCED)) {
-            Some(answer) => limiter.conclude(answer, key, fingerprint),
-            None => answer_from_table::<A, ALGORITHM, SYNCED>(limiter, key, fingerprint, cost),
-        }
-    }
-}
-
-#[cold]
-#[inline(never)]
-fn answer_from_table<A: Answer, const ALGORITHM: usize, const SYNCED: bool>(
-    limiter: &Limiter,
-    key: &[u8],
-    fingerprint: u64,
-    cost: u64,
-) -> A {
-    let (table, check) = (limiter.first_table(), limiter.first_check(key, fingerprint, cost));
-    let shape = Shape { is_usual: false, ..shape(ALGORITHM, SYNCED) };
-    if !table.decides_alone(shape) || !check.can_fit(shape) {
-        return limiter.answer_through_store(key, cost);
-    }
-    let attempted = if table.is_usual() { None } else { check.attempt(shape) };
-    let answer = match attempted {
-        Some(answer) => answer,
-        None => A::finish(check.decide_as::<A>(shape, Intent::Check, false).0),
-    };
-    limiter.conclude(answer, key, fingerprint)
-}
-
-struct TwoTables<const FIRST: usize, const SECOND: usize, const SYNCED: bool, const OWN: bool>;
-
-impl<const FIRST: usize, const SECOND: usize, const SYNCED: bool, const OWN: bool> Route
-    for TwoTables<FIRST, SECOND, SYNCED, OWN>
-{
-    #[inline(always)]
-    fn answer<A: Answer>(limiter: &Limiter, key: &[u8], fingerprint: u64, cost: u64) -> A {
-        let shapes = [shape(FIRST, SYNCED), shape(SECOND, SYNCED)];
-        match attempt_two::<A, true, OWN>(limiter, shapes, key, fingerprint, cost) {
-            Some(answer) => answer,
-            None => answer_from_two(limiter, key, fingerprint, cost),
-        }
-    }
-}
-
-#[inline(always)]
-fn attempt_two<A: Answer, const ADMITS: bool, const OWN: bool>(
-    limiter: &Limiter,
-    shapes: [Shape; 2],
-    key: &[u8],
-    fingerprint: u64,
-    cost: u64,
-) -> Option<A> {
-    let own = |table| if OWN { limiter.own(table) } else { None };
-    let first = limiter.first.check(key, fingerprint, own(0), cost);
-    let second = first.beside(&limiter.shared.last, own(1));
-    let undo = |receipt| limiter.undo(key, cost, &[receipt]);
-    let answer = first.attempt_with::<A, ADMITS>(&second, shapes, undo, |_, draft| draft)?;
-    Some(limiter.conclude(answer, key, fingerprint))
-}
-
-#[cold]
-#[inline(never)]
-fn answer_from_two<A: Answer>(limiter: &Limiter, key: &[u8], fingerprint: u64, cost: u64) -> A {
-    let shapes = [limiter.first.shape(), limiter.shared.last.shape()];
-    attempt_two::<A, false, true>(limiter, shapes, key, fingerprint, cost)
-        .unwrap_or_else(|| limiter.answer_through_store(key, cost))
-}
-
-struct Credit<const ALGORITHM: usize>;
-
-impl<const ALGORITHM: usize> Route for Credit<ALGORITHM> {
-    #[inline(always)]
-    fn answer<A: Answer>(limiter: &Limiter, key: &[u8], fingerprint: u64, cost: u64) -> A {
-        let shape = shape(ALGORITHM, true);
-        if limiter.first.decides_alone(shape)
-            && let Some((answer, _)) = limiter.first_check(key, fingerprint, cost).spend(shape)
+    fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A {
+        let (table, shape) = (&*limiter.first, Shape::of(ALGORITHM, SYNCED));
+        // All else follows the clock, so that little must be kept across that call.
+        if let Some(entry) = table.guess(shape, fingerprint)
+            && let now = coarse_monotonic()
+            && let own = if OWN { limiter.own(0) } else { None }
+            && own.is_some() == OWN
+            && let Some(attempt) = table.check(fingerprint, own, cost).on(shape, entry)
+            && let Some(is_sampled) = pass_controls(limiter, || Some(attempt.slot()), fingerprint)
+            && let Some(answer) = attempt.finish(shape, now)
         {
-            return answer;
+            return limiter.conclude_quickly(answer, is_sampled, key, fingerprint);
         }
-        limiter.answer_through_store(key, cost)
+        limiter.answer_in_full(key, fingerprint, cost)
     }
 }
 
-struct ThroughStore;
+/// The commonest case of [`SeveralRates`], which would take half as long again: two that both admit.
+struct TwoRates<const FIRST: usize, const SECOND: usize, const SYNCED: bool>;
 
-impl Route for ThroughStore {
-    fn answer<A: Answer>(limiter: &Limiter, key: &[u8], _: u64, cost: u64) -> A {
-        limiter.answer_through_store(key, cost)
+impl<const FIRST: usize, const SECOND: usize, const SYNCED: bool> Route
+    for TwoRates<FIRST, SECOND, SYNCED>
+{
+    #[inline(always)]
+    fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A {
+        let shapes = [Shape::of(FIRST, SYNCED), Shape::of(SECOND, SYNCED)];
+        let undo = |receipt| key.with_bytes(|key| limiter.undo(key, cost, &[receipt]));
+        if let [_, table] = limiter.tables()
+            && let Some(first) = limiter.first.guess(shapes[0], fingerprint)
+            && let Some(second) = table.guess(shapes[1], fingerprint)
+            && let now = coarse_monotonic()
+            && let Some(first) = limiter.first_check(fingerprint, cost).on(shapes[0], first)
+            && let Some(second) =
+                table.check(fingerprint, limiter.own(1), cost).on(shapes[1], second)
+            && let Some(is_sampled) = pass_controls(limiter, || Some(first.slot()), fingerprint)
+            && let Some(answer) = Attempt::admit_both([first, second], shapes, now, undo)
+        {
+            return limiter.conclude_quickly(answer, is_sampled, key, fingerprint);
+        }
+        SeveralRates::answer(limiter, key, fingerprint, cost)
     }
 }
 
-const fn attempts<const ALGORITHM: usize, const SYNCED: bool>() -> Attempts {
-    Attempts {
-        allow: |check| check.attempt(shape(ALGORITHM, SYNCED)),
-        check: |check| check.attempt_for_receipt(shape(ALGORITHM, SYNCED)),
-        settle: |check, receipt, adds| {
-            check.attempt_to_settle(shape(ALGORITHM, SYNCED), receipt, adds)
-        },
+struct SeveralRates;
+
+impl Route for SeveralRates {
+    #[inline(never)]
+    fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A {
+        let mut chain = Chain::default();
+        for (number, table) in limiter.tables().iter().enumerate() {
+            chain.add(table.check(fingerprint, limiter.own(number), cost));
+        }
+        let slot = || limiter.first.slot_of(fingerprint);
+        if let Some(is_sampled) = pass_controls(limiter, slot, fingerprint)
+            && let Some(answer) = chain.attempt::<A>()
+        {
+            return limiter.conclude_quickly(A::finish(answer), is_sampled, key, fingerprint);
+        }
+        if !chain.charged().is_empty() {
+            key.with_bytes(|key| limiter.undo(key, cost, chain.charged()));
+        }
+        limiter.answer_in_full(key, fingerprint, cost)
     }
 }
 
-static ATTEMPTS: [[Attempts; 3]; 2] = [
-    [attempts::<0, false>(), attempts::<1, false>(), attempts::<2, false>()],
-    [attempts::<0, true>(), attempts::<1, true>(), attempts::<2, true>()],
-];
+/// One rate in `leased` mode.
+struct Credit;
 
-/// Most keys have no control, and go on to their limiter's own route.
-static CONTROLLED: Routes = Routes {
-    allow: |limiter, key, given| {
-        let fingerprint = limiter.first.hasher.complete(key, given);
-        let answer = match limiter.shared.controls.ruling(&limiter.first, key, fingerprint) {
-            None => (limiter.routes.allow)(limiter, key, fingerprint),
-            Some(ruling) => answer_as_ruled(
-                limiter,
-                &ruling,
-                (key, fingerprint, 1),
-                limiter.shared.attempts.allow,
-            ),
-        };
-        sampled(limiter, answer, key, fingerprint)
-    },
-    check: |limiter, key, given, cost| {
-        let fingerprint = limiter.first.hasher.complete(key, given);
-        let answer = match limiter.shared.controls.ruling(&limiter.first, key, fingerprint) {
-            None => (limiter.routes.check)(limiter, key, fingerprint, cost),
-            Some(ruling) => {
-                let attempt = |check: &Check| Some((limiter.shared.attempts.check)(check)?.0);
-                let decision = answer_as_ruled(limiter, &ruling, (key, fingerprint, cost), attempt);
-                Decision { name: limiter.shared.name, ..decision }
-            }
-        };
-        sampled(limiter, answer, key, fingerprint)
-    },
-};
-
-#[inline(always)]
-fn sampled<A: Answer>(limiter: &Limiter, answer: A, key: &[u8], fingerprint: u64) -> A {
-    if answer.is_allowed() && limiter.shared.controls.samples_admissions() {
-        limiter.shared.refusals.sample_admission(&limiter.first, key, fingerprint);
+impl Route for Credit {
+    #[inline(always)]
+    fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A {
+        let shape = limiter.first.shape();
+        if let Some(entry) = limiter.first.guess(shape, fingerprint)
+            && let Some(attempt) = limiter.first_check(fingerprint, cost).on(shape, entry)
+            && let Some(is_sampled) = pass_controls(limiter, || Some(attempt.slot()), fingerprint)
+            && let Some((answer, _)) = attempt.spend()
+        {
+            return limiter.conclude_quickly(answer, is_sampled, key, fingerprint);
+        }
+        limiter.answer_in_full(key, fingerprint, cost)
     }
-    answer
 }
 
-#[inline(never)]
-fn answer_as_ruled<A: Answer>(
-    limiter: &Limiter,
-    ruling: &Ruling,
-    (key, fingerprint, cost): (&[u8], u64, u64),
-    attempt: impl FnOnce(&Check) -> Option<A>,
-) -> A {
-    let (table, is_usual) =
-        (limiter.first_table(), ruling.dry_run().is_none() && !ruling.is_exempt);
-    let attempt =
-        || attempt(&table.check(key, fingerprint, limiter.ruled_quota(ruling, 0, table), cost));
-    let is_plain = is_usual && limiter.shared.is_plain && ruling.blocked_for() == 0;
-    match is_plain.then(attempt).flatten() {
-        Some(answer) => limiter.conclude(answer, key, fingerprint),
-        None => limiter.answer_through_store(key, cost),
+struct InFull;
+
+impl Route for InFull {
+    fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A {
+        limiter.answer_in_full(key, fingerprint, cost)
+    }
+}
+
+/// The routes of a limiter whose checks never wait, and of those from its `with_rate`.
+fn by_algorithms<const SYNCED: bool>(algorithms: &[usize]) -> [Routes; 2] {
+    const fn one_rate<const ALGORITHM: usize, const SYNCED: bool>() -> [Routes; 2] {
+        [OneRate::<ALGORITHM, SYNCED, false>::ROUTES, OneRate::<ALGORITHM, SYNCED, true>::ROUTES]
+    }
+    match algorithms {
+        [0] => one_rate::<0, SYNCED>(),
+        [1] => one_rate::<1, SYNCED>(),
+        [2] => one_rate::<2, SYNCED>(),
+        // Rates have one algorithm, or else each has the default for its length.
+        [0, 0] => [TwoRates::<0, 0, SYNCED>::ROUTES; 2],
+        [0, 1] => [TwoRates::<0, 1, SYNCED>::ROUTES; 2],
+        [1, 1] => [TwoRates::<1, 1, SYNCED>::ROUTES; 2],
+        [2, 2] => [TwoRates::<2, 2, SYNCED>::ROUTES; 2],
+        _ => [SeveralRates::ROUTES; 2],
     }
 }
 
 impl Limiter {
     pub(crate) fn over(store: Arc<dyn Store>, settings: Settings) -> Self {
-        let (tables, mode) = (&store.rate_set().tables, settings.mode);
-        let routes = match store.judges_every_check() {
-            true => [&ThroughStore::ROUTES, &ThroughStore::ROUTES, &CONTROLLED],
-            false => [choose::<false>(tables, mode), choose::<true>(tables, mode), &CONTROLLED],
+        let tables = &store.rate_set().tables;
+        let algorithms: Vec<_> = tables.iter().map(|table| table.algorithm as usize).collect();
+        let is_synced = tables[0].is_synced();
+        // Files that were made at different times can have different seeds.
+        let has_one_hash = tables.iter().all(|table| table.hashes_like(&tables[0]));
+        let routes = match if is_synced { settings.mode } else { Mode::Eventual } {
+            _ if store.judges_every_check() || !has_one_hash => [InFull::ROUTES; 2],
+            Mode::Eventual if settings.clock.is_some() => [SeveralRates::ROUTES; 2],
+            Mode::Eventual if is_synced => by_algorithms::<true>(&algorithms),
+            Mode::Eventual => by_algorithms::<false>(&algorithms),
+            Mode::Leased if tables.len() == 1 => [Credit::ROUTES; 2],
+            Mode::Leased | Mode::Strict => [InFull::ROUTES; 2],
         };
-        let attempts = &ATTEMPTS[usize::from(tables[0].is_synced())][tables[0].algorithm as usize];
-        Self::with_routes(store, settings, routes, attempts)
-    }
-}
-
-fn choose<const OWN: bool>(tables: &[Arc<RateTable>], mode: Mode) -> &'static Routes {
-    fn direct<const SYNCED: bool, const OWN: bool>(algorithms: &[usize]) -> &'static Routes {
-        macro_rules! by_algorithms {
-            ($($route:ident[$($number:literal),+])+) => {
-                match algorithms {
-                    $([$($number),+] => &$route::<$($number),+, SYNCED, OWN>::ROUTES,)+
-                    _ => &ThroughStore::ROUTES,
-                }
-            };
-        }
-        // A limiter's rates have one algorithm, or else the shorter has the default for its length.
-        by_algorithms! {
-            OneTable[0] OneTable[1] OneTable[2]
-            TwoTables[0, 0] TwoTables[0, 1] TwoTables[1, 1]
-            TwoTables[2, 1] TwoTables[2, 2]
-        }
-    }
-    let algorithms: Vec<_> = tables.iter().map(|table| table.algorithm as usize).collect();
-    match (tables[0].is_synced(), mode, tables.len()) {
-        (false, ..) => direct::<false, OWN>(&algorithms),
-        (true, Mode::Eventual, _) => direct::<true, OWN>(&algorithms),
-        (true, Mode::Leased, 1) => {
-            [&Credit::<0>::ROUTES, &Credit::<1>::ROUTES, &Credit::<2>::ROUTES][algorithms[0]]
-        }
-        _ => &ThroughStore::ROUTES,
+        Self::with_routes(store, settings, routes)
     }
 }

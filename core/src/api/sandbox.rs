@@ -129,9 +129,6 @@ impl Limiter {
     /// With whatever `other` has from `with_rate`. Both must have the same windows.
     fn with_rates_of(&self, other: &Self) -> Self {
         let Some(own_rates) = &other.own_rates else { return self.clone() };
-        for (number, table) in self.tables().iter().enumerate() {
-            own_rates.get(number).inspect(|quota| table.expect(*quota));
-        }
         Self { routes: self.shared.own_routes, own_rates: Some(own_rates.clone()), ..self.clone() }
     }
 

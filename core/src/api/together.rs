@@ -4,12 +4,12 @@ use std::borrow::Borrow;
 use std::time::Instant;
 
 use super::limiter::Limiter;
-use super::pair::check_pair;
 use super::waiting::unanswered;
 use crate::base::future::Pending;
 use crate::base::key::Key;
-use crate::limit::decision::Decision;
-use crate::local::outcome::{Intent, Verdict};
+use crate::limit::decision::{Decision, Reason};
+use crate::local::chain::Chain;
+use crate::local::outcome::{Answer, Intent, Verdict};
 use crate::local::rate_set::Receipts;
 use crate::local::together::all_or_nothing;
 use crate::store::task;
@@ -27,22 +27,39 @@ use crate::store::task;
 /// assert_eq!(team.peek("acme", 1).remaining, 9);
 /// # Ok::<(), tidegate::Error>(())
 /// ```
-#[inline]
 pub fn check_all<K: Key>(checks: &[(&Limiter, K, u64)]) -> Decision {
-    let [(first, key, cost), (second, their_key, their_cost)] = checks else {
-        return check_each(checks);
-    };
-    key.with_bytes(|key| {
-        their_key.with_bytes(|their_key| {
-            check_pair(&[(first, key, *cost), (second, their_key, *their_cost)], |pair| {
-                check_each(pair)
-            })
-        })
-    })
+    attempt_all(checks)
+        .unwrap_or_else(|| check_all_by(checks, slowest(checks).map(Limiter::deadline)))
 }
 
-fn check_each<K: Key>(checks: &[(&Limiter, K, u64)]) -> Decision {
-    check_all_by(checks, slowest(checks).map(Limiter::deadline))
+/// The first attempt, for limiters of one rate that never wait, admit nothing anyway and ban nobody.
+#[inline]
+fn attempt_all<K: Key>(checks: &[(&Limiter, K, u64)]) -> Option<Decision> {
+    if checks.len() > Chain::MOST {
+        return None;
+    }
+    let mut chain = Chain::default();
+    for (limiter, key, cost) in checks {
+        let fingerprint = key.fingerprint(&limiter.first.hasher);
+        let is_simple = limiter.shared.is_one_local_rate && limiter.shared.only_counts_refusals;
+        if !is_simple || limiter.needs_request(fingerprint) {
+            return None;
+        }
+        chain.add(limiter.first_check(fingerprint, *cost));
+    }
+    let Some(tightest) = chain.attempt::<Decision>() else {
+        for ((limiter, key, cost), receipt) in checks.iter().zip(chain.charged()) {
+            key.with_bytes(|key| limiter.undo(key, *cost, &[*receipt]));
+        }
+        return None;
+    };
+    if !tightest.is_allowed() {
+        let refusing = checks.iter().enumerate().filter(|(number, _)| chain.has_refused(*number));
+        for (_, (limiter, key, _)) in refusing {
+            key.with_bytes(|key| limiter.count_refusal(key, Reason::OverLimit));
+        }
+    }
+    Some(Decision::finish(tightest).named(checks[tightest.number()].0.shared.name))
 }
 
 /// Of the limiters that can wait, the one with the longest timeout.

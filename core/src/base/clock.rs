@@ -182,13 +182,10 @@ impl Clock {
         }
     }
 
-    /// A coarse reading, given one just taken from another clock.
+    /// A coarse reading, given one of the system's clock.
     #[inline(always)]
-    pub(crate) fn coarse_beside(&self, other: &Self, theirs: Micros) -> Micros {
-        match (&self.manual, &other.manual) {
-            (None, None) => theirs,
-            _ => self.coarse(),
-        }
+    pub(crate) fn coarse_given(&self, system: Micros) -> Micros {
+        self.manual.as_ref().map_or(system, ManualClock::elapsed)
     }
 
     /// The Unix time of a reading of this clock.

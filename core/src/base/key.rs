@@ -12,32 +12,48 @@ pub trait Key {
     /// Calls `with` on the key's bytes.
     fn with_bytes<R>(&self, with: impl FnOnce(&[u8]) -> R) -> R;
 
-    /// As `with_bytes`, and with their fingerprint if it is quicker to have here. Otherwise 0.
+    /// The fingerprint of those bytes, which some keys can give without spelling them.
     #[doc(hidden)]
-    #[inline(always)]
-    fn with_fingerprint<R>(&self, hasher: &Hasher, with: impl FnOnce(&[u8], u64) -> R) -> R {
-        let _ = hasher;
-        self.with_bytes(
-            #[inline(always)]
-            |bytes| with(bytes, 0),
-        )
+    #[inline]
+    fn fingerprint(&self, hasher: &Hasher) -> u64 {
+        self.with_bytes(|bytes| hasher.fingerprint(bytes))
+    }
+}
+
+/// A key of any type. Most checks need only its fingerprint, and so never ask for its bytes.
+pub(crate) trait AnyKey {
+    fn visit_bytes(&self, visit: &mut dyn FnMut(&[u8]));
+}
+
+impl<K: Key> AnyKey for K {
+    fn visit_bytes(&self, visit: &mut dyn FnMut(&[u8])) {
+        self.with_bytes(visit);
+    }
+}
+
+impl dyn AnyKey + '_ {
+    #[inline]
+    pub(crate) fn with_bytes<R>(&self, mut with: impl FnMut(&[u8]) -> R) -> R {
+        let mut output = None;
+        self.visit_bytes(&mut |bytes| output = Some(with(bytes)));
+        output.expect("a key has bytes")
     }
 }
 
 impl<K: Key + ?Sized> Key for &K {
-    #[inline(always)]
+    #[inline]
     fn with_bytes<R>(&self, with: impl FnOnce(&[u8]) -> R) -> R {
         (**self).with_bytes(with)
     }
 
-    #[inline(always)]
-    fn with_fingerprint<R>(&self, hasher: &Hasher, with: impl FnOnce(&[u8], u64) -> R) -> R {
-        (**self).with_fingerprint(hasher, with)
+    #[inline]
+    fn fingerprint(&self, hasher: &Hasher) -> u64 {
+        (**self).fingerprint(hasher)
     }
 }
 
 impl<const N: usize> Key for [u8; N] {
-    #[inline(always)]
+    #[inline]
     fn with_bytes<R>(&self, with: impl FnOnce(&[u8]) -> R) -> R {
         with(self)
     }
@@ -46,7 +62,7 @@ impl<const N: usize> Key for [u8; N] {
 macro_rules! keys {
     ($($type:ty),+ => |$key:ident, $with:ident| $body:expr) => {$(
         impl Key for $type {
-            #[inline(always)]
+            #[inline]
             fn with_bytes<R>(&self, $with: impl FnOnce(&[u8]) -> R) -> R {
                 let $key = self;
                 $body
@@ -57,11 +73,7 @@ macro_rules! keys {
 
 keys!([u8], Vec<u8> => |key, with| with(key));
 keys!(str, String, Box<str>, Cow<'_, str> => |key, with| with(key.as_bytes()));
-keys!(Ipv6Addr => |key, with| {
-    let mut text = [0; 72];
-    let len = spelling::ipv6(*key, &mut text);
-    with(&text[..len])
-});
+keys!(Ipv6Addr => |key, with| with(spelling::ipv6(*key, &mut [0; spelling::IPV6_ROOM])));
 
 macro_rules! numbers {
     ($($type:ty),+) => {$(
@@ -71,12 +83,10 @@ macro_rules! numbers {
                 with(itoa::Buffer::new().format(*self).as_bytes())
             }
 
-            #[inline(always)]
-            fn with_fingerprint<R>(&self, hasher: &Hasher, with: impl FnOnce(&[u8], u64) -> R) -> R {
-                match u64::try_from(*self).ok() {
-                    Some(value) => spelling::number(value, hasher, with),
-                    None => self.with_bytes(|bytes| with(bytes, 0)),
-                }
+            #[inline]
+            fn fingerprint(&self, hasher: &Hasher) -> u64 {
+                let as_number = u64::try_from(*self).ok().and_then(|value| hasher.of_number(value));
+                as_number.unwrap_or_else(|| self.with_bytes(|bytes| hasher.of_any(bytes)))
             }
         }
     )+};
@@ -91,10 +101,13 @@ impl Key for Ipv4Addr {
         with(&text.to_le_bytes()[..len])
     }
 
-    #[inline(always)]
-    fn with_fingerprint<R>(&self, hasher: &Hasher, with: impl FnOnce(&[u8], u64) -> R) -> R {
+    #[inline]
+    fn fingerprint(&self, hasher: &Hasher) -> u64 {
         let (text, len) = spelling::dotted(*self);
-        spelling::short(text, len, hasher, with)
+        match len {
+            0..8 => hasher.of_any(&text.to_le_bytes()[..len]),
+            _ => hasher.of_words(len.min(16), |at| (text >> (8 * at)) as u64),
+        }
     }
 }
 
@@ -107,11 +120,11 @@ impl Key for IpAddr {
         }
     }
 
-    #[inline(always)]
-    fn with_fingerprint<R>(&self, hasher: &Hasher, with: impl FnOnce(&[u8], u64) -> R) -> R {
+    #[inline]
+    fn fingerprint(&self, hasher: &Hasher) -> u64 {
         match self {
-            Self::V4(address) => address.with_fingerprint(hasher, with),
-            Self::V6(address) => address.with_fingerprint(hasher, with),
+            Self::V4(address) => address.fingerprint(hasher),
+            Self::V6(address) => address.fingerprint(hasher),
         }
     }
 }
@@ -122,12 +135,11 @@ mod tests {
 
     #[track_caller]
     fn assert_is_its_text(key: impl Key + ToString) {
-        let (hasher, text) = (Hasher::new(7), key.to_string());
+        let text = key.to_string();
         key.with_bytes(|bytes| assert_eq!(bytes, text.as_bytes(), "{text}"));
-        key.with_fingerprint(&hasher, |bytes, fingerprint| {
-            assert_eq!(bytes, text.as_bytes(), "{text}");
-            assert_eq!(hasher.complete(bytes, fingerprint), hasher.fingerprint(bytes), "{text}");
-        });
+        for hasher in [Hasher::new(7), Hasher::with_numbers(7)] {
+            assert_eq!(key.fingerprint(&hasher), hasher.fingerprint(text.as_bytes()), "{text}");
+        }
     }
 
     #[test]
@@ -139,6 +151,23 @@ mod tests {
         for _ in 0..200_000 {
             assert_is_its_text(dice.u64(..) >> dice.u32(..64));
             assert_is_its_text(dice.i128(..) >> dice.u32(..128));
+        }
+    }
+
+    #[test]
+    fn other_spellings_of_a_number_are_other_keys() {
+        let hasher = Hasher::with_numbers(7);
+        let past_the_largest = "18446744073709551616";
+        let texts = ["0", "00", "7", "07", "+7", "-7", "7 ", "7:", "/7", "", past_the_largest];
+        let long = ["12345678", "012345678", "1234567:", "12345678/", "1234567890123456:"];
+        let bytes = [7_u64.to_le_bytes(), 7_u64.to_be_bytes()];
+        let keys = texts.iter().chain(&long).map(|text| text.as_bytes());
+        let keys: Vec<_> = keys.chain(bytes.iter().map(|bytes| &bytes[..])).collect();
+        let prints =
+            std::collections::BTreeSet::from_iter(keys.iter().map(|it| hasher.fingerprint(it)));
+        assert_eq!(prints.len(), keys.len());
+        for key in keys.into_iter().filter(|key| !matches!(*key, b"0" | b"7" | b"12345678")) {
+            assert_eq!(hasher.fingerprint(key), Hasher::new(7).fingerprint(key), "{key:?}");
         }
     }
 

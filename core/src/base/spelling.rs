@@ -1,68 +1,43 @@
-//! The usual text of numbers and addresses, built in registers. The first character is the lowest
-//! byte of a word.
+//! The usual text of numbers and addresses, read and built in registers. The first character is the
+//! lowest byte of a word.
 
+use std::hint::select_unpredictable;
 use std::net::{Ipv4Addr, Ipv6Addr};
-
-use super::fingerprint::Hasher;
 
 const ZEROS: u64 = 0x3030_3030_3030_3030;
 
-/// Calls `with` on up to 16 characters and their fingerprint.
-#[inline(always)]
-pub(super) fn short<R>(
-    text: u128,
-    len: usize,
-    hasher: &Hasher,
-    with: impl FnOnce(&[u8], u64) -> R,
-) -> R {
-    let bytes = text.to_le_bytes();
-    let fingerprint = match len {
-        0..8 => hasher.fingerprint(&bytes[..len]),
-        _ => hasher.of_words(len.min(16), |at| (text >> (8 * at)) as u64),
+/// The number that eight digits spell, given each less `'0'`. `None` if one is no digit.
+#[inline]
+fn eight_digits(digits: u64) -> Option<u64> {
+    if (digits | digits.wrapping_add(0x0606_0606_0606_0606)) & 0xf0f0_f0f0_f0f0_f0f0 != 0 {
+        return None;
+    }
+    let twos = (digits * 10 + (digits >> 8)) & 0x00ff_00ff_00ff_00ff;
+    let fours = (twos * 100 + (twos >> 16)) & 0x0000_ffff_0000_ffff;
+    Some(fours.wrapping_mul(10_000).wrapping_add(fours >> 32) & 0xffff_ffff)
+}
+
+/// The `u64` whose usual text this is. `str::parse` takes three times as long, and other spellings.
+#[inline]
+pub(super) fn parse_number(text: &[u8]) -> Option<u64> {
+    if !matches!(text, [b'0'] | [b'1'..=b'9', ..]) || text.len() > 20 {
+        return None;
+    }
+    let (head, words) = text.split_at((text.len() - 1) % 8 + 1);
+    let first = match (text.first_chunk(), text.first_chunk().zip(text.last_chunk())) {
+        (Some(word), _) => u64::from_le_bytes(*word),
+        (None, Some((start, end))) => {
+            let [start, end] = [start, end].map(|half| u64::from(u32::from_le_bytes(*half)));
+            start | end << (8 * (text.len() - 4))
+        }
+        (None, None) => text.iter().rfold(0, |word, byte| word << 8 | u64::from(*byte)),
     };
-    with(&bytes[..len.min(16)], fingerprint)
-}
-
-/// The values of the eight digits of a number below 10^8, by halving it three times over all lanes.
-#[inline(always)]
-fn eight_digits(number: u64) -> u64 {
-    let halve = |lanes: u64, upper: u64, by: u64, width: u32| upper | (lanes - upper * by) << width;
-    let fours = halve(number, (number * 109_951_163) >> 40, 10_000, 32);
-    let twos = halve(fours, (fours * 10_486) >> 20 & 0x7f_0000_007f, 100, 16);
-    halve(twos, (twos * 103) >> 10 & 0x000f_000f_000f_000f, 10, 8)
-}
-
-/// The leading zeros among eight digits, leaving at least one digit.
-#[inline(always)]
-fn padding(digits: u64) -> usize {
-    (digits | 1 << 56).trailing_zeros() as usize / 8
-}
-
-#[inline(always)]
-pub(super) fn number<R>(value: u64, hasher: &Hasher, with: impl FnOnce(&[u8], u64) -> R) -> R {
-    const EIGHT: u64 = 100_000_000;
-    let pair =
-        |first: u64, second: u64| u128::from(second | ZEROS) << 64 | u128::from(first | ZEROS);
-    let (upper, last) = (value / EIGHT, eight_digits(value % EIGHT));
-    let mut bytes = [0; 24];
-    let (start, fingerprint) = if upper < EIGHT {
-        let first = eight_digits(upper);
-        let start = if upper == 0 { 8 + padding(last) } else { padding(first) };
-        bytes[8..].copy_from_slice(&pair(first, last).to_le_bytes());
-        (8 + start, short(pair(first, last) >> (8 * start), 16 - start, hasher, |_, print| print))
-    } else {
-        let (first, middle) = (eight_digits(upper / EIGHT), eight_digits(upper % EIGHT));
-        let (start, words) = (padding(first), [first | ZEROS, middle | ZEROS, last | ZEROS]);
-        bytes.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
-        let word_at = |at: usize| match at {
-            0 => (pair(first, middle) >> (8 * start)) as u64,
-            8 => (pair(middle, last) >> (8 * start)) as u64,
-            _ if at + start == 8 => words[1],
-            _ => words[2],
-        };
-        (start, hasher.of_words(24 - start.max(4), word_at))
-    };
-    with(&bytes[start..], fingerprint)
+    let mut value = eight_digits((first ^ ZEROS) << (64 - 8 * head.len()))?;
+    for word in words.as_chunks().0 {
+        let next = eight_digits(u64::from_le_bytes(*word) ^ ZEROS)?;
+        value = value.checked_mul(100_000_000)?.checked_add(next)?;
+    }
+    Some(value)
 }
 
 /// Each byte's digits and a dot, with their length in bits from bit 32.
@@ -93,15 +68,17 @@ pub(super) fn dotted(address: Ipv4Addr) -> (u128, usize) {
     )
 }
 
-/// By the set of groups that are zero, the first longest run of two or more: its start and its end.
-static ZERO_RUNS: [(u8, u8); 256] = {
-    let (mut table, mut zeros) = ([(8, 8); 256], 0);
+/// By the set of groups that are zero, what the first longest run of two or more takes off the width
+/// of each group: all of its `0:`, but for the first, which keeps the colon.
+static ZERO_RUNS: [[u8; 8]; 256] = {
+    let (mut table, mut zeros) = ([[0; 8]; 256], 0);
     while zeros < 256 {
         let (mut start, mut longest) = (0, 1);
         while start < 8 {
-            let length = (zeros as u8 >> start).trailing_ones() as u8;
+            let length = (zeros as u8 >> start).trailing_ones() as usize;
             if length > longest {
-                (table[zeros], longest) = ((start, start + length), length);
+                let run = u64::MAX >> (64 - 8 * length) & 0x0202_0202_0202_0202;
+                (table[zeros], longest) = (((run - 1) << (8 * start)).to_le_bytes(), length);
             }
             start += 1;
         }
@@ -110,38 +87,43 @@ static ZERO_RUNS: [(u8, u8); 256] = {
     table
 };
 
-/// A group's hex digits and a colon, and their length.
-#[inline(always)]
-fn hex_group(group: u16) -> (u64, usize) {
-    let bytes = u32::from(group >> 8) | u32::from(group & 0xff) << 16;
-    let digits = bytes >> 4 & 0x000f_000f | (bytes & 0x000f_000f) << 8;
-    let letters = (digits + 0x0606_0606) >> 4 & 0x0101_0101;
-    let text = u64::from(digits + 0x3030_3030 + letters * 39) | u64::from(b':') << 32;
-    let padding = (digits | 1 << 24).trailing_zeros() / 8;
-    (text >> (8 * padding), 5 - padding as usize)
-}
+/// For each byte: how many hex digits it needs, its two digits, and a colon.
+static HEX: [[u8; 4]; 256] = {
+    let (mut table, mut value, digits) = ([[0; 4]; 256], 0, b"0123456789abcdef");
+    while value < 256 {
+        table[value] = [1 + (value > 15) as u8, digits[value / 16], digits[value % 16], b':'];
+        value += 1;
+    }
+    table
+};
 
-/// As in RFC 5952. Returns the length of the text.
+/// The room that [`ipv6`] needs.
+pub(super) const IPV6_ROOM: usize = 72;
+
+/// As in RFC 5952. It is written from its end, so that each group covers the next one's padding.
 #[inline]
-pub(super) fn ipv6(address: Ipv6Addr, bytes: &mut [u8; 72]) -> usize {
+pub(super) fn ipv6(address: Ipv6Addr, bytes: &mut [u8; IPV6_ROOM]) -> &[u8] {
     if let Some(mapped) = address.to_ipv4_mapped() {
         let (text, len) = dotted(mapped);
         bytes[..7].copy_from_slice(b"::ffff:");
         bytes[7..23].copy_from_slice(&text.to_le_bytes());
-        return 7 + len;
+        return &bytes[..7 + len];
     }
-    let groups = address.segments();
-    let zeros = groups.iter().rfold(0, |set, group| set << 1 | u8::from(*group == 0));
-    let ((start, end), mut len) = (ZERO_RUNS[usize::from(zeros)], 0);
-    for (place, group) in (0..8).zip(groups) {
-        let (text, width) = match place {
-            _ if !(start..end).contains(&place) => hex_group(group),
-            _ if place == start => (0x3a3a, if start == 0 { 2 } else { 1 }),
-            _ => (0, 0),
-        };
-        bytes[len % 64..][..8].copy_from_slice(&text.to_le_bytes());
-        len += width;
+    const LAST: usize = 48;
+    let (octets, groups, mut at) = (address.octets(), address.segments(), LAST);
+    let zeros = (0..8).fold(0, |set, place| set | u8::from(groups[place] == 0) << place);
+    let cuts = &ZERO_RUNS[usize::from(zeros)];
+    for place in (0..8).rev() {
+        let (high, low, cut) = (octets[2 * place], octets[2 * place + 1], cuts[place]);
+        let (first, second) = (&HEX[usize::from(high)], &HEX[usize::from(low)]);
+        let group = &mut bytes[at % 64..][..5];
+        group[1..].copy_from_slice(second);
+        group[..2].copy_from_slice(&first[1..3]);
+        let digits =
+            select_unpredictable(high == 0, usize::from(second[0]), 2 + usize::from(first[0]));
+        at -= digits + 1 - usize::from(cut);
     }
-    // The last group's colon is no part of it, but those of a run at the end are.
-    len - usize::from(start == 8 || end < 8)
+    // A run at the start needs a colon before it, and only a run at the end keeps the last one.
+    bytes[at % 64 + 4] = b':';
+    &bytes[at + 5 - usize::from(cuts[0] != 0)..LAST + 4 + usize::from(cuts[7] != 0)]
 }

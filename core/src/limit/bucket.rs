@@ -9,6 +9,8 @@
 //! State, from the top: level (83 bits), unsent (32), refused, reserved. Levels are kept shifted
 //! into that position. 83 bits last 60 years at the largest limit.
 
+use std::hint::select_unpredictable;
+
 use super::quota::Quota;
 use super::state::{Merge, REFUSED, Receipt, Share, State, Unsent, Usage};
 use crate::base::clock::{COARSE_LAG, Micros, SECOND};
@@ -87,13 +89,13 @@ impl Bucket {
 
     #[inline(always)]
     fn in_use(&self, state: State) -> u128 {
-        if self.is_empty(state) { 0 } else { (state & LEVEL) - self.drained }
+        self.level(state) - self.drained
     }
 
-    /// False at the very moment that it empties, which changes no result.
+    /// That of an empty bucket is what has drained. No processor can guess which keys are empty.
     #[inline(always)]
-    pub(crate) fn is_empty(&self, state: State) -> bool {
-        state < self.drained
+    fn level(&self, state: State) -> u128 {
+        select_unpredictable(state & LEVEL < self.drained, self.drained, state & LEVEL)
     }
 
     /// What must drain before `more` fits.
@@ -114,11 +116,10 @@ impl Bucket {
 
     #[inline(always)]
     fn add(&self, state: State, amount: u128, cost: u64) -> State {
-        let level = if self.is_empty(state) { self.drained } else { state & LEVEL };
         let field = state as u64 & UNSENT;
         let field =
             if self.tracks_unsent { (field + (cost << UNSENT_SHIFT)).min(UNSENT) } else { field };
-        level.wrapping_add(amount) | u128::from(field)
+        self.level(state).wrapping_add(amount) | u128::from(field)
     }
 
     #[inline(always)]
@@ -148,8 +149,7 @@ impl Bucket {
 
     #[inline(always)]
     pub(crate) fn fits(&self, state: State, cost: u64) -> bool {
-        cost <= self.capacity()
-            && (self.is_empty(state) || state & LEVEL <= self.highest_level_for(cost))
+        cost <= self.capacity() && state & LEVEL <= self.highest_level_for(cost)
     }
 
     #[inline(always)]
@@ -180,8 +180,7 @@ impl Bucket {
     #[inline(always)]
     pub(crate) fn rounds_on_lag(&self, state: State) -> bool {
         let lag = COARSE_LAG * self.limit();
-        !self.is_empty(state)
-            && lag <= self.window / 32
+        lag <= self.window / 32
             && u64::try_from(self.in_use(state) >> LEVEL_SHIFT)
                 .ok()
                 .is_none_or(|in_use| (1..=lag).contains(&(in_use % self.window)))
@@ -195,7 +194,7 @@ impl Bucket {
     #[inline(always)]
     pub(crate) fn standing(&self, state: State, charged: u64) -> (u64, Micros) {
         let in_use = self.in_use(state) >> LEVEL_SHIFT;
-        let used = if self.is_empty(state) { 0 } else { divide_up(in_use, self.window) };
+        let used = divide_up(in_use, self.window);
         let in_use = in_use + u128::from(charged) * u128::from(self.window);
         (used + charged, divide_up(in_use, self.limit.max(1).into()))
     }

@@ -27,11 +27,10 @@ pub(super) enum Restriction {
     Deny,
 }
 
-/// One key and cost for one table.
+/// A cost for one table, and the key that it is for, known by its fingerprint alone.
 #[derive(Clone, Copy)]
 pub(crate) struct Check<'c> {
     pub(super) table: &'c RateTable,
-    key: &'c [u8],
     pub(super) fingerprint: u64,
     pub(super) applied: Applied,
     pub(super) cost: u64,
@@ -75,25 +74,12 @@ pub(super) fn judge<'t, A: Answer>(
 impl RateTable {
     /// `own` is a quota from `with_rate`, and `None` means the table's.
     #[inline(always)]
-    pub(crate) fn check<'c>(
-        &'c self,
-        key: &'c [u8],
-        fingerprint: u64,
-        own: Option<Quota>,
-        cost: u64,
-    ) -> Check<'c> {
-        Check { table: self, key, fingerprint, applied: self.applied(own), cost }
+    pub(crate) fn check(&self, fingerprint: u64, own: Option<Quota>, cost: u64) -> Check<'_> {
+        Check { table: self, fingerprint, applied: self.applied(own), cost }
     }
 }
 
-impl<'c> Check<'c> {
-    /// The same key and cost for another table.
-    #[inline(always)]
-    pub(crate) fn beside(&self, table: &'c RateTable, own: Option<Quota>) -> Self {
-        let fingerprint = table.fingerprint_beside(self.key, self.table, self.fingerprint);
-        Self { table, fingerprint, applied: table.applied(own), ..*self }
-    }
-
+impl Check<'_> {
     /// Whether the cost is within what the rate admits at once.
     #[inline(always)]
     pub(crate) fn can_fit(&self, shape: Shape) -> bool {
@@ -141,20 +127,13 @@ impl<'c> Check<'c> {
     /// Decides any check. With `unreachable`, the key is treated as in an outage even if none is
     /// declared yet.
     #[inline(never)]
-    pub(crate) fn decide<A: Answer>(&self, intent: Intent, unreachable: bool) -> (A, Receipt) {
-        let (draft, receipt) = self.decide_as::<A>(self.table.shape(), intent, unreachable);
-        (A::finish(draft), receipt)
-    }
-
-    /// [`Self::decide`] for callers that know the table's shape at compile time.
-    #[inline(always)]
-    pub(crate) fn decide_as<A: Answer>(
+    pub(crate) fn decide<A: Answer>(
         &self,
-        shape: Shape,
+        key: &[u8],
         intent: Intent,
         unreachable: bool,
-    ) -> (A::Draft, Receipt) {
-        let Self { table, key, fingerprint, applied, cost } = *self;
+    ) -> (A, Receipt) {
+        let (Self { table, fingerprint, applied, cost }, shape) = (*self, self.table.shape());
         let algorithm = shape.algorithm;
         let never_fits = intent != Intent::Charge && !self.can_fit(shape);
         let writes = intent != Intent::Peek && !never_fits;
@@ -186,7 +165,7 @@ impl<'c> Check<'c> {
             let rule = table.rule_as(shape, quota, now);
             let state = match entry {
                 Some(entry) if is_read_as_is => entry.state(),
-                _ => self.state_without_moving(entry, now),
+                _ => self.state_without_moving(key, entry, now),
             };
             let outcome = match never_fits {
                 true => Some(Outcome {
@@ -197,7 +176,7 @@ impl<'c> Check<'c> {
                     refusal: Some(Refusal::NeverFits),
                 }),
                 false => {
-                    let restriction = self.restriction(shape, entry, unreachable);
+                    let restriction = self.restriction(key, entry, unreachable);
                     judge::<A>(
                         rule,
                         (state, rule.fits(state, cost)),
@@ -237,7 +216,7 @@ impl<'c> Check<'c> {
                     outcome.rule = table.rule_as(shape, applied.quota, now);
                     outcome.state = outcome.rule.adopt(outcome.state, &rule);
                 }
-                return (A::draft(&outcome), receipt);
+                return (A::finish(A::draft(&outcome)), receipt);
             }
             back_off(failures);
             failures += 1;
@@ -247,20 +226,20 @@ impl<'c> Check<'c> {
 
     /// The key's state under this check's rate, if the table has it under another or not at all.
     #[cold]
-    fn state_without_moving(&self, entry: Option<Entry>, now: Micros) -> State {
+    fn state_without_moving(&self, key: &[u8], entry: Option<Entry>, now: Micros) -> State {
         let (table, quota) = (self.table, self.applied.quota);
         match (entry, &table.feed) {
             (Some(entry), _) => table.view_under(&entry, quota, now).1,
-            (None, Some(feed)) => table.remote_state(feed, Digest::of(self.key), quota, || now),
+            (None, Some(feed)) => table.remote_state(feed, Digest::of(key), quota, || now),
             (None, None) => 0,
         }
     }
 
     #[inline(always)]
-    fn restriction(&self, shape: Shape, entry: Option<Entry>, unreachable: bool) -> Restriction {
-        match self.table.feed_as(shape) {
+    fn restriction(&self, key: &[u8], entry: Option<Entry>, unreachable: bool) -> Restriction {
+        match &self.table.feed {
             Some(feed) if unreachable || feed.signals.down() != 0 => {
-                in_outage(self.table, self.key, entry.map(|entry| entry.index()), unreachable)
+                in_outage(self.table, key, entry.map(|entry| entry.index()), unreachable)
             }
             _ => Restriction::None,
         }

@@ -225,6 +225,12 @@ impl Controls {
         self.is_watched.load(Acquire) && self.summary().0 != self.quiet.load(Relaxed)
     }
 
+    /// It changes whenever a control is imposed.
+    #[inline]
+    pub(crate) fn version(&self) -> u32 {
+        (self.summary().0 / Summary::VERSION) as u32
+    }
+
     /// `None` if nothing is imposed on this key of `table`.
     #[inline(always)]
     pub(crate) fn ruling(&self, table: &RateTable, key: &[u8], fingerprint: u64) -> Option<Ruling> {
@@ -336,7 +342,6 @@ impl Controls {
         let of = |subject, head: Head| {
             let quota = (head.rated_until > ruling.now)
                 .then(|| self.quota_of(subject, self.part_of(number), ruling.now))??;
-            table.expect(quota);
             Some(quota.in_place_of(|| table.applied(own).quota, table.algorithm))
         };
         of(ruling.subject, ruling.key).or_else(|| {
@@ -346,7 +351,7 @@ impl Controls {
                 .then(|| self.quota_of(EVERY_KEY, CAP | self.part_of(number), ruling.now));
             let uncapped = table.applied(usual).quota;
             let capped = cap.flatten().map(|cap| uncapped.at_most(cap, table.algorithm));
-            capped.filter(|capped| *capped != uncapped).inspect(|it| table.expect(*it)).or(usual)
+            capped.filter(|capped| *capped != uncapped).or(usual)
         })
     }
 

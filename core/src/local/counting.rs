@@ -32,14 +32,14 @@ impl RateTable {
         let (fingerprint, cost) = (self.fingerprint(key), cost.min(MAX_QUOTA));
         let fill = |own| {
             let (rule, state) = self.view(fingerprint, own);
-            let check = self.check(key, fingerprint, own, cost.min(rule.remaining(state)));
-            let decided = (check.cost > 0).then(|| check.decide(Intent::Check, false));
+            let check = self.check(fingerprint, own, cost.min(rule.remaining(state)));
+            let decided = (check.cost > 0).then(|| check.decide(key, Intent::Check, false));
             decided.unwrap_or((true, Receipt::default()))
         };
         let receipt = match intent {
             Intent::Peek | Intent::Probe => None,
             _ if !self.is_bucket() => Some(
-                self.check(key, fingerprint, own, cost).decide::<bool>(Intent::Charge, false).1,
+                self.check(fingerprint, own, cost).decide::<bool>(key, Intent::Charge, false).1,
             ),
             _ => {
                 let own = if self.is_unlimited(own) {

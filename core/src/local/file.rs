@@ -100,8 +100,7 @@ impl RateTable {
 
     /// Sets this process's quota, and moves no key.
     pub(crate) fn go_by(&self, quota: Quota) {
-        self.expect(quota);
-        self.base.store(quota.0, Release);
+        self.replace_base(quota);
     }
 
     pub(crate) fn has_live_keys(&self) -> bool {

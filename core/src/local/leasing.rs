@@ -1,9 +1,10 @@
 //! The part of `leased` that a check runs: spending the credit in hand. It takes no lock.
 
+use super::attempt::Attempt;
 use super::check::Check;
 use super::credit::{Credits, LIFETIME};
 use super::outcome::{Answer, Intent, Outcome};
-use super::rate_table::{RateTable, Shape};
+use super::rate_table::RateTable;
 use crate::base::clock::{COARSE_LAG, Micros};
 use crate::limit::decision::Decision;
 use crate::limit::quota::Quota;
@@ -48,18 +49,19 @@ impl RateTable {
     }
 }
 
-impl Check<'_> {
+impl Attempt<'_> {
     /// Admits from credit, and returns when that credit ends.
     #[inline(always)]
-    pub(crate) fn spend<A: Answer>(&self, shape: Shape) -> Option<(A, Micros)> {
-        // Credit that another rate was granted goes back first, and the store judges by this one.
-        let (table, entry) = (self.table, self.find_applied(shape)?);
+    pub(crate) fn spend<A: Answer>(&self) -> Option<(A, Micros)> {
+        let Check { table, fingerprint, cost, .. } = self.check;
         let now = table.clock.coarse();
         let is_before = |deadline| table.is_before(now, deadline);
-        let spent = table.credits().spend(entry.index(), self.fingerprint, self.cost, is_before)?;
-        Some((A::admission(|| self.admitted(entry, now, spent.amount)), spent.deadline))
+        let spent = table.credits().spend(self.slot(), fingerprint, cost, is_before)?;
+        Some((A::admission(|| self.check.admitted(self.entry, now, spent.amount)), spent.deadline))
     }
+}
 
+impl Check<'_> {
     fn admitted(&self, mut entry: Entry, now: Micros, credit: u32) -> Decision {
         let table = self.table;
         while !entry.is_unchanged() && entry.reload().is_present() {}
@@ -69,17 +71,23 @@ impl Check<'_> {
     }
 
     /// Decides from credit in hand, or refuses a key known to be used up.
-    pub(crate) fn decide_from_credit(&self, intent: Intent) -> Option<(Decision, Receipt)> {
+    pub(crate) fn decide_from_credit(
+        &self,
+        key: &[u8],
+        intent: Intent,
+    ) -> Option<(Decision, Receipt)> {
         let (table, own, now) = (self.table, self.applied.own(), self.table.clock.coarse());
-        if let Some((decision, deadline)) =
-            (intent == Intent::Check).then(|| self.spend(table.shape())).flatten()
+        // Credit that another rate was granted goes back first, and the store judges by this one.
+        let entry = table.table.find_torn(self.fingerprint)?;
+        let attempt = self.on(table.shape(), entry)?;
+        if intent == Intent::Check
+            && let Some((decision, deadline)) = attempt.spend()
         {
             // Well inside the credit's window, which the coarse clock may not have reached.
             let inside = deadline.wrapping_sub(table.window().min(LIFETIME) / 2);
             let spent_at = if table.is_bucket() { now } else { inside };
             return Some((decision, table.credit_receipt(own, spent_at, self.cost)));
         }
-        let entry = self.find_applied(table.shape())?;
         let credit = table.credits().get(entry.index(), self.fingerprint);
         // Credit that is suspended or has lapsed takes an ask, which gives it back.
         let credit = (credit.amount == 0 || table.is_before(now, credit.deadline))
@@ -91,7 +99,7 @@ impl Check<'_> {
             return None;
         }
         let rest = self.with_cost(self.cost.saturating_sub(credit.into()));
-        let (known, receipt): (Decision, _) = rest.decide(Intent::Probe, false);
+        let (known, receipt): (Decision, _) = rest.decide(key, Intent::Probe, false);
         (!known.allowed).then(|| (table.with_credit(own, known, credit), receipt))
     }
 }

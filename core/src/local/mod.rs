@@ -3,7 +3,8 @@
 //! Nothing above this layer sees a table, a slot or a mark. A store knows a key by its digest and
 //! by the number of its slot.
 
-mod attempt;
+pub(crate) mod attempt;
+pub(crate) mod chain;
 pub(crate) mod check;
 pub(crate) mod controls;
 mod counting;
@@ -22,7 +23,7 @@ pub(crate) mod rate_table;
 pub(crate) mod recent;
 mod records;
 pub(crate) mod refusals;
-mod sampler;
+pub(crate) mod sampler;
 pub(crate) mod shares;
 pub(crate) mod side_table;
 pub(crate) mod signals;
@@ -31,3 +32,4 @@ pub(crate) mod tally;
 #[cfg(all(test, not(tidegate_loom)))]
 mod tests;
 pub(crate) mod together;
+pub(crate) mod uncontrolled;

@@ -78,7 +78,7 @@ impl<'t> Outcome<'t> {
             Some(Refusal::StoreUnreachable) => (Some(Reason::StoreUnreachable), SECOND, 0),
         };
         let (limit, window) = (rule.limit(), rule.length());
-        Figures { name: None, reason, limit, window, remaining, wait, reset }
+        Figures { number: 0, reason, limit, window, remaining, wait, reset }
     }
 
     pub(crate) fn decision(&self) -> Decision {
@@ -89,8 +89,9 @@ impl<'t> Outcome<'t> {
 /// A [`Decision`] in whole microseconds, which is cheaper to compare and to keep.
 #[derive(Clone, Copy)]
 pub(crate) struct Figures {
-    name: Option<&'static str>,
-    pub reason: Option<Reason>,
+    /// Of several limits, the one that it describes.
+    number: u8,
+    reason: Option<Reason>,
     limit: u64,
     window: Micros,
     remaining: u64,
@@ -100,8 +101,8 @@ pub(crate) struct Figures {
 
 impl Figures {
     #[inline(always)]
-    pub(crate) fn named(self, name: Option<&'static str>) -> Self {
-        Self { name, ..self }
+    pub(crate) fn number(&self) -> usize {
+        self.number.into()
     }
 }
 
@@ -138,6 +139,9 @@ pub(crate) trait Answer: Verdict + Copy {
 
     fn draft(outcome: &Outcome) -> Self::Draft;
 
+    /// As the answer of the limit with this number.
+    fn numbered(draft: Self::Draft, number: usize) -> Self::Draft;
+
     fn finish(draft: Self::Draft) -> Self;
 
     fn from_decision(decision: Decision) -> Self;
@@ -146,6 +150,8 @@ pub(crate) trait Answer: Verdict + Copy {
 
     /// As a dry run reports it.
     fn admitted_anyway(self) -> Self;
+
+    fn named(self, name: Option<&'static str>) -> Self;
 
     /// Of a refusal. One with no figures must be for being over the limit.
     fn reason(&self) -> Reason;
@@ -177,6 +183,11 @@ impl Answer for bool {
     }
 
     #[inline(always)]
+    fn numbered(draft: Self, _: usize) -> Self {
+        draft
+    }
+
+    #[inline(always)]
     fn finish(draft: Self) -> Self {
         draft
     }
@@ -192,6 +203,11 @@ impl Answer for bool {
 
     fn admitted_anyway(self) -> Self {
         true
+    }
+
+    #[inline(always)]
+    fn named(self, _: Option<&'static str>) -> Self {
+        self
     }
 
     #[inline(always)]
@@ -243,7 +259,12 @@ impl Answer for Decision {
     }
 
     #[inline(always)]
-    fn finish(Figures { name, reason, limit, window, remaining, wait, reset }: Figures) -> Self {
+    fn numbered(draft: Figures, number: usize) -> Figures {
+        Figures { number: number as u8, ..draft }
+    }
+
+    #[inline(always)]
+    fn finish(Figures { reason, limit, window, remaining, wait, reset, .. }: Figures) -> Self {
         let (window, retry_after, reset_after) = (
             Duration::from_micros(window),
             Duration::from_micros(wait),
@@ -257,7 +278,7 @@ impl Answer for Decision {
             retry_after,
             reset_after,
             reason,
-            name,
+            name: None,
         }
     }
 
@@ -273,6 +294,11 @@ impl Answer for Decision {
     #[inline(always)]
     fn admitted_anyway(self) -> Self {
         Self { allowed: true, ..self }
+    }
+
+    #[inline(always)]
+    fn named(self, name: Option<&'static str>) -> Self {
+        Self { name, ..self }
     }
 
     #[inline(always)]

@@ -103,7 +103,7 @@ impl<'k> Request<'k> {
 
     /// Its check of the table with this number.
     pub(crate) fn check(&self, number: usize, table: &'k RateTable) -> Check<'k> {
-        table.check(self.key, table.fingerprint(self.key), self.own(number), self.cost)
+        table.check(table.fingerprint(self.key), self.own(number), self.cost)
     }
 
     pub(crate) fn keep_receipt(
@@ -182,15 +182,14 @@ impl RateSet {
         unreachable: bool,
         unsend: &mut dyn FnMut(usize, u64, Receipt),
     ) -> Decision {
-        let first = request.check(0, &self.tables[0]);
         let decide = |request: &mut Request, table: usize, intent| {
-            let check = first.beside(&self.tables[table], request.own(table));
+            let check = request.check(table, &self.tables[table]);
             let intent = if request.spared >> table & 1 == 1 { Intent::Peek } else { intent };
             let decided = match request.is_exempt || request.unlimited_buckets >> table & 1 == 1 {
                 true => {
                     self.tables[table].count(request.key, request.own(table), request.cost, intent)
                 }
-                false => check.decide(intent, unreachable),
+                false => check.decide(request.key, intent, unreachable),
             };
             request.keep_receipt(table, decided)
         };

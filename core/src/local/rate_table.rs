@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use super::feed::Feed;
 use super::signals::Signals;
@@ -65,30 +65,41 @@ pub(crate) struct Remote {
 pub(crate) struct Shape {
     pub algorithm: Algorithm,
     pub is_synced: bool,
-    /// Whether the code may take [`RateTable::is_usual`] for granted, once it has asked.
-    pub is_usual: bool,
+}
+
+impl Shape {
+    /// `algorithm` is its place in [`Algorithm::ALL`], as a constant parameter has it.
+    pub(crate) const fn of(algorithm: usize, is_synced: bool) -> Self {
+        Self { algorithm: Algorithm::ALL[algorithm], is_synced }
+    }
 }
 
 /// The rate that a check brings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Applied {
     pub quota: Quota,
-    /// [`OWN`] or zero.
-    pub flag: u128,
+    /// Whether it came from `with_rate`.
+    pub is_own: bool,
 }
 
 impl Applied {
     #[inline(always)]
     pub(super) fn own(self) -> Option<Quota> {
-        (self.flag != 0).then_some(self.quota)
+        self.is_own.then_some(self.quota)
+    }
+
+    #[inline(always)]
+    pub(super) fn flag(self) -> u128 {
+        if self.is_own { OWN } else { 0 }
     }
 }
 
 pub(crate) struct RateTable {
     pub(crate) hasher: Hasher,
     pub(super) seed: u64,
-    pub(super) base: AtomicU64,
-    is_usual: AtomicBool,
+    base: AtomicU64,
+    /// [`Self::trusts_coarse_clock`] for that quota.
+    base_trusts_coarse_clock: AtomicBool,
     pub(crate) algorithm: Algorithm,
     pub(crate) clock: Clock,
     pub(crate) period: Period,
@@ -113,6 +124,7 @@ impl RateTable {
         let no_memory = || Error::Invalid("cannot map memory for a limiter's table".into());
         let table = Table::create(Memory::Private, max_keys).map_err(|_| no_memory())?;
         let mut this = Self::over(table, spec);
+        this.hasher = Hasher::with_numbers(this.seed);
         if let Some(Remote { signals, leases }) = remote {
             let remote = Table::create_aside(Memory::Private, max_keys).map_err(|_| no_memory())?;
             let feed = Feed::new(signals, remote, this.fingerprint(b"aliases"), leases);
@@ -124,41 +136,49 @@ impl RateTable {
 
     pub(super) fn over(table: Table, Spec { algorithm, period, quota, clock, seed }: Spec) -> Self {
         let (hasher, base) = (Hasher::new(seed), AtomicU64::new(quota.0));
-        let is_usual = AtomicBool::new(clock.manual().is_none());
-        let this =
-            Self { hasher, seed, base, is_usual, algorithm, clock, period, feed: None, table };
-        this.expect(quota);
+        let base_trusts_coarse_clock = AtomicBool::new(false);
+        let this = Self {
+            hasher,
+            seed,
+            base,
+            base_trusts_coarse_clock,
+            algorithm,
+            clock,
+            period,
+            feed: None,
+            table,
+        };
+        this.replace_base(quota);
         this
     }
 
-    /// Comes before any check that brings this quota.
-    #[inline]
-    pub(crate) fn expect(&self, quota: Quota) {
-        let is_attempted = !quota.is_unlimited(self.algorithm);
-        if self.is_usual() && !self.trusts_coarse_clock(self.algorithm, quota) && is_attempted {
-            self.is_usual.store(false, Relaxed);
+    /// Sets the quota of checks that bring none, moves no key, and returns the former quota.
+    pub(super) fn replace_base(&self, quota: Quota) -> Quota {
+        let former = Quota(self.base.swap(quota.0, AcqRel));
+        // Of two that race, the last to swap the flag must have seen the last quota.
+        loop {
+            let latest = self.applied(None).quota;
+            self.base_trusts_coarse_clock
+                .swap(self.trusts_coarse_clock(self.algorithm, latest), AcqRel);
+            if self.applied(None).quota == latest {
+                return former;
+            }
         }
     }
 
-    /// Whether it runs on the system's clock, and every rate so far trusts the coarse one.
-    #[inline(always)]
-    pub(crate) fn is_usual(&self) -> bool {
-        self.is_usual.load(Relaxed)
+    /// Whether a key has the same fingerprint in both.
+    pub(crate) fn hashes_like(&self, other: &Self) -> bool {
+        self.seed == other.seed
+    }
+
+    /// The most slots that it can come to have.
+    pub(crate) fn most_slots(&self) -> usize {
+        Table::most_slots(self.table.max_keys())
     }
 
     #[inline(always)]
     pub(crate) fn fingerprint(&self, key: &[u8]) -> u64 {
         self.hasher.fingerprint(key)
-    }
-
-    /// The key's fingerprint here, given the one that it has in another table.
-    #[inline(always)]
-    pub(super) fn fingerprint_beside(&self, key: &[u8], other: &Self, there: u64) -> u64 {
-        #[cold]
-        fn apart(table: &RateTable, key: &[u8]) -> u64 {
-            table.fingerprint(key)
-        }
-        if self.seed == other.seed { there } else { apart(self, key) }
     }
 
     /// The length of the window, as in the rate.
@@ -182,8 +202,8 @@ impl RateTable {
     #[inline(always)]
     pub(super) fn applied(&self, own: Option<Quota>) -> Applied {
         match own {
-            Some(quota) => Applied { quota, flag: OWN },
-            None => Applied { quota: Quota(self.base.load(Acquire)), flag: 0 },
+            Some(quota) => Applied { quota, is_own: true },
+            None => Applied { quota: Quota(self.base.load(Acquire)), is_own: false },
         }
     }
 
@@ -197,7 +217,7 @@ impl RateTable {
 
     #[inline(always)]
     pub(crate) fn shape(&self) -> Shape {
-        Shape { algorithm: self.algorithm, is_synced: self.is_synced(), is_usual: false }
+        Shape { algorithm: self.algorithm, is_synced: self.is_synced() }
     }
 
     #[inline(always)]
@@ -216,7 +236,7 @@ impl RateTable {
 
     #[inline(always)]
     pub(super) fn rule_as(&self, shape: Shape, quota: Quota, now: Micros) -> Rule<'_> {
-        let Shape { algorithm, is_synced, .. } = shape;
+        let Shape { algorithm, is_synced } = shape;
         let unix = if algorithm == Algorithm::TokenBucket { 0 } else { self.clock.unix(now) };
         Rule::new(algorithm, &self.period, quota, (now, unix), is_synced)
     }
@@ -277,8 +297,8 @@ impl RateTable {
     /// Whether this was the rate last applied to the key.
     #[inline(always)]
     pub(super) fn is_applied(shape: Shape, entry: &Entry, applied: Applied) -> bool {
-        let is_noted = applied.flag == 0 || entry.extra() == applied.quota.0;
-        entry.flags() & OWN == applied.flag
+        let is_noted = !applied.is_own || entry.extra() == applied.quota.0;
+        entry.flags() & OWN == applied.flag()
             && match shape.algorithm {
                 Algorithm::TokenBucket => {
                     Self::refill_of(entry, shape.is_synced) == applied.quota.refill()
@@ -305,6 +325,19 @@ impl RateTable {
         algorithm != Algorithm::TokenBucket || Bucket::drains_slowly(quota, self.window())
     }
 
+    /// The same, with no arithmetic for the table's own quota.
+    #[inline(always)]
+    pub(super) fn applied_trusts_coarse_clock(
+        &self,
+        algorithm: Algorithm,
+        applied: Applied,
+    ) -> bool {
+        match applied.is_own || algorithm != Algorithm::TokenBucket {
+            true => self.trusts_coarse_clock(algorithm, applied.quota),
+            false => self.base_trusts_coarse_clock.load(Relaxed),
+        }
+    }
+
     /// The time at which to rewrite a state. A bucket that is charged by the coarse clock is
     /// rewritten by it too, or its next check would find a trace of use from the future.
     pub(super) fn stamp(&self, quota: Quota) -> Micros {
@@ -317,7 +350,7 @@ impl RateTable {
     pub(super) fn contents(&self, state: State, applied: Applied) -> Contents {
         let holds_limit = self.is_bucket() && !self.is_synced();
         let state = state | if holds_limit { Bucket::empty_at(applied.quota.refill()) } else { 0 };
-        Contents { word: state | applied.flag, extra: applied.quota.0 }
+        Contents { word: state | applied.flag(), extra: applied.quota.0 }
     }
 
     /// What other nodes have reported of a key that this one has not seen.
@@ -354,6 +387,20 @@ impl RateTable {
         applied: Applied,
     ) -> Option<Entry<'_>> {
         self.table.find(fingerprint).or_else(|| self.insert(key, fingerprint, applied))
+    }
+
+    /// [`Self::enter`] for a key that is likely to be new.
+    #[inline]
+    pub(super) fn enter_new(
+        &self,
+        key: &[u8],
+        fingerprint: u64,
+        applied: Applied,
+    ) -> Option<Entry<'_>> {
+        match self.table.seems_to_lack(fingerprint) {
+            true => self.insert(key, fingerprint, applied),
+            false => self.enter(key, fingerprint, applied),
+        }
     }
 
     #[inline(never)]
@@ -406,6 +453,11 @@ impl RateTable {
         let (entry, now) = (self.table.find(fingerprint), self.clock.now());
         let state = entry.map_or(0, |it| self.view_under(&it, self.applied(own).quota, now).1);
         (self.rule(own, now), state)
+    }
+
+    /// The slot of the key with this fingerprint, if it has one.
+    pub(crate) fn slot_of(&self, fingerprint: u64) -> Option<usize> {
+        self.table.find_torn(fingerprint).map(|entry| entry.index())
     }
 
     /// Forgets every key's use.

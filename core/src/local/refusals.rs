@@ -40,10 +40,14 @@ fn line_of_this_thread() -> usize {
     LINE.get()
 }
 
-/// For a count that no other thread writes.
+/// For a count on the line with this number.
 #[inline(always)]
-fn add_alone(count: &AtomicU64) {
-    count.store(count.load(Relaxed) + 1, Relaxed);
+fn add_one(count: &AtomicU64, line: usize) {
+    if line < SOLE_THREADS {
+        count.store(count.load(Relaxed) + 1, Relaxed);
+    } else {
+        count.fetch_add(1, Relaxed);
+    }
 }
 
 impl Refusals {
@@ -54,10 +58,11 @@ impl Refusals {
     /// [`Self::count`] for most refusals. False if it has counted nothing.
     #[inline(always)]
     pub(crate) fn count_quickly(&self, reason: Reason) -> bool {
-        let Some(line) = self.lines[..SOLE_THREADS].get(LINE.get()) else { return false };
+        let number = LINE.get();
+        let Some(line) = self.lines.get(number) else { return false };
         let is_skipped = line.sampler.skip();
         if is_skipped {
-            add_alone(&line.counts[reason as usize]);
+            add_one(&line.counts[reason as usize], number);
         }
         is_skipped
     }
@@ -73,11 +78,7 @@ impl Refusals {
         let number = line_of_this_thread();
         let line = &self.lines[number];
         let count = &line.counts[reason.map_or(WOULD_REFUSE, |reason| reason as usize)];
-        if number < SOLE_THREADS {
-            add_alone(count);
-        } else {
-            count.fetch_add(1, Relaxed);
-        }
+        add_one(count, number);
         match &self.tally {
             _ if line.sampler.skip() => {}
             Some(tally) => line.sampler.sample(tally, false, (table, key, fingerprint)),

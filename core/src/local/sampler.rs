@@ -75,3 +75,9 @@ impl Sampler {
         }
     }
 }
+
+/// Passes over an admission, unless this thread is due to sample one.
+#[inline]
+pub(crate) fn skips_admission() -> bool {
+    ADMISSIONS.with(Sampler::skip)
+}

@@ -39,7 +39,8 @@ impl SideTable {
         let table = Table::create_aside(Memory::Private, entries)
             .map_err(|_| Error::Invalid("cannot map memory for a limiter's table".into()))?;
         let has_digests = beside.is_synced();
-        Ok(Self { has_digests, ..Self::over(table, beside.seed, beside.clock.clone()) })
+        let this = Self::over(table, beside.seed, beside.clock.clone());
+        Ok(Self { has_digests, hasher: beside.hasher, ..this })
     }
 
     pub(super) fn over(table: Table, seed: u64, clock: Clock) -> Self {

@@ -11,8 +11,6 @@
 //! A reader's swap or second load shows that the limit it read belongs to the word, unless the key
 //! went through three limits and back to the same word in one tick while the reader stopped twice.
 
-use std::sync::atomic::Ordering::AcqRel;
-
 use super::rate_table::{Applied, HIGH_HALF, OWN, RateTable, SWITCHING};
 use crate::limit::quota::Quota;
 use crate::limit::state::State;
@@ -22,7 +20,7 @@ impl RateTable {
     /// `None` if another thread is moving the key.
     #[cold]
     pub(super) fn switch(&self, entry: &mut Entry, applied: Applied) -> Option<Swap> {
-        let (quota, flags) = (applied.quota, entry.flags() & !OWN | applied.flag);
+        let (quota, flags) = (applied.quota, entry.flags() & !OWN | applied.flag());
         let moved = |entry: &Entry| self.moved(entry, quota);
         if !(self.is_bucket() && self.is_synced()) {
             let state = moved(entry);
@@ -42,7 +40,7 @@ impl RateTable {
         let (old, new) = (u64::from(Self::refill_of(entry, true)), u64::from(quota.refill()));
         entry.set_extra(if flags & HIGH_HALF == 0 { new << 32 | old } else { old << 32 | new });
         loop {
-            let flags = (entry.flags() & !(OWN | SWITCHING) | applied.flag) ^ HIGH_HALF;
+            let flags = (entry.flags() & !(OWN | SWITCHING) | applied.flag()) ^ HIGH_HALF;
             match entry.swap_with_flags(moved(entry), flags) {
                 Swap::Changed => {}
                 outcome => return Some(outcome),
@@ -71,8 +69,7 @@ impl RateTable {
     /// Changes the rate of checks that bring none. Keys under that rate move now, so that a bucket
     /// which is not checked for a while drains at the new one.
     pub(crate) fn set_quota(&self, quota: Quota) {
-        self.expect(quota);
-        let former = Quota(self.base.swap(quota.0, AcqRel));
+        let former = self.replace_base(quota);
         let basis = |quota: Quota| match self.is_bucket() {
             true => quota.refill(),
             false => quota.billing_day().into(),

@@ -42,12 +42,13 @@ fn decide(
     cost: u64,
     intent: Intent,
 ) -> Decision {
-    let check = table.check(key, table.fingerprint(key), own, cost);
+    let check = table.check(table.fingerprint(key), own, cost);
     let is_direct = intent == Intent::Check;
     is_direct
-        .then(|| check.attempt(table.shape()))
+        .then(|| check.attempt())
         .flatten()
-        .unwrap_or_else(|| check.decide(intent, false).0)
+        .unwrap_or_else(|| check.decide(key, intent, false))
+        .0
 }
 
 fn table(rate: &str, algorithm: Algorithm) -> RateTable {
@@ -310,8 +311,8 @@ fn a_slot_that_a_dead_inserter_held_is_no_damage_and_is_used_again() {
 #[test]
 fn undoing_a_charge_that_has_partly_drained_leaves_later_cost_to_be_sent() {
     let table = table("1000/1000 seconds", TokenBucket);
-    let check = table.check(KEY, table.fingerprint(KEY), None, 900);
-    let (_, receipt) = check.decide::<bool>(Intent::Check, false);
+    let check = table.check(table.fingerprint(KEY), None, 900);
+    let (_, receipt) = check.decide::<bool>(KEY, Intent::Check, false);
     table.take(0).unwrap();
     advance(&table, 600 * SECOND);
     assert!(decide(&table, KEY, None, 700, Intent::Check).allowed);

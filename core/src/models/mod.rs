@@ -83,11 +83,11 @@ impl Node {
     }
 
     fn request<'c>(&'c self, key: &'c str, cost: u64) -> Check<'c> {
-        self.table.check(key.as_bytes(), self.table.fingerprint(key.as_bytes()), self.own, cost)
+        self.table.check(self.table.fingerprint(key.as_bytes()), self.own, cost)
     }
 
     fn attempt(&self, key: &str) -> Option<bool> {
-        self.request(key, 1).attempt(self.table.shape())
+        self.request(key, 1).attempt().map(|(answer, _)| answer)
     }
 
     /// The first attempt and then the loop, as in `Limiter::allow`.
@@ -96,7 +96,7 @@ impl Node {
     }
 
     fn decide(&self, key: &str, cost: u64, intent: Intent) -> Decision {
-        self.request(key, cost).decide(intent, false).0
+        self.request(key, cost).decide(key.as_bytes(), intent, false).0
     }
 
     fn check(&self, key: &str) -> bool {

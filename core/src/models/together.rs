@@ -1,4 +1,6 @@
-//! Limits that are charged all or not at all.
+//! Whole limiters: limits that are charged all or not at all, and a check against a new block.
+
+use std::time::Duration;
 
 use super::{explore, start};
 use crate::{Algorithm, Limiter, ManualClock, check_all};
@@ -39,4 +41,22 @@ fn a_refusal_by_one_limiter_charges_no_other() {
             assert_eq!((group.peek("k", 1).remaining, route.peek("k", 1).remaining), (3, 0));
         });
     }
+}
+
+/// A check that finds no control stamps its key, and a block that races with it must outdate that.
+#[test]
+fn a_block_holds_against_a_check_that_found_none() {
+    explore(2, || {
+        let (clock, millisecond) = (ManualClock::new(), Duration::from_millis(1));
+        let limiter = Limiter::builder("5/minute").max_keys(1).clock(&clock).build().unwrap();
+        assert!(limiter.allow("k"));
+        // It has lapsed, but checks still look for it.
+        limiter.block("k", millisecond).unwrap();
+        clock.advance(2 * millisecond);
+        let theirs = limiter.clone();
+        let other = start(move || theirs.allow("k"));
+        limiter.block("k", 5000 * millisecond).unwrap();
+        other.join().unwrap();
+        assert!(!limiter.allow("k"));
+    });
 }

@@ -68,11 +68,17 @@ impl<T: Atomics> Column<T> {
         self.get_flat(index).or_else(|| self.get_in_segment(index))
     }
 
-    /// [`Self::get`] with no call, which misses the items that are not flat.
     #[inline(always)]
-    pub(crate) fn get_flat(&self, index: usize) -> Option<&T> {
+    fn get_flat(&self, index: usize) -> Option<&T> {
+        if index >= self.flat_len.load(Acquire) {
+            return None;
+        }
         // SAFETY: `map` raises `flat_len` only over segments that it has mapped in the run.
-        (index < self.flat_len.load(Acquire)).then(|| unsafe { &*self.flat.add(index) })
+        unsafe {
+            let item = self.flat.add(index);
+            std::hint::assert_unchecked(!item.is_null());
+            Some(&*item)
+        }
     }
 
     #[cold]

@@ -37,7 +37,7 @@ pub(super) struct Bounds {
 
 impl Bounds {
     /// While at most `max_keys` are live, the sixteenth to spare lets a sample find a lapsed key.
-    pub(super) fn of(max_keys: usize) -> Self {
+    fn of(max_keys: usize) -> Self {
         let protected = max_keys + if max_keys <= SEARCHED { 0 } else { max_keys / 16 };
         let full = max_keys + (max_keys / 8).max(1);
         Self { protected, full, end: full + EMERGENCY }
@@ -55,6 +55,10 @@ fn entries(level: u32) -> usize {
 }
 
 impl Table {
+    pub(crate) fn most_slots(max_keys: usize) -> usize {
+        Bounds::of(max_keys).end
+    }
+
     pub(super) fn wanted_bounds(&self) -> Bounds {
         Bounds::of(self.max_keys())
     }
@@ -147,7 +151,9 @@ impl Table {
                 let slot = self.slot(number)?;
                 if slot.word.load_low() & (LIVE | PENDING) as u64 != 0 {
                     let fingerprint = slot.fingerprint.load(Acquire);
-                    if !index.contains(fingerprint, number) {
+                    if !index.add_only_entry(fingerprint, number)
+                        && !index.contains(fingerprint, number)
+                    {
                         index.add(fingerprint, number);
                     }
                 }

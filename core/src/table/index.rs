@@ -45,6 +45,13 @@ impl Group {
         Self(self.0 ^ u128::from(entry) << (32 * place))
     }
 
+    /// Whether any entry may have this tag. `low_bits` are those below it.
+    #[inline(always)]
+    fn may_have(self, tag: u32, low_bits: u32) -> bool {
+        let [a, b, c, d] = self.entries().map(|entry| entry ^ tag);
+        a.min(b).min(c.min(d)) <= low_bits
+    }
+
     #[inline(always)]
     fn has_overflowed(self) -> bool {
         self.0 & OVERFLOW_BITS != 0
@@ -118,9 +125,8 @@ impl Index<'_> {
         let tag = self.tag(fingerprint);
         for distance in 0..self.groups.len() {
             let group = Group(load(self.group(fingerprint, distance)));
-            let entries = group.entries().map(|entry| entry ^ tag);
-            if entries[0].min(entries[1]).min(entries[2].min(entries[3])) <= self.low_bits() {
-                for untagged in entries {
+            if group.may_have(tag, self.low_bits()) {
+                for untagged in group.entries().map(|entry| entry ^ tag) {
                     if let Some(found) = self.slot_of(untagged).and_then(&mut visit) {
                         return Some(found);
                     }
@@ -158,8 +164,22 @@ impl Index<'_> {
         })
     }
 
-    /// False if there is no room, as only a damaged index has none.
+    /// [`Self::add`] for most keys: those whose home has room at its end, and who surely have no entry
+    /// yet. The swap confirms that, so no search need follow. False if it added nothing.
     #[inline(always)]
+    pub(super) fn add_only_entry(self, fingerprint: u64, slot: usize) -> bool {
+        let home = self.group(fingerprint, 0);
+        let seen = Group(home.load_halves());
+        let has_room = seen.0 >> 96 == 0 && !seen.has_overflowed();
+        has_room
+            && !seen.may_have(self.tag(fingerprint), self.low_bits())
+            && home
+                .compare_exchange(seen.0, seen.0 << 32 | u128::from(self.entry(fingerprint, slot)))
+                .is_ok()
+    }
+
+    /// False if there is no room, as only a damaged index has none.
+    #[inline(never)]
     pub(super) fn add(self, fingerprint: u64, slot: usize) -> bool {
         let entry = self.entry(fingerprint, slot);
         let change = |group: Group, distance| match group.place_of(0) {
@@ -174,7 +194,7 @@ impl Index<'_> {
         self.rewrite(fingerprint, self.groups.len(), change).is_some()
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn contains(self, fingerprint: u64, slot: usize) -> bool {
         self.search(fingerprint, |found| (found == slot).then_some(())).is_some()
     }
@@ -254,18 +274,31 @@ impl IndexHint {
         false
     }
 
+    /// The key's home group, and the mask of a tag.
+    #[inline(always)]
+    fn home(&self, fingerprint: u64) -> (&AtomicU128, u32) {
+        let groups = self.groups.load(Acquire);
+        let home = fingerprint.wrapping_shr(groups.addr() as u32) as usize;
+        let groups = groups.map_addr(|address| address & !SHIFT_BITS);
+        // SAFETY: the start of an index is stored together with a shift that keeps any fingerprint
+        // within it.
+        (unsafe { &*groups.add(home) }, self.tag_mask.load(Relaxed))
+    }
+
     /// The likeliest slot in the key's home group, with no branch. If no entry has the key's tag, the
     /// number is past every slot.
     #[inline(always)]
     pub(super) fn guess(&self, fingerprint: u64) -> usize {
-        let groups = self.groups.load(Acquire);
-        let home = fingerprint.wrapping_shr(groups.addr() as u32) as usize;
-        let groups = groups.map_addr(|address| address & !SHIFT_BITS);
-        let tag = fingerprint as u32 & self.tag_mask.load(Relaxed);
-        // SAFETY: the start of an index is stored together with a shift that keeps any fingerprint
-        // within it.
-        let least = unsafe { &*groups.add(home) }.least_quarter(tag);
+        let (home, tag_mask) = self.home(fingerprint);
         // With the right tag taken out, the matching entry is the least.
+        let least = home.least_quarter(fingerprint as u32 & tag_mask);
         ((least >> 1) as usize).wrapping_sub(FIRST)
+    }
+
+    #[inline(always)]
+    pub(super) fn seems_to_lack(&self, fingerprint: u64) -> bool {
+        let (home, tag_mask) = self.home(fingerprint);
+        let group = Group(home.load_halves());
+        !group.has_overflowed() && !group.may_have(fingerprint as u32 & tag_mask, !tag_mask)
     }
 }

@@ -7,6 +7,28 @@ use super::map::Table;
 use super::slot::{Contents, Entry, LIVE, PENDING, SPARE};
 use crate::base::atomic::{back_off, fence_after_swap};
 
+impl<'t> Owned<'t> {
+    /// Makes the slot pending for a key, and returns the word that it will have when it is live.
+    #[inline(always)]
+    fn begin(&self, fingerprint: u64, contents: Contents) -> u128 {
+        // Release: a reader who sees these also sees that the old generation has ended.
+        self.slot.fingerprint.store(fingerprint, Release);
+        self.slot.extra.store(contents.extra, Release);
+        match self.is_fresh {
+            true => self.slot.word.store(self.generation | PENDING),
+            false => self.slot.replace(self.generation | PENDING),
+        }
+        self.generation | LIVE | contents.word
+    }
+
+    /// `None` if a rival has cancelled it.
+    #[inline(always)]
+    fn go_live(&self, word: u128) -> Option<Entry<'t>> {
+        self.slot.word.compare_exchange(self.generation | PENDING, word).ok()?;
+        Some(Entry { slot: self.slot, index: self.index, word })
+    }
+}
+
 impl Table {
     /// Gives a slot to a key that was not found, or returns its entry if it has one by now.
     /// `prepare` fills in whatever else is kept for a slot of that number; no other thread can see
@@ -20,12 +42,24 @@ impl Table {
     ) -> Option<Entry<'_>> {
         // Nothing may be taken by a process that could not then put it in the index.
         let growth = self.growth();
-        self.index(growth.level)?;
+        let index = self.index(growth.level)?;
         if growth.is_filling {
             self.index(growth.level + 1)?;
         }
         let entry = match self.make_room(fingerprint, policy) {
-            Room::Made(owned) => self.occupy(&owned, fingerprint, prepare(owned.index)),
+            Room::Made(owned) => {
+                let live = owned.begin(fingerprint, prepare(owned.index));
+                // The usual case of `publish`: one index, which has nothing like this key.
+                let is_alone =
+                    !growth.is_filling && index.add_only_entry(fingerprint, owned.index) && {
+                        fence_after_swap();
+                        self.header().growth.load(Acquire) == growth.pack()
+                    };
+                is_alone
+                    .then(|| owned.go_live(live))
+                    .flatten()
+                    .or_else(|| self.contend(&owned, fingerprint, live))
+            }
             Room::Needless(entry) => Some(entry),
             Room::None => None,
         };
@@ -35,30 +69,17 @@ impl Table {
         entry
     }
 
-    #[inline(always)]
-    fn occupy<'t>(
-        &'t self,
-        owned: &Owned<'t>,
-        fingerprint: u64,
-        contents: Contents,
-    ) -> Option<Entry<'t>> {
-        let Owned { slot, index, generation, is_fresh } = *owned;
-        let (pending, word) = (generation | PENDING, generation | LIVE | contents.word);
-        // Release: a reader who sees these also sees that the old generation has ended.
-        slot.fingerprint.store(fingerprint, Release);
-        slot.extra.store(contents.extra, Release);
+    /// Makes a slot that has been pending live with this word, or returns the rival that wins.
+    #[inline(never)]
+    fn contend<'t>(&'t self, owned: &Owned<'t>, fingerprint: u64, live: u128) -> Option<Entry<'t>> {
+        let Owned { slot, index, generation, .. } = *owned;
         let mut failures = 0;
         loop {
-            if is_fresh {
-                slot.word.store(pending)
-            } else {
-                slot.replace(pending)
-            }
             let rival = self.publish(fingerprint, index);
             if let Some(None) = rival
-                && slot.word.compare_exchange(pending, word).is_ok()
+                && let Some(entry) = owned.go_live(live)
             {
-                return Some(Entry { slot, index, word });
+                return Some(entry);
             }
             slot.replace(generation);
             self.unpublish(fingerprint, index);
@@ -70,17 +91,19 @@ impl Table {
                 slot.replace(generation | SPARE);
                 return winner.flatten();
             }
+            slot.replace(generation | PENDING);
         }
     }
 
     /// Puts a pending slot in the indexes, cancels any other that is pending for the key, and
     /// returns the one that is live if there is one. `None` if an index is out of reach.
-    #[inline(always)]
     fn publish(&self, fingerprint: u64, own: usize) -> Option<Option<Entry<'_>>> {
         let mut levels = self.growth().levels();
         let mut next = levels.start;
         while next < levels.end {
-            self.index(next)?.add(fingerprint, own).then_some(())?;
+            if !self.index(next)?.add(fingerprint, own) {
+                return None;
+            }
             // Of two inserts, and of an insert and the filler of an index, one sees the other.
             fence_after_swap();
             levels = self.growth().levels();

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use rustix::io::Errno;
 
 use super::column::{Column, locate};
-use super::growth::Bounds;
 use super::header::{Growth, Header, header_offset, index_offset, segment_offset};
 use super::index::{Index, IndexHint, LEVELS};
 use super::memory::{FIRST, Levels, Memory};
@@ -40,10 +39,6 @@ impl Table {
     pub(crate) fn create_aside(memory: Memory, max_keys: usize) -> Result<Self, Errno> {
         let slots = Levels::new(memory.clone(), segment_offset);
         Self::create_with(Column::over(slots), memory, max_keys)
-    }
-
-    pub(crate) fn most_slots(max_keys: usize) -> usize {
-        Bounds::of(max_keys).end
     }
 
     fn create_with(slots: Column<Slot>, memory: Memory, max_keys: usize) -> Result<Self, Errno> {
@@ -146,6 +141,16 @@ impl Table {
         let index = self.hint.guess(fingerprint);
         let slot = self.slots.get(index)?;
         Entry::of(slot, index, slot.word.load_halves(), fingerprint)
+    }
+
+    /// True for most keys that are not in the table, and seldom for one that is. An insert is safe
+    /// either way, and quicker than a search first.
+    #[inline(always)]
+    pub(crate) fn seems_to_lack(&self, fingerprint: u64) -> bool {
+        // A search brings the hint up to date.
+        let is_hint_current =
+            self.header().growth.load(Relaxed) as u32 >> 1 == self.level_seen.load(Relaxed);
+        is_hint_current && self.hint.seems_to_lack(fingerprint)
     }
 
     /// Finds any key that is in the table throughout the call.

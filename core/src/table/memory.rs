@@ -14,10 +14,13 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::run::Run;
-use crate::base::atomic::{AtomicPtr, AtomicU64, AtomicU128};
+use crate::base::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicU128};
 
 /// The length of a column's first segment.
 pub(super) const FIRST: usize = if cfg!(tidegate_loom) { 1 } else { 128 };
+
+/// From this many bytes, taking pages in one call is quicker than a fault for each.
+const POPULATED: u64 = 16 << 10;
 
 /// Types that can live in memory shared with other threads and processes.
 ///
@@ -25,6 +28,8 @@ pub(super) const FIRST: usize = if cfg!(tidegate_loom) { 1 } else { 128 };
 /// The type must consist of atomics alone, for which every bit pattern is valid.
 pub(crate) unsafe trait Atomics: Default + Sync {}
 
+// SAFETY: it is an atomic integer.
+unsafe impl Atomics for AtomicU32 {}
 // SAFETY: it is an atomic integer.
 unsafe impl Atomics for AtomicU64 {}
 // SAFETY: it is an atomic integer.
@@ -188,8 +193,11 @@ impl<T: Atomics> Levels<T> {
 
     /// Makes these items of a level safe to touch.
     pub(super) fn reserve(&self, level: u32, items: std::ops::Range<usize>) -> Result<(), Errno> {
-        self.get_or_map(level)?;
+        let array = self.get_or_map(level)?;
         let [start, len] = [items.start, items.len()].map(|count| (count * size_of::<T>()) as u64);
+        if matches!(self.memory, Memory::Private) && len >= POPULATED {
+            populate(&array[items]);
+        }
         self.memory.reserve((self.offset_of)(level) + start, len)
     }
 
@@ -225,6 +233,17 @@ fn map_pages(file: Option<(&File, u64)>, bytes: usize) -> Result<*mut u8, Errno>
         }?
     };
     Ok(first.cast())
+}
+
+/// It is only advice: pages that it does not bring in come when they are touched.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+fn populate<T>(items: &[T]) {
+    #[cfg(target_os = "linux")]
+    {
+        let first = items.as_ptr().cast_mut().cast();
+        // SAFETY: this advice changes no contents.
+        let _ = unsafe { mm::madvise(first, size_of_val(items), mm::Advice::LinuxPopulateWrite) };
+    }
 }
 
 /// Huge pages spare a large table most of its faults and TLB misses, and would bloat a small one.

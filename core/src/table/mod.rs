@@ -19,7 +19,8 @@
 //!   belong together. To defeat that, a thread must stop while its one slot is reused a multiple of
 //!   64 times and comes to the same state.
 //! - *Two inserts of one key.* Each makes its slot pending, adds it to the index, and only then
-//!   searches, so at least one sees the other. It yields to a live rival and cancels a pending one.
+//!   searches, so at least one sees the other. The swap that adds it is search enough if it finds no
+//!   entry with the key's tag, and none that went on to another group. An insert yields to a live rival and cancels a pending one.
 //! - *Growth.* Inserts fill an index of twice the size, a few slots each, while the old one stays
 //!   complete and in use. An insert reads the growth word after its slot is pending, and a filler
 //!   reads slots after the growth word, so one of them adds the slot to the new index. Progress is

@@ -15,6 +15,7 @@ mod properties;
 mod rates;
 mod real_clock;
 mod reference;
+mod routes;
 mod threads;
 mod verbs;
 mod waiting;

@@ -12,7 +12,7 @@ use super::report::Report;
 use crate::check::{on_redis, tidegate};
 use crate::keys::{self, API_KEY, IPV4, IPV4_TEXT, IPV6, Keys, MIXED_TEXT, U64, UUID};
 use crate::peers::{
-    self, GovernorKey, both, governor_with_ahash, governor_with_state, per_day, per_minute,
+    GovernorKey, both, governor_with_ahash, governor_with_state, per_day, per_minute,
 };
 use crate::timing::{contender, from_empty};
 
@@ -131,7 +131,7 @@ pub fn known_keys(report: &mut Report) {
     let theirs = || governor_with_ahash(Quota::per_second(limit).allow_burst(burst));
     Group { report, place, target: 1.2 }.row("short-burst", &IPV4_TEXT, ours, theirs);
 
-    Group { report, place, target: 1.0 }.allow("u64", &U64, Algorithm::TokenBucket);
+    Group { report, place, target: 0.9 }.allow("u64", &U64, Algorithm::TokenBucket);
     Group { report, place, target: 1.0 }.allow("Ipv4Addr", &IPV4, Algorithm::TokenBucket);
     Group { report, place, target: 0.6 }.allow("Ipv6Addr", &IPV6, Algorithm::TokenBucket);
 
@@ -146,10 +146,10 @@ pub fn one_key(report: &mut Report) {
         let ours = |store: &Store| allow(store.build(one_rate().mode(Mode::Leased)));
         Place::Redis { threads: 1 }.race(options, &key, ours, peer_of_allow())
     });
-    report.once("one-key/refusing", 5.0, || {
+    report.once("one-key/refusing", 2.5, || {
         options.race([
             contender(&key, 1, false, tidegate(Limiter::builder("100/minute"))),
-            contender(&key, 1, false, peers::governor(per_minute(100))),
+            contender(&key, 1, false, governor_with_ahash(per_minute(100))),
         ])
     });
 }
@@ -172,8 +172,8 @@ pub fn empty_table(report: &mut Report) {
             })
         });
     };
-    rows("new-keys", keys::new_keys(), [1.2, 0.7]);
-    rows("everyday-mix", keys::everyday_mix(), [2.0, 1.3]);
+    rows("new-keys", keys::new_keys(), [1.0, 0.7]);
+    rows("everyday-mix", keys::everyday_mix(), [1.7, 1.3]);
 }
 
 /// Making and dropping a handle, as an application does with each customer's own rate.

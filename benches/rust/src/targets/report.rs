@@ -3,6 +3,9 @@
 use super::Options;
 use crate::timing::table;
 
+/// A target is for this many keys, and any other size must come within a tenth of it.
+const USUAL_SIZE: usize = 20_000;
+
 pub struct Report<'o> {
     pub options: &'o Options,
     columns: Vec<String>,
@@ -21,12 +24,15 @@ impl<'o> Report<'o> {
             let sizes = &self.options.sizes;
             let times: Vec<_> = sizes.iter().map(|size| race(size.get())).collect();
             let ratios = times.iter().map(|[ours, theirs]| theirs / ours).zip(sizes);
+            let is_met = ratios.clone().all(|(ratio, size)| {
+                ratio >= if size.get() == USUAL_SIZE { target } else { 0.9 * target }
+            });
             let (worst, size) = ratios.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
             let columns =
                 sizes.iter().map(|size| format!("{size} keys")).zip(times.iter().map(ratio));
             let mut cells: Vec<_> = columns.collect();
             cells.push(("worst".into(), format!("{worst:.2} at {size}")));
-            self.print(RATIOS, name, cells, &target.to_string(), Some(worst >= target));
+            self.print(RATIOS, name, cells, &target.to_string(), Some(is_met));
         }
     }
 

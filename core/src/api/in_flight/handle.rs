@@ -136,10 +136,9 @@ impl InFlight {
     #[inline(always)]
     fn with_claim<R>(&self, key: impl Key, with: impl FnOnce(Claim) -> R) -> R {
         let hasher = &self.shared.hasher;
-        key.with_fingerprint(
-            hasher,
+        key.with_bytes(
             #[inline(always)]
-            |key, given| with(self.claim(key, hasher.complete(key, given))),
+            |key| with(self.claim(key, hasher.fingerprint(key))),
         )
     }
 

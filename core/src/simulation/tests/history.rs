@@ -94,7 +94,7 @@ impl Run {
             for (number, table) in host.limiters[limiter].rate_set.tables.iter().enumerate() {
                 let (known, _): (Decision, _) = Request::new(&key, 1, Intent::Peek)
                     .check(number, table)
-                    .decide(Intent::Peek, false);
+                    .decide(&key, Intent::Peek, false);
                 let ((counters, digest), terms) = (self.fleet.counters(client), Terms::of(table));
                 let left = [store_now - error, store_now + error]
                     .map(|at| counters.left(&terms, digest, at));

@@ -195,7 +195,7 @@ impl<D: Driver> Verbs<D> {
             all_or_nothing! {
                 limits: tables.len(), intent: request.intent, probes: true,
                 decide: |number, intent| {
-                    let decided = request.check(number, &tables[number]).decide_from_credit(intent);
+                    let decided = request.check(number, &tables[number]).decide_from_credit(request.key, intent);
                     decided.map(|decided| request.keep_receipt(number, decided)).ok_or(())
                 },
                 undo: |charged| self.give_back(request.key, cost, Some(&request.receipts[..charged])),
@@ -381,7 +381,8 @@ impl<D: Driver> Verbs<D> {
         let mut has_waited = false;
         let (before, ask, answer) = loop {
             let before = self.prepare(request, digest, deadline).await?;
-            let known = request.check(table, &leases.table).decide_from_credit(request.intent);
+            let known =
+                request.check(table, &leases.table).decide_from_credit(request.key, request.intent);
             if let Some((decision, receipt)) = known.filter(|(it, _)| it.allowed || !request.bans) {
                 return Ok(Leased { decision, receipt, is_over_limit: false });
             }
