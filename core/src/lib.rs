@@ -50,7 +50,7 @@ pub use base::key::Key;
 #[doc(hidden)]
 pub use base::platform::is_linux;
 pub use limit::decision::{Decision, Reason};
-pub use limit::options::{Algorithm, Mode, OnOutage};
+pub use limit::options::{Algorithm, Mode, NodeScope, OnOutage};
 pub use limit::rate::{Rate, UNLIMITED};
 pub use store::inspect::Status;
 pub use store::stats::Stats;

@@ -8,7 +8,7 @@ use crate::base::error::Error;
 use crate::base::text::{quoted, trim};
 use crate::base::url::Kind;
 use crate::limit::control::check_length;
-use crate::limit::options::{Algorithm, Mode, OnOutage};
+use crate::limit::options::{Algorithm, Mode, NodeScope, OnOutage};
 use crate::limit::parse::parse_rates;
 use crate::limit::period::Zone;
 use crate::limit::quota::Quota;
@@ -44,6 +44,7 @@ pub struct Builder {
     algorithm: Option<Algorithm>,
     mode: Option<Mode>,
     on_outage: Option<OnOutage>,
+    node: Option<NodeScope>,
     time_zone: Option<String>,
     settings: Settings,
 }
@@ -64,11 +65,13 @@ impl Builder {
             time_zone: None,
             ban: None,
             reveal_keys: false,
+            node: NodeScope::Host,
         };
         Self {
             rate: rate.to_owned(),
             algorithm: None,
             mode: None,
+            node: None,
             on_outage: None,
             time_zone: None,
             settings,
@@ -106,6 +109,13 @@ impl Builder {
     /// [`OnOutage::Local`].
     pub fn on_outage(mut self, on_outage: OnOutage) -> Self {
         self.on_outage = Some(on_outage);
+        self
+    }
+
+    /// Whether a host's processes share one table on Redis. The default is what `TIDEGATE_NODE` in
+    /// the environment names, and otherwise [`NodeScope::Host`].
+    pub fn node(mut self, node: NodeScope) -> Self {
+        self.node = Some(node);
         self
     }
 
@@ -198,6 +208,10 @@ impl Builder {
         let is_exact = self.mode.is_some_and(|mode| mode != Mode::Eventual);
         let by_mode = if is_exact { OnOutage::Deny } else { OnOutage::Local };
         settings.on_outage = self.on_outage.unwrap_or(by_mode);
+        settings.node = match self.node {
+            None if kind == Kind::Redis => node_from_environment()?,
+            node => node.unwrap_or(NodeScope::Host),
+        };
         check_time("sync_interval", settings.sync_interval)?;
         check_time("timeout", settings.timeout)?;
         if let Some(lengths) = &settings.ban {
@@ -235,6 +249,14 @@ impl Builder {
 fn is_frozen_between_requests() -> bool {
     let is_set = |name: &str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     FREEZING_PLATFORMS.into_iter().any(is_set) && !is_set("KUBERNETES_SERVICE_HOST")
+}
+
+fn node_from_environment() -> Result<NodeScope, Error> {
+    let value = std::env::var_os("TIDEGATE_NODE").unwrap_or_default();
+    match trim(&value.to_string_lossy()) {
+        "" => Ok(NodeScope::Process),
+        name => name.parse().map_err(|cause| Error::Invalid(format!("TIDEGATE_NODE: {cause}"))),
+    }
 }
 
 /// `gossip://` has no buckets.

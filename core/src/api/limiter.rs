@@ -164,7 +164,7 @@ impl Limiter {
 
     /// A snapshot of the limiter's health. It never waits for the store.
     pub fn stats(&self) -> Stats {
-        let mut stats = Stats { connected: true, nodes: 1, ..Stats::default() };
+        let mut stats = Stats { connected: true, nodes: 1, processes: 1, ..Stats::default() };
         for table in self.tables() {
             stats.keys = stats.keys.max(table.slots() as u64);
             stats.evictions += table.evictions();

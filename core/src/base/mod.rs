@@ -13,6 +13,7 @@ pub(crate) mod log;
 pub(crate) mod network;
 pub(crate) mod platform;
 pub(crate) mod process;
+pub(crate) mod region;
 mod spelling;
 pub(crate) mod text;
 pub(crate) mod thread;

@@ -244,6 +244,10 @@ impl Bucket {
         (self.pack(state & LEVEL, 0) | state & REFUSED, Unsent { cost, usage })
     }
 
+    pub(crate) fn take_part(&self, state: State, part: Unsent) -> Option<State> {
+        Some(self.pack(state & LEVEL, self.unsent(state).checked_sub(part.cost)?) | state & REFUSED)
+    }
+
     pub(crate) fn drop_lapsed(&self, state: State) -> State {
         self.pack(state & LEVEL, self.unsent(state).min(self.used(state))) | state & REFUSED
     }

@@ -18,7 +18,7 @@ macro_rules! choice {
 
         impl $type {
             /// Every choice.
-            pub const ALL: [Self; 3] = [$(Self::$variant),+];
+            pub const ALL: [Self; [$($name),+].len()] = [$(Self::$variant),+];
 
             /// The name that settings use.
             pub fn as_str(self) -> &'static str {
@@ -45,15 +45,29 @@ macro_rules! choice {
 }
 
 /// Ignores letter case and how the words are joined.
-fn choose<T: Copy>(option: &str, text: &str, choices: [(T, &str); 3]) -> Result<T, Error> {
+fn choose<T: Copy, const N: usize>(
+    option: &str,
+    text: &str,
+    choices: [(T, &str); N],
+) -> Result<T, Error> {
     let letters = |name: &str| trim(name).replace(['_', '-', ' '], "").to_lowercase();
     let wanted = letters(text);
     let found = choices.iter().find(|(_, name)| letters(name) == wanted);
     found.map(|(choice, _)| *choice).ok_or_else(|| {
-        let [first, second, third] = choices.map(|(_, name)| name);
-        let text = quoted(text);
-        Error::Invalid(format!("unknown {option} {text}; use {first}, {second} or {third}"))
+        let (names, text) = (choices.map(|(_, name)| name), quoted(text));
+        let (others, last) = (names[..N - 1].join(", "), names[N - 1]);
+        Error::Invalid(format!("unknown {option} {text}; use {others} or {last}"))
     })
+}
+
+choice! {
+    /// What counts as one node on Redis.
+    "node" NodeScope {
+        /// All of a host's processes, which share one table and are exact among themselves.
+        Host "host",
+        /// Each process, with a table of its own.
+        Process "process",
+    }
 }
 
 choice! {

@@ -57,6 +57,9 @@ either! {
     fn unsent_reaches_step(state: State, steps: u32) -> bool;
     /// Takes the unsent cost out. `unix` is this rule's moment.
     fn take(state: State, unix: Micros) -> (State, Unsent);
+    /// Takes out what `take` once found, if that is all still there. This rule's moment must be the
+    /// one of that take.
+    fn take_part(state: State, part: Unsent) -> Option<State>;
     /// Forgets the unsent cost that no longer limits anything.
     fn drop_lapsed(state: State) -> State;
     /// The usage less what is unsent. `unix` is this rule's moment.

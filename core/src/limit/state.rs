@@ -1,6 +1,8 @@
 //! What the algorithms keep for a key, and what they exchange with a store.
 
+use super::quota::Quota;
 use crate::base::clock::Micros;
+use crate::base::digest::Digest;
 
 /// A key's state. It is 128 bits, so that the count, the part of it that the store has not been
 /// told, and the table's own bits change in one compare-and-swap. Zero is a key never seen. The
@@ -38,6 +40,15 @@ impl Unsent {
             (self.usage.count, self.usage.extra) = (most, 0);
         }
     }
+}
+
+/// A key's unsent cost, now the store's to send.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Taken {
+    pub digest: Digest,
+    pub unsent: Unsent,
+    /// The key's last rate, if that came from `with_rate`.
+    pub own: Option<Quota>,
 }
 
 /// How a report from the store is combined with what the node knows.

@@ -355,6 +355,13 @@ impl<'p> Window<'p> {
         (sent | state & REFUSED, Unsent { cost: counts.unsent, usage })
     }
 
+    pub(crate) fn take_part(&self, state: State, part: Unsent) -> Option<State> {
+        let counts = self.open(state);
+        let is_same = counts.number == self.number && counts.unsent_previous == part.usage.extra;
+        let unsent = counts.unsent.checked_sub(part.cost).filter(|_| is_same)?;
+        Some(self.pack(Counts { unsent, unsent_previous: 0, ..counts }) | state & REFUSED)
+    }
+
     pub(crate) fn drop_lapsed(&self, state: State) -> State {
         let counts = self.open(state);
         match self.sliding || counts.unsent_previous == 0 {

@@ -10,6 +10,7 @@
 //! and may store that only if the version is the one from before it looked. So whatever it missed is
 //! either added afterwards or makes it fail.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::rate_table::RateTable;
@@ -21,6 +22,7 @@ use crate::base::digest::Digest;
 use crate::base::key_prefix::split_prefix;
 use crate::base::log::warn;
 use crate::base::network::Network;
+use crate::base::region::{Placed, Region};
 use crate::base::text::quoted;
 use crate::base::thread::spawn;
 use crate::limit::control::{Access, Action, Cause, Control, EVERY_KEY, Effect, Order, Sample};
@@ -29,6 +31,7 @@ use crate::limit::quota::Quota;
 use crate::limit::rate::{DAY, MAX_RATES, Rate, join};
 use crate::limit::state::State;
 use crate::table::eviction::{EvictionPolicy, EvictionRank};
+use crate::table::map::Table;
 use crate::table::marks::Marks;
 use crate::table::slot::Entry;
 
@@ -192,7 +195,7 @@ pub(crate) struct Controls {
     bans: Option<Marks>,
     pub(crate) notify: Notify,
     /// The length of the last of them.
-    ban_length: std::sync::atomic::AtomicU64,
+    ban_length: Placed<AtomicU64>,
 }
 
 impl Controls {
@@ -201,6 +204,17 @@ impl Controls {
         let (is_watched, quiet) = (AtomicBool::new(false), AtomicU64::new(0));
         let (notify, ban_length) = Default::default();
         Self { is_watched, quiet, side, rates, log: None, bans, notify, ban_length }
+    }
+
+    /// For a host's limiter, whose leader sends the bans of every process. `None` if there is no room.
+    pub(super) fn within(self, region: &Arc<Region>) -> Option<Self> {
+        Some(Self {
+            is_watched: AtomicBool::new(true),
+            bans: Some(Marks::within(Some(region), Table::most_slots(CONTROL_ENTRIES))?),
+            notify: Notify::within(Some(region))?,
+            ban_length: Placed::within(Some(region))?,
+            ..self
+        })
     }
 
     /// Over a table that other processes write to.

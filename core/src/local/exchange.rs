@@ -5,14 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::feed::Feed;
-use super::rate_table::RateTable;
+use super::rate_table::{RateTable, SWITCHING};
 use super::signals::Signals;
 use crate::base::clock::Micros;
 use crate::base::digest::Digest;
+use crate::base::region::Region;
 use crate::limit::period::Span;
 use crate::limit::quota::Quota;
 use crate::limit::rule::Rule;
-use crate::limit::state::{Merge, Receipt, Share, State, Unsent, Usage};
+use crate::limit::state::Taken;
+use crate::limit::state::{Merge, Receipt, Share, State, Usage};
 use crate::table::eviction::EvictionPolicy;
 use crate::table::marks::Marks;
 use crate::table::slot::{Entry, Swap};
@@ -27,15 +29,6 @@ pub(crate) enum Mark {
     Refused,
     /// It has a new key, which a probe brings with no other mark.
     Arrived,
-}
-
-/// A key's unsent cost, now the store's to send.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Taken {
-    pub digest: Digest,
-    pub unsent: Unsent,
-    /// The key's last rate, if that came from `with_rate`.
-    pub own: Option<Quota>,
 }
 
 /// A key that is in the table, as it was when it was found.
@@ -62,8 +55,21 @@ impl<'t> Known<'t> {
 
     /// Brings in a report, and returns whether the key is now due an early flush.
     pub(crate) fn learn(&mut self, usage: Usage, merge: Merge) -> bool {
+        self.learn_if(usage, merge, || true)
+    }
+
+    /// [`Self::learn`], as long as the report holds after the key's state has been read.
+    pub(crate) fn learn_if(
+        &mut self,
+        usage: Usage,
+        merge: Merge,
+        holds: impl Fn() -> bool,
+    ) -> bool {
         let (table, steps) = (self.table, self.table.signals().steps());
         let learned = self.entry.update(|entry| {
+            if !holds() {
+                return (entry.state(), false);
+            }
             let now = table.clock.now();
             let rule = table.rule_of(entry, now);
             let state = rule.learn(entry.state(), usage, merge, table.clock.unix(now));
@@ -130,6 +136,11 @@ impl RateTable {
     /// Unmarks and visits the marked slots.
     pub(crate) fn drain(&self, mark: Mark, visit: impl FnMut(usize)) {
         self.marks(mark).drain(self.slots(), visit);
+    }
+
+    /// Where it is, if it is a host's.
+    pub(super) fn region(&self) -> Option<&Arc<Region>> {
+        self.feed.as_ref()?.region.as_ref()
     }
 
     /// Whether it is in `leased` mode.
@@ -330,6 +341,17 @@ impl RateTable {
                     let _: Swap = entry.swap(0);
                 }
             }
+        }
+    }
+
+    /// Whether a thread is moving the key in this slot to another rate, or died while it was.
+    pub(crate) fn is_claimed(&self, slot: usize) -> bool {
+        self.table.at(slot).is_some_and(|entry| entry.flags() & SWITCHING != 0)
+    }
+
+    pub(crate) fn release_claim_at(&self, slot: usize) {
+        if let Some(mut entry) = self.table.at(slot) {
+            Self::release_claim(&mut entry);
         }
     }
 

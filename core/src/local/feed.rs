@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::credit::Credits;
+use super::journal::Journal;
 use super::signals::Signals;
 use crate::base::atomic::{AtomicU32, AtomicU64};
 use crate::base::clock::{MILLISECOND, Micros};
 use crate::base::digest::Digest;
 use crate::base::fingerprint::Hasher;
+use crate::base::region::{Placed, Region};
 use crate::limit::quota::Quota;
 use crate::limit::state::Share;
 use crate::table::column::Column;
@@ -55,6 +57,15 @@ struct Extras {
 // SAFETY: every field is an atomic integer.
 unsafe impl Atomics for Extras {}
 
+/// What a table must keep for a store that a sync thread serves.
+#[derive(Clone)]
+pub(crate) struct Remote {
+    pub signals: Arc<Signals>,
+    pub leases: bool,
+    /// Where the table is, if it is a host's and not this process's alone.
+    pub region: Option<Arc<Region>>,
+}
+
 pub(super) struct Feed {
     pub signals: Arc<Signals>,
     /// Slots with unsent cost.
@@ -66,7 +77,7 @@ pub(super) struct Feed {
     digests: Column<DigestCell>,
     extras: Column<Extras>,
     /// Unsent cost lost with evicted keys.
-    pub dropped: std::sync::atomic::AtomicU64,
+    pub dropped: Placed<AtomicU64>,
     /// States by alias, for keys that others reported and this node may yet be asked about. A
     /// digest does not give the fingerprint, so they cannot go in the main table.
     pub remote_usage: Table,
@@ -76,26 +87,39 @@ pub(super) struct Feed {
     aliases: Hasher,
     /// In `leased` mode.
     pub credits: Option<Credits>,
+    /// For a host's table.
+    pub journal: Option<Journal>,
+    pub region: Option<Arc<Region>>,
 }
 
 impl Feed {
-    pub(super) fn new(signals: Arc<Signals>, remote_usage: Table, seed: u64, leases: bool) -> Self {
-        let slots = Table::most_slots(remote_usage.max_keys());
-        Self {
+    /// `None` if the region has no room.
+    pub(super) fn new(
+        Remote { signals, leases, region }: Remote,
+        (remote_usage, max_keys): (Table, usize),
+        seed: u64,
+    ) -> Option<Self> {
+        let (slots, within) = (Table::most_slots(max_keys), region.as_ref());
+        // Checks read these, so they are flat in private memory too.
+        let flat =
+            || within.map_or_else(|| Some(Marks::flat(slots)), |_| Marks::within(within, slots));
+        Some(Self {
             signals,
-            changed: Marks::flat(slots),
-            urgent: Marks::default(),
-            refused: Marks::flat(slots),
-            arrived: Marks::default(),
-            digests: Column::default(),
-            extras: Column::default(),
-            dropped: 0.into(),
+            changed: flat()?,
+            urgent: Marks::within(within, slots)?,
+            refused: flat()?,
+            arrived: Marks::within(within, slots)?,
+            digests: Column::within(within, slots)?,
+            extras: Column::within(within, slots)?,
+            dropped: Placed::within(within)?,
             remote_usage,
-            remote_digests: Column::default(),
-            remote_quotas: Column::default(),
+            remote_digests: Column::within(within, slots)?,
+            remote_quotas: Column::within(within, slots)?,
             aliases: Hasher::new(seed),
             credits: leases.then(|| Credits::new(slots)),
-        }
+            journal: if within.is_some() { Some(Journal::within(within)?) } else { None },
+            region,
+        })
     }
 
     /// Finds memory for this many slots, of either table.

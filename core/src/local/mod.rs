@@ -15,6 +15,7 @@ mod feed;
 #[cfg(not(tidegate_loom))]
 mod file;
 pub(crate) mod holders;
+pub(crate) mod journal;
 mod leasing;
 pub(crate) mod outcome;
 mod prefix_list;
@@ -28,6 +29,7 @@ pub(crate) mod shares;
 pub(crate) mod side_table;
 pub(crate) mod signals;
 mod switch;
+mod taking;
 pub(crate) mod tally;
 #[cfg(all(test, not(tidegate_loom)))]
 mod tests;

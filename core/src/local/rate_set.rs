@@ -145,7 +145,11 @@ impl RateSet {
     pub(crate) fn over(tables: Arc<[Arc<RateTable>]>) -> Result<Self, Error> {
         let rates = tables.iter().map(|table| (table.rate(), table.algorithm)).collect();
         let side = SideTable::private(&tables[0], CONTROL_ENTRIES)?;
-        let controls = Controls::private(side, rates, tables[0].is_synced());
+        let mut controls = Controls::private(side, rates, tables[0].is_synced());
+        if let Some(region) = tables[0].region() {
+            let no_room = || Error::Invalid("cannot map memory for a limiter's controls".into());
+            controls = controls.within(region).ok_or_else(no_room)?;
+        }
         Ok(Self { tables, controls: controls.into(), refusals: Refusals::new(None).into() })
     }
 

@@ -5,12 +5,11 @@
 //! the slot's extra word. The exception is a bucket with a store, whose state has no room for its
 //! limit: that is in one half of the extra word, and a flag says which.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use super::feed::Feed;
-use super::signals::Signals;
+pub(crate) use super::feed::Remote;
 use crate::base::atomic::{AtomicU64, AtomicU128};
 use crate::base::clock::{COARSE_LAG, Clock, Micros, SECOND};
 use crate::base::digest::Digest;
@@ -38,6 +37,9 @@ pub(super) const HIGH_HALF: u128 = 0x200;
 /// A thread is writing the other half.
 pub(super) const SWITCHING: u128 = 0x400;
 
+/// In a host's table, it flips each time that the key's unsent cost is taken.
+pub(super) const TAKEN: u128 = 0x800;
+
 /// A key that has been lapsed this long gives its slot to a new one even while there is room.
 const IDLE: Micros = 60 * SECOND;
 
@@ -51,13 +53,6 @@ pub(crate) struct Spec {
     pub clock: Clock,
     /// Keys the fingerprints, and must be secret.
     pub seed: u64,
-}
-
-/// What a table must keep for a store that a sync thread serves.
-#[derive(Clone)]
-pub(crate) struct Remote {
-    pub signals: Arc<Signals>,
-    pub leases: bool,
 }
 
 /// What a table's code depends on. Where it is a constant, the other branches fall away.
@@ -114,7 +109,7 @@ pub(super) fn require_lock_free_words() -> Result<(), Error> {
 }
 
 impl RateTable {
-    /// A table for this process alone.
+    /// A table in this process's own memory, or in the region that `remote` names.
     pub(crate) fn private(
         spec: Spec,
         max_keys: usize,
@@ -122,12 +117,14 @@ impl RateTable {
     ) -> Result<Self, Error> {
         require_lock_free_words()?;
         let no_memory = || Error::Invalid("cannot map memory for a limiter's table".into());
-        let table = Table::create(Memory::Private, max_keys).map_err(|_| no_memory())?;
+        let memory = Memory::within(remote.as_ref().and_then(|it| it.region.as_ref()));
+        let table = Table::create(memory.clone(), max_keys).map_err(|_| no_memory())?;
         let mut this = Self::over(table, spec);
         this.hasher = Hasher::with_numbers(this.seed);
-        if let Some(Remote { signals, leases }) = remote {
-            let remote = Table::create_aside(Memory::Private, max_keys).map_err(|_| no_memory())?;
-            let feed = Feed::new(signals, remote, this.fingerprint(b"aliases"), leases);
+        if let Some(remote) = remote {
+            let heard = Table::create_aside(memory, max_keys).map_err(|_| no_memory())?;
+            let feed = Feed::new(remote, (heard, max_keys), this.fingerprint(b"aliases"));
+            let feed = feed.ok_or_else(no_memory)?;
             feed.reserve(this.table.reserved()).then_some(()).ok_or_else(no_memory)?;
             this.feed = Some(Box::new(feed));
         }

@@ -36,7 +36,7 @@ pub(crate) struct SideTable {
 
 impl SideTable {
     pub(super) fn private(beside: &RateTable, entries: usize) -> Result<Self, Error> {
-        let table = Table::create_aside(Memory::Private, entries)
+        let table = Table::create_aside(Memory::within(beside.region()), entries)
             .map_err(|_| Error::Invalid("cannot map memory for a limiter's table".into()))?;
         let has_digests = beside.is_synced();
         let this = Self::over(table, beside.seed, beside.clock.clone());

@@ -12,6 +12,7 @@ use crate::base::atomic::{AtomicBool, AtomicU32, AtomicU64, Thread};
 use crate::base::bits::ones;
 use crate::base::digest::Digest;
 use crate::base::process::{epoch, epoch_or_zero};
+use crate::base::region::{Atomics, Placed, Region};
 use crate::limit::options::OnOutage;
 
 /// Every tag, as a set of one bit each.
@@ -36,6 +37,12 @@ pub(crate) struct Signals {
 }
 
 impl Signals {
+    /// For a host's limiter: whichever process syncs it is woken by the checks of all.
+    pub(crate) fn within(region: &Arc<Region>, on_outage: OnOutage) -> Option<Self> {
+        let notify = || Notify::within(Some(region)).map(CachePadded::new);
+        Some(Self { notify: notify()?, activity: notify()?, ..Self::new(on_outage) })
+    }
+
     pub(crate) fn new(on_outage: OnOutage) -> Self {
         Self {
             epoch: AtomicU64::new(epoch()),
@@ -127,12 +134,26 @@ impl Signals {
 /// check finds it armed and unparks the thread.
 #[derive(Default)]
 pub(crate) struct Notify {
-    armed: AtomicBool,
-    woken: std::sync::atomic::AtomicBool,
+    flags: Placed<Flags>,
     waker: AtomicPtr<Waker>,
 }
 
+/// Each is zero for false.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Flags {
+    armed: AtomicU32,
+    woken: std::sync::atomic::AtomicU32,
+}
+
+// SAFETY: every field is an atomic integer.
+unsafe impl Atomics for Flags {}
+
 impl Notify {
+    pub(super) fn within(region: Option<&Arc<Region>>) -> Option<Self> {
+        Some(Self { flags: Placed::within(region)?, waker: AtomicPtr::default() })
+    }
+
     /// Called once in each process. A parent's waker is forgotten, not dropped.
     pub(crate) fn set_waker(&self, waker: Waker) {
         self.waker.store(Box::into_raw(Box::new(waker)), Release);
@@ -150,25 +171,39 @@ impl Notify {
     }
 
     pub(crate) fn arm(&self) {
-        self.armed.swap(true, AcqRel);
+        self.flags.armed.swap(1, AcqRel);
+    }
+
+    /// For a host's limiter, where a process can die between disarming it and waking the thread:
+    /// takes it to have woken the thread if it is not armed.
+    pub(crate) fn assume_woken(&self) {
+        if self.flags.armed.load(Acquire) == 0 {
+            self.flags.woken.store(1, Release);
+        }
     }
 
     /// Whether it has woken the thread since the last call, for a thread that several can wake.
     pub(crate) fn has_woken(&self) -> bool {
         // Acquire: pairs with `wake`, which follows the mark.
-        self.woken.swap(false, Acquire)
+        self.flags.woken.swap(0, Acquire) != 0
     }
 
     /// A check whose mark was already there owes no wake. It still gives one if it sees this
     /// armed, in case the thread that marked was stopped.
     #[inline]
     pub(crate) fn wake(&self, newly_marked: bool) {
-        if (newly_marked || self.armed.load(Relaxed)) && self.armed.swap(false, AcqRel) {
-            self.woken.store(true, Release);
-            // SAFETY: it is null or a box from `set_waker`, and only `drop` frees that.
-            if let Some(waker) = unsafe { self.waker.load(Acquire).as_ref() } {
-                waker.wake_by_ref();
-            }
+        let Flags { armed, woken } = &*self.flags;
+        if (newly_marked || armed.load(Relaxed) != 0) && armed.swap(0, AcqRel) != 0 {
+            woken.store(1, Release);
+            self.wake_anyway();
+        }
+    }
+
+    /// Wakes the thread whether or not it has asked.
+    pub(crate) fn wake_anyway(&self) {
+        // SAFETY: it is null or a box from `set_waker`, and only `drop` frees that.
+        if let Some(waker) = unsafe { self.waker.load(Acquire).as_ref() } {
+            waker.wake_by_ref();
         }
     }
 }

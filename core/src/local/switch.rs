@@ -5,8 +5,8 @@
 //! writes the new limit to the half of the extra word that is not in use, then swaps in the new level
 //! and flips the halves. Meanwhile other threads go on checking at the old limit, so one that stops
 //! with the claim holds nobody up. A claimed slot is not evicted, or the write could land on the next
-//! key's limit. Such a table is never shared with a process that could die, and a forked child drops
-//! the claims that it inherits.
+//! key's limit. A forked child drops the claims that it inherits. In a host's table, the leader
+//! drops those that outlast a process's death by a second.
 //!
 //! A reader's swap or second load shows that the limit it read belongs to the word, unless the key
 //! went through three limits and back to the same word in one tick while the reader stopped twice.
@@ -88,7 +88,7 @@ impl RateTable {
         }
     }
 
-    /// Drops a claim whose thread is gone. No other thread may be using the table.
+    /// Drops a claim whose thread is gone.
     pub(super) fn release_claim(entry: &mut Entry) {
         if entry.flags() & SWITCHING != 0 {
             entry.swap_with_flags(entry.state(), entry.flags() & !SWITCHING);

@@ -27,7 +27,7 @@ fn table_with(rate: &str, algorithm: Algorithm, on_outage: OnOutage) -> RateTabl
         (Period::new(rate.window, algorithm, None), Clock::new(Some(ManualClock::new())));
     let spec =
         Spec { algorithm, period, quota: Quota::of(rate, algorithm).unwrap(), clock, seed: 1 };
-    let remote = Remote { signals: Arc::new(Signals::new(on_outage)), leases: false };
+    let remote = Remote { signals: Arc::new(Signals::new(on_outage)), leases: false, region: None };
     RateTable::private(spec, 2, Some(remote)).unwrap()
 }
 

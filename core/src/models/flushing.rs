@@ -3,7 +3,8 @@
 use super::{Node, explore};
 use crate::Algorithm::{FixedWindow, TokenBucket};
 use crate::base::digest::Digest;
-use crate::local::exchange::{Mark, Taken};
+use crate::limit::state::Taken;
+use crate::local::exchange::Mark;
 
 /// The cost taken from the marked keys, by digest.
 fn collect(node: &Node, mark: Mark) -> Vec<(Digest, u64)> {

@@ -69,7 +69,11 @@ impl Node {
             (Period::new(rate.window, algorithm, None), Clock::new(Some(manual.clone())));
         let spec =
             Spec { algorithm, period, quota: Quota::of(rate, algorithm).unwrap(), clock, seed: 1 };
-        let remote = |leases| Remote { signals: Arc::new(Signals::new(OnOutage::Local)), leases };
+        let remote = |leases| Remote {
+            signals: Arc::new(Signals::new(OnOutage::Local)),
+            leases,
+            region: None,
+        };
         let table = RateTable::private(spec, max_keys, leases.map(remote)).unwrap();
         Self { table: Arc::new(table), clock: manual, own: None }
     }

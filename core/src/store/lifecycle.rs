@@ -95,7 +95,9 @@ impl<S: Shared> Lifecycle<S> {
         let is_child = self.has_joined.swap(true, SeqCst);
         let synced = || store.rate_set().tables.iter().filter(|table| table.is_synced());
         if is_first_try {
-            synced().filter(|_| is_child).for_each(|table| table.disown_unsent());
+            // A host's table is the same one in the child.
+            let copies = synced().filter(|table| is_child && table.journal().is_none());
+            copies.for_each(|table| table.disown_unsent());
             close_at_exit(self.store.clone());
         }
         let member = store.join(is_child).inspect_err(|cause| {

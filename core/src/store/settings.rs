@@ -6,7 +6,8 @@ use std::time::Duration;
 use crate::base::clock::{Clock, ManualClock};
 use crate::base::error::Error;
 use crate::base::process::random;
-use crate::limit::options::{Algorithm, Mode, OnOutage};
+use crate::base::region::Region;
+use crate::limit::options::{Algorithm, Mode, NodeScope, OnOutage};
 use crate::limit::period::{Period, Zone};
 use crate::limit::quota::Quota;
 use crate::limit::rate::Rate;
@@ -34,6 +35,7 @@ pub(crate) struct Settings {
     pub time_zone: Option<Zone>,
     pub ban: Option<Vec<Duration>>,
     pub reveal_keys: bool,
+    pub node: NodeScope,
 }
 
 impl Settings {
@@ -52,6 +54,28 @@ impl Settings {
         self.seeded_tables(signals, Clock::new(self.clock.clone()), random()?)
     }
 
+    /// A host's tables, which this sets up if the region is new.
+    pub(crate) fn tables_within(
+        &self,
+        region: &Arc<Region>,
+        clock: Clock,
+        seed: u64,
+    ) -> Result<RateSet, Error> {
+        let no_room = || Error::Invalid("cannot map memory for a limiter's table".into());
+        let signals = Signals::within(region, self.on_outage).ok_or_else(no_room)?.into();
+        let remote = Remote { signals, leases: false, region: Some(region.clone()) };
+        let tables = RateSet::private(self.specs(clock, seed)?, self.max_keys, Some(remote))?;
+        tables.tallied(self.reveal_keys)
+    }
+
+    /// The addresses that [`Self::tables_within`] needs. Only the pages that keys touch take memory.
+    pub(crate) fn region_size(&self) -> usize {
+        // An array of slots is a power of two, with an eighth and more to spare.
+        let slots = (self.max_keys + self.max_keys / 8 + 2048).next_power_of_two().max(1 << 14);
+        let (for_journal, for_controls) = (20 << 20, 160 << 20);
+        self.rates.len() * (192 * slots + for_journal) + for_controls
+    }
+
     pub(crate) fn seeded_tables(
         &self,
         signals: Option<&Arc<Signals>>,
@@ -59,7 +83,8 @@ impl Settings {
         seed: u64,
     ) -> Result<RateSet, Error> {
         let leases = self.mode == Mode::Leased;
-        let remote = signals.map(|signals| Remote { signals: signals.clone(), leases });
+        let remote =
+            signals.map(|signals| Remote { signals: signals.clone(), leases, region: None });
         RateSet::private(self.specs(clock, seed)?, self.max_keys, remote)
     }
 }

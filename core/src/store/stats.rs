@@ -26,7 +26,11 @@ pub struct Stats {
     pub dropped: u64,
     /// Live nodes with this limiter's name, this one included.
     pub nodes: u64,
-    /// Those of them whose rates or algorithms differ from this node's.
+    /// The live processes that are this node, this one included.
+    pub processes: u64,
+    /// On Redis, why this process is a node by itself and does not share its host's.
+    pub alone_because: Option<String>,
+    /// Those of the nodes whose rates or algorithms differ from this node's.
     pub disagreeing_nodes: u64,
     /// Cost admitted here that the store then showed to be over the limit.
     pub overshoot: u64,

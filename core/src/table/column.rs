@@ -1,12 +1,14 @@
 //! An array that grows without moving, by adding segments that double in size. In a *flat* one they
 //! lie end to end, so that an item is found as in any array.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use rustix::io::Errno;
 
 use super::memory::{Atomics, FIRST, Levels, Memory};
 use crate::base::atomic::AtomicU64;
+use crate::base::region::Region;
 
 const MAX_LEN: usize = u32::MAX as usize - FIRST;
 
@@ -50,7 +52,15 @@ impl<T: Atomics> Column<T> {
 
     /// For a column that checks read, and that will have about this many items at most.
     pub(super) fn flat_over(segments: Levels<T>, most: usize) -> Self {
-        Self::over(segments.in_run(locate(most.min(MOST_FLAT)).0))
+        Self::over(segments.with_room(locate(most).0).in_run(locate(most.min(MOST_FLAT)).0))
+    }
+
+    /// In a region, it has room for this many items, and they are all mapped: a process must reach
+    /// any that another has written. `None` if the region has no such room.
+    pub(crate) fn within(region: Option<&Arc<Region>>, most: usize) -> Option<Self> {
+        let column =
+            Self::over(Levels::new(Memory::within(region), |_| 0).with_room(locate(most).0));
+        (region.is_none() || column.map(most).is_ok()).then_some(column)
     }
 
     /// [`Self::flat_over`] in private memory.

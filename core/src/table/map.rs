@@ -16,6 +16,9 @@ pub(crate) const MAX_KEYS: usize = 1_000_000_000;
 /// A table that is opened has yet to say how large it may grow.
 const USUAL_SLOTS: usize = 2_000_000;
 
+/// Small indexes are kept emptier than large ones, up to about this level.
+const LAST_SMALL_INDEX: u32 = 13;
+
 pub(crate) struct Table {
     hint: IndexHint,
     /// The largest index that this process has searched. Only damage goes back to a smaller one.
@@ -29,7 +32,8 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    /// Makes an empty table in private memory or an empty file.
+    /// Makes an empty table in private memory, an empty file or a new region, or finds the one that
+    /// another process made in a region.
     pub(crate) fn create(memory: Memory, max_keys: usize) -> Result<Self, Errno> {
         let slots = Levels::new(memory.clone(), segment_offset);
         Self::create_with(Column::flat_over(slots, Self::most_slots(max_keys)), memory, max_keys)
@@ -38,11 +42,16 @@ impl Table {
     /// For a table that most checks do not read. It reserves no addresses.
     pub(crate) fn create_aside(memory: Memory, max_keys: usize) -> Result<Self, Errno> {
         let slots = Levels::new(memory.clone(), segment_offset);
+        let slots = slots.with_room(locate(Self::most_slots(max_keys)).0);
         Self::create_with(Column::over(slots), memory, max_keys)
     }
 
     fn create_with(slots: Column<Slot>, memory: Memory, max_keys: usize) -> Result<Self, Errno> {
-        let table = Self::open_with(slots, memory)?;
+        let is_set_up = memory.is_set_up();
+        let table = Self::open_with(slots, memory, max_keys)?;
+        if is_set_up {
+            return Ok(table);
+        }
         let level = *LEVELS.start();
         table.header.reserve(0, 0..1)?;
         table.indexes.reserve(level, 0..1 << level)?;
@@ -59,16 +68,17 @@ impl Table {
     /// Maps a table that exists. Nothing in a file may be touched until it has passed an audit.
     pub(crate) fn open(memory: Memory) -> Result<Self, Errno> {
         let slots = Levels::new(memory.clone(), segment_offset);
-        Self::open_with(Column::flat_over(slots, USUAL_SLOTS), memory)
+        Self::open_with(Column::flat_over(slots, USUAL_SLOTS), memory, 0)
     }
 
-    fn open_with(slots: Column<Slot>, memory: Memory) -> Result<Self, Errno> {
-        let header = Levels::new(memory.clone(), header_offset);
+    fn open_with(slots: Column<Slot>, memory: Memory, max_keys: usize) -> Result<Self, Errno> {
+        let last_index = locate(Self::most_slots(max_keys)).0.max(LAST_SMALL_INDEX) + 1;
+        let header = Levels::new(memory.clone(), header_offset).with_room(0);
         header.get_or_map(0)?;
         Ok(Self {
             hint: IndexHint::new(),
             level_seen: AtomicU32::new(0),
-            indexes: Levels::new(memory, index_offset),
+            indexes: Levels::new(memory, index_offset).with_room(last_index),
             slots,
             header,
             has_run_short: false.into(),

@@ -5,11 +5,13 @@
 //! first: either the collector sees the new state, or the marker sees the cleared bit.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use super::column::Column;
 use crate::base::atomic::AtomicU64;
 use crate::base::bits::ones;
+use crate::base::region::Region;
 
 #[derive(Default)]
 pub(crate) struct Marks(Column<AtomicU64>);
@@ -18,6 +20,11 @@ impl Marks {
     /// For marks that checks read, in a table of about this many slots at most.
     pub(crate) fn flat(slots: usize) -> Self {
         Self(Column::flat(slots.div_ceil(64)))
+    }
+
+    /// As [`Column::within`].
+    pub(crate) fn within(region: Option<&Arc<Region>>, slots: usize) -> Option<Self> {
+        Column::within(region, slots.div_ceil(64)).map(Self)
     }
 
     /// Finds memory for this many slots, before any of them is marked.
@@ -40,6 +47,16 @@ impl Marks {
     #[inline]
     pub(crate) fn mark_always(&self, slot: usize) -> bool {
         self.0.get(slot / 64).inspect(|word| _ = word.fetch_or(1 << (slot % 64), AcqRel)).is_some()
+    }
+
+    /// For a set that hands out places: any thread may mark one, and no two get the same. The bounds
+    /// must be multiples of 64.
+    pub(crate) fn mark_first_unmarked(&self, slots: Range<usize>) -> Option<usize> {
+        (slots.start / 64..slots.end / 64).find_map(|number| {
+            let add = |bits: u64| (bits != u64::MAX).then(|| bits | (bits + 1));
+            let bits = self.0.get(number)?.fetch_update(AcqRel, Acquire, add).ok()?;
+            Some(number * 64 + bits.trailing_ones() as usize)
+        })
     }
 
     /// Returns whether it was marked.

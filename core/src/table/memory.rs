@@ -14,7 +14,9 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::run::Run;
-use crate::base::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicU128};
+use crate::base::atomic::AtomicPtr;
+pub(crate) use crate::base::region::Atomics;
+use crate::base::region::Region;
 
 /// The length of a column's first segment.
 pub(super) const FIRST: usize = if cfg!(tidegate_loom) { 1 } else { 128 };
@@ -22,27 +24,29 @@ pub(super) const FIRST: usize = if cfg!(tidegate_loom) { 1 } else { 128 };
 /// From this many bytes, taking pages in one call is quicker than a fault for each.
 const POPULATED: u64 = 16 << 10;
 
-/// Types that can live in memory shared with other threads and processes.
-///
-/// # Safety
-/// The type must consist of atomics alone, for which every bit pattern is valid.
-pub(crate) unsafe trait Atomics: Default + Sync {}
-
-// SAFETY: it is an atomic integer.
-unsafe impl Atomics for AtomicU32 {}
-// SAFETY: it is an atomic integer.
-unsafe impl Atomics for AtomicU64 {}
-// SAFETY: it is an atomic integer.
-unsafe impl Atomics for AtomicU128 {}
-
 /// Where pages come from.
 #[derive(Clone)]
 pub(crate) enum Memory {
     Private,
-    Shared { file: Arc<File>, path: Arc<Path>, identity: (u64, u64) },
+    Shared {
+        file: Arc<File>,
+        path: Arc<Path>,
+        identity: (u64, u64),
+    },
+    /// It is mapped whole, and each array has room there for as much as it can come to hold.
+    Region(Arc<Region>),
 }
 
 impl Memory {
+    pub(crate) fn within(region: Option<&Arc<Region>>) -> Self {
+        region.map_or(Self::Private, |region| Self::Region(region.clone()))
+    }
+
+    /// Whether another process has set up what is there.
+    pub(super) fn is_set_up(&self) -> bool {
+        matches!(self, Self::Region(region) if !region.is_new)
+    }
+
     pub(crate) fn shared(file: Arc<File>, path: &Path) -> std::io::Result<Self> {
         let found = file.metadata()?;
         Ok(Self::Shared { file, path: path.into(), identity: (found.dev(), found.ino()) })
@@ -106,10 +110,20 @@ impl<T: Atomics> Levels<T> {
         Self { arrays, memory, offset_of, run: None }
     }
 
+    /// In a region, takes room for the levels up to `last`. Other memory grows without that.
+    pub(super) fn with_room(mut self, last: u32) -> Self {
+        if let (Memory::Region(region), None) = (&self.memory, &self.run) {
+            self.run = Run::within(region, size_of::<T>() << (last + 1));
+        }
+        self
+    }
+
     /// Lays out the levels up to `last` one after another, if a run of addresses can be had.
     pub(super) fn in_run(mut self, last: u32) -> Self {
         let is_in_whole_pages = (size_of::<T>() * FIRST).is_multiple_of(rustix::param::page_size());
-        if is_in_whole_pages || matches!(self.memory, Memory::Private) {
+        if matches!(self.memory, Memory::Region(_)) {
+            return self.with_room(last);
+        } else if is_in_whole_pages || matches!(self.memory, Memory::Private) {
             self.run = Run::reserve(size_of::<T>() << (last + 1));
         }
         self
@@ -157,6 +171,10 @@ impl<T: Atomics> Levels<T> {
         let file = file.as_deref().map(|file| (file, (self.offset_of)(level)));
         let bytes = size_of::<T>() << level;
         let fresh = match (self.run_for(level), self.heap_layout(level)) {
+            (Some(run), _) if matches!(self.memory, Memory::Region(_)) => {
+                run.start().wrapping_add(bytes).cast()
+            }
+            (None, _) if matches!(self.memory, Memory::Region(_)) => return Err(Errno::NOMEM),
             (Some(run), _) => advise(run.open(bytes..2 * bytes, file)?, bytes).cast(),
             (None, Some(layout)) => allocate(layout)?,
             (None, None) => advise(map_pages(file, bytes)?, bytes).cast(),

@@ -7,12 +7,15 @@
 use std::fs::File;
 use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
+
+use crate::base::region::Region;
 
 /// An eighth of the smallest address space of a 64-bit Linux.
 const BUDGET: usize = 64 << 30;
@@ -24,6 +27,8 @@ static CHARGED: AtomicUsize = AtomicUsize::new(0);
 pub(super) struct Run {
     start: NonNull<u8>,
     bytes: usize,
+    /// The region that it is a part of, unless it is a mapping of its own.
+    region: Option<Arc<Region>>,
 }
 
 // SAFETY: it only hands out addresses, and the kernel orders changes to the mapping.
@@ -46,7 +51,12 @@ impl Run {
             CHARGED.fetch_sub(charge, Relaxed);
             return None;
         };
-        Some(Self { start, bytes })
+        Some(Self { start, bytes, region: None })
+    }
+
+    /// All of it is usable from the start.
+    pub(super) fn within(region: &Arc<Region>, bytes: usize) -> Option<Self> {
+        Some(Self { start: region.carve(bytes)?, bytes, region: Some(region.clone()) })
     }
 
     pub(super) fn start(&self) -> *mut u8 {
@@ -84,6 +94,9 @@ impl Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
+        if self.region.is_some() {
+            return;
+        }
         // SAFETY: `reserve` mapped it, and whatever borrowed from it has gone with its owner.
         let _ = unsafe { mm::munmap(self.start().cast(), self.bytes) };
         CHARGED.fetch_sub(self.bytes.max(LEAST_CHARGE), Relaxed);

@@ -13,6 +13,7 @@ mod failover;
 mod flushing;
 mod fork;
 mod hosted;
+mod hosts;
 mod links;
 mod logs;
 mod neighbours;
@@ -30,7 +31,7 @@ use std::task::{Context, Poll, Waker};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use tidegate::{Algorithm, Builder, Limiter, Mode, OnOutage, Reason};
+use tidegate::{Algorithm, Builder, Limiter, Mode, NodeScope, OnOutage, Reason};
 use tidegate_testkit::{Fault, PATIENCE, Proxy, Redis, Rewriter, wait_until};
 
 /// No test reaches this limit, or the end of this window.
@@ -41,7 +42,7 @@ const TEN: &str = "10/366 days";
 fn hasty(url: &str, rate: &str) -> Builder {
     logs::capture();
     let builder = Limiter::builder(rate).name("api").store(url).max_keys(20_000);
-    builder.sync_interval(Duration::from_millis(20))
+    builder.sync_interval(Duration::from_millis(20)).node(NodeScope::Process)
 }
 
 /// A node that no delay puts in an outage. It syncs when it is flushed.

@@ -125,6 +125,29 @@ pub fn fork_by(copy: impl FnOnce() -> libc::pid_t, work: impl FnOnce()) -> Fork 
 }
 
 impl Fork {
+    fn signal(&self, signal: i32) {
+        // SAFETY: it takes no pointers, and the id is that of our own child.
+        assert_eq!(unsafe { libc::kill(self.0, signal) }, 0);
+    }
+
+    pub fn stop(&self) {
+        self.signal(libc::SIGSTOP);
+    }
+
+    pub fn resume(&self) {
+        self.signal(libc::SIGCONT);
+    }
+
+    /// It must not have ended by itself.
+    #[track_caller]
+    pub fn kill(self) {
+        self.signal(libc::SIGKILL);
+        let mut status = 0;
+        // SAFETY: as in `finish`.
+        assert_eq!(unsafe { libc::waitpid(self.0, &mut status, 0) }, self.0);
+        assert_eq!(status, libc::SIGKILL, "the forked child failed");
+    }
+
     #[track_caller]
     pub fn finish(self) {
         let mut status = 0;

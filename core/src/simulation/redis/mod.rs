@@ -96,7 +96,7 @@ impl Process {
                         self.start(async move { verbs.renew(renewal).await });
                     }
                     Output::Wake(waker) => waker.wake(),
-                    Output::Log(_) => {}
+                    Output::Log(_) | Output::Tell(_) => {}
                 }
             }
             let mut has_run = false;

@@ -8,7 +8,7 @@ use super::counters::Counters;
 use super::roll::Roll;
 use crate::base::clock::{MILLISECOND, Micros};
 use crate::store::redis::protocol::{
-    Answer, Attempt, BULK_PARTS, Batch, Call, Notice, POSTS_PER_READ, Post, PostId, Reply,
+    Answer, Attempt, BULK_PARTS, Batch, Call, Label, Notice, POSTS_PER_READ, Post, PostId, Reply,
     SEQUENCE_MEMORY,
 };
 
@@ -24,8 +24,8 @@ pub(crate) struct Model {
     /// It differs after each loss of data.
     epoch: u64,
     by_limiter: BTreeMap<Arc<str>, Counters>,
-    /// By node, series and shard, with when each expires.
-    sequences: BTreeMap<(u64, u32, Option<usize>), (u64, Micros)>,
+    /// By series and shard: the last number, whether the series is fenced, and when that expires.
+    sequences: BTreeMap<(u64, Option<usize>), (u64, bool, Micros)>,
     roll: Roll,
     /// For bulk work.
     booked_until: Micros,
@@ -53,7 +53,12 @@ impl Model {
         match call {
             Call::Time { .. } => Reply::Time(self.now),
             Call::Beat(beat) => Reply::Beat(self.roll.beat(node, beat, self.last_post())),
-            Call::Batch(batch) => self.batch(node, batch),
+            Call::Batch(batch) => self.batch(batch),
+            Call::Fence(label) => {
+                let (last, _) = self.last_of(*label);
+                self.keep_last(Label { sequence: last, ..*label }, true);
+                Reply::Fenced(last)
+            }
             Call::Post(notices) => self.post(node, notices),
             Call::Read { after } => {
                 let first = self.stream.partition_point(|(_, post)| post.id <= *after);
@@ -88,14 +93,24 @@ impl Model {
         self.counters(limiter).ask(node, attempt)
     }
 
-    fn batch(&mut self, node: u64, batch: &Batch) -> Reply {
+    fn last_of(&self, Label { series, shard, .. }: Label) -> (u64, bool) {
+        let last = self.sequences.get(&(series, shard)).filter(|(.., expires)| *expires > self.now);
+        last.map_or((0, false), |(last, is_fenced, _)| (*last, *is_fenced))
+    }
+
+    fn keep_last(&mut self, Label { series, shard, sequence }: Label, is_fenced: bool) {
+        self.sequences.insert((series, shard), (sequence, is_fenced, self.now + SEQUENCE_MEMORY));
+    }
+
+    fn batch(&mut self, batch: &Batch) -> Reply {
         let mut entries = batch.sections.iter().flat_map(|section| &section.entries);
         let writes = entries.any(|entry| entry.change.changes_count());
-        let series = (node, batch.series, batch.shard);
-        let last = self.sequences.get(&series).filter(|(_, expires)| *expires > self.now);
-        let is_repeat = writes && last.is_some_and(|(last, _)| batch.sequence <= *last);
-        if writes && !is_repeat {
-            self.sequences.insert(series, (batch.sequence, self.now + SEQUENCE_MEMORY));
+        let (last, is_fenced) = self.last_of(batch.label);
+        let is_repeat = writes && batch.label.sequence <= last;
+        if writes && !is_repeat && is_fenced {
+            return Reply::Fenced(last);
+        } else if writes && !is_repeat {
+            self.keep_last(batch.label, false);
         }
         let sections = batch.sections.iter();
         let reports = sections.flat_map(|it| self.counters(&it.name).apply(it, is_repeat)).map(Ok);

@@ -38,7 +38,8 @@ impl Roll {
                 own_changes += node.seats.len() as u64;
                 self.nodes.remove(&id);
             }
-            self.version += own_changes;
+            let gone = beat.struck_off.iter().filter_map(|id| self.nodes.remove(id));
+            self.version += own_changes + gone.map(|it| it.seats.len() as u64).sum::<u64>();
             if beat.now >= self.reap_at || self.reap_at > beat.now + 2 * SECOND {
                 let credible = beat.now + 1..beat.now + beat.lifetime + ROLL_HORIZON;
                 let seats = |nodes: &BTreeMap<_, Enrolled>| {

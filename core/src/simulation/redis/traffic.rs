@@ -8,7 +8,7 @@ use super::{Address, Event, RedisFleet};
 use crate::base::clock::Micros;
 use crate::base::digest::TAGS;
 use crate::store::redis::client::{Fault, FaultKind};
-use crate::store::redis::protocol::{Answer, Attempt, Call, LONGEST_READ, Reply, Ticket};
+use crate::store::redis::protocol::{Answer, Attempt, Batch, Call, LONGEST_READ, Reply, Ticket};
 
 pub(super) enum Message {
     Call(Ticket, Call),
@@ -38,7 +38,9 @@ impl RedisFleet {
         let primary = self.primary_of(match &message {
             Message::Ask(asking) => asking.ask.digest.tag(),
             Message::Call(_, Call::Time { tag }) => *tag,
-            Message::Call(_, Call::Batch(batch)) => batch.shard.unwrap_or(0),
+            Message::Call(_, Call::Batch(Batch { label, .. }) | Call::Fence(label)) => {
+                label.shard.unwrap_or(0)
+            }
             Message::Call(_, Call::Records { pages, .. }) => pages.tags.start,
             Message::Call(..) => 0,
         });
@@ -109,7 +111,7 @@ impl RedisFleet {
                 let (counters, spans_slots) = match call {
                     Call::Batch(batch) => (
                         batch.sections.iter().map(|it| it.entries.len()).sum(),
-                        batch.shard.is_none(),
+                        batch.label.shard.is_none(),
                     ),
                     Call::Records { pages, .. } => (0, pages.tags.len() > 1),
                     _ => (0, false),

@@ -3,4 +3,6 @@
 pub(crate) mod client;
 #[cfg(not(tidegate_loom))]
 pub(crate) mod driver;
+#[cfg(not(tidegate_loom))]
+mod host;
 pub(crate) mod protocol;

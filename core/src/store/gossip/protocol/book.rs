@@ -15,10 +15,11 @@ use crate::base::digest::Digest;
 use crate::limit::options::Algorithm;
 use crate::limit::period::Period;
 use crate::limit::rate::{MAX_LIMIT, MAX_QUOTA};
+use crate::limit::state::Taken;
 use crate::limit::state::{Merge, Usage};
 use crate::limit::window::Window;
 use crate::local::directory::Directory;
-use crate::local::exchange::{Mark, Taken};
+use crate::local::exchange::Mark;
 use crate::local::rate_table::RateTable;
 
 /// Keys handled in one step, so that packets are not kept waiting.

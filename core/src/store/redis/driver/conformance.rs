@@ -206,11 +206,9 @@ impl<'r> Pair<'r> {
             0 | 1 => Sent::Call(Call::Beat(self.beat())),
             2..7 => {
                 let sections = (0..self.dice.usize(..3)).map(|_| self.section()).collect();
-                let (series, sequence) = (self.dice.u32(..2), self.calls);
+                let (series, sequence) = (self.dice.u64(..2), self.calls);
                 Sent::Call(Call::Batch(Batch {
-                    series,
-                    shard: None,
-                    sequence,
+                    label: crate::local::journal::Label { series, shard: None, sequence },
                     follows_store: false,
                     sections,
                 }))
@@ -243,7 +241,16 @@ impl<'r> Pair<'r> {
         let seats = (0..2).map(seat).collect();
         let (number, now, leaving) =
             (self.calls, self.now / SECOND * SECOND, self.dice.u8(..4) == 0);
-        Beat { number, now, lifetime: SLACK, retention: SLACK, leaving, seats, counts }
+        Beat {
+            number,
+            now,
+            lifetime: SLACK,
+            retention: SLACK,
+            leaving,
+            seats,
+            counts,
+            struck_off: Default::default(),
+        }
     }
 
     /// The reply of Redis, and that of the model.

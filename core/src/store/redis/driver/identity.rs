@@ -15,21 +15,14 @@ use crate::base::thread::lock;
 /// A node that is this late has stood still. A new name is harmless if it was only slow.
 const STANDSTILL: Micros = 2 * SECOND;
 
-/// Numbered calls that are made one after another.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Series {
-    Batches { series: u32, shard: Option<usize> },
-    Asks { caller: u64 },
-}
-
 pub(super) struct Identity(Mutex<State>);
 
 struct State {
     id: u64,
     /// The wall time by which the node will next be heard from. `None` until it has said.
     due_at: Option<Micros>,
-    /// The number of each series' last call, and the name that it was sent under.
-    last_calls: HashMap<Series, (u64, u64)>,
+    /// The number of each caller's last ask, and the name that it was sent under.
+    last_calls: HashMap<u64, (u64, u64)>,
 }
 
 impl State {
@@ -60,11 +53,11 @@ impl Identity {
         lock(&self.0).current()
     }
 
-    /// The name for the call with this number, whether it is new or a retry.
-    pub(super) fn of_call(&self, series: Series, number: u64) -> u64 {
+    /// The name for a caller's ask with this number, whether it is new or a retry.
+    pub(super) fn of_ask(&self, caller: u64, number: u64) -> u64 {
         let mut state = lock(&self.0);
         let new_call = (number, state.current());
-        let last = state.last_calls.entry(series).or_insert(new_call);
+        let last = state.last_calls.entry(caller).or_insert(new_call);
         if last.0 != number {
             *last = new_call;
         }

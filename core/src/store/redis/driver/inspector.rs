@@ -1,7 +1,7 @@
 //! `Admin` on Redis.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::control_packing::unpack_counts;
@@ -13,10 +13,12 @@ use crate::base::digest::Digest;
 use crate::base::error::Error;
 use crate::base::future::block_on;
 use crate::base::log::warn;
+use crate::base::process::random;
 use crate::limit::control::{Action, Control, Order};
 use crate::limit::options::Algorithm;
 use crate::limit::quota::Quota;
 use crate::limit::rate::Rate;
+use crate::local::journal::Label;
 use crate::local::tally::MINUTE;
 use crate::store::inspect::{
     Inspect, LOG_ENTRIES, Listing, Node, Reading, Subjects, Tallied, Target,
@@ -37,7 +39,7 @@ pub(crate) struct Inspector {
     wire: Wire,
     timeout: Duration,
     /// Each batch is a series of its own, since several threads may send them at once.
-    batches: AtomicU32,
+    batches: AtomicU64,
 }
 
 /// What the store has of one limiter.
@@ -76,7 +78,7 @@ impl Found {
 impl Inspector {
     pub(crate) fn open(url: &str, timeout: Duration) -> Result<Self, Error> {
         let client = Client::new(Address::parse(url)?);
-        Ok(Self { client, wire: Wire::new()?, timeout, batches: AtomicU32::new(0) })
+        Ok(Self { client, wire: Wire::new()?, timeout, batches: random()?.into() })
     }
 
     fn call(&self, call: &Call) -> Result<Reply, Fault> {
@@ -162,9 +164,11 @@ impl Inspector {
                 entries: vec![Entry { digest, at: now, own: None, change }],
             };
             let call = Call::Batch(Batch {
-                series: self.batches.fetch_add(1, Relaxed),
-                shard: Some(digest.tag()),
-                sequence: 1,
+                label: Label {
+                    series: self.batches.fetch_add(1, Relaxed) % Label::SERIES,
+                    shard: Some(digest.tag()),
+                    sequence: 1,
+                },
                 follows_store: true,
                 sections: terms.iter().map(section).collect(),
             });

@@ -21,6 +21,7 @@ use crate::base::thread::{contain, lock, spawn};
 use crate::local::rate_set::RateSet;
 use crate::local::signals::Wakeups;
 use crate::store::redis::client::{Address, Client, Fault};
+use crate::store::redis::host::{Circle, Host};
 use crate::store::redis::protocol::{
     Answer, Attempt, Call, Config, Driver, Handle, MemberId, Node, Output, Ticket, Verbs,
 };
@@ -61,6 +62,8 @@ pub(super) struct Membership {
     pub link: Arc<Link>,
     pub handle: Handle,
     pub log: Arc<Log>,
+    /// Those whom it leads, if it syncs a host's limiter.
+    pub circle: Option<Arc<Circle>>,
 }
 
 pub(super) fn instant_of(time: Micros) -> Instant {
@@ -72,10 +75,15 @@ impl Link {
     pub(super) fn join(
         address: &Address,
         settings: &Settings,
-        rate_set: &RateSet,
+        (rate_set, host): (&RateSet, Option<&Host>),
     ) -> Result<Arc<Membership>, Error> {
         let given_name = settings.name.as_deref().unwrap_or_default();
-        Self::join_as(escape(given_name, settings.dry_run).into(), address, settings, rate_set)
+        Self::join_as(
+            escape(given_name, settings.dry_run).into(),
+            address,
+            settings,
+            (rate_set, host),
+        )
     }
 
     /// [`Self::join`] under a name that is already escaped.
@@ -83,7 +91,7 @@ impl Link {
         name: Arc<str>,
         address: &Address,
         settings: &Settings,
-        rate_set: &RateSet,
+        (rate_set, host): (&RateSet, Option<&Host>),
     ) -> Result<Arc<Membership>, Error> {
         let given_name = settings.name.as_deref().unwrap_or_default();
         let mut links = lock(LINKS.get_or_init(Mutex::default));
@@ -94,13 +102,45 @@ impl Link {
                 .inspect(|link| links.entry(address.clone()).or_default().push(link.clone()))?,
         };
         let mut state = lock(&link.state);
-        let handle = state.node.add(name.clone(), rate_set, Config::of(settings), monotonic());
-        let member = Arc::new(Membership { link: link.clone(), handle, log: Log::new(given_name) });
+        let (config, log) = (Config::of(settings), Log::new(given_name));
+        let handle = match host {
+            Some(host) => {
+                state.node.add_guest(name.clone(), rate_set, (config, host.board.clone()))
+            }
+            None => state.node.add(name.clone(), rate_set, config, monotonic()),
+        };
+        let member = Arc::new(Membership { link: link.clone(), handle, log, circle: None });
         state.names.insert(name, member.handle.id);
         state.members.insert(member.handle.id, member.clone());
         drop(state);
         link.wakeups.wake_thread();
         Ok(member)
+    }
+
+    /// Starts syncing a guest's tables, under a term that it has taken.
+    pub(super) fn lead(
+        self: &Arc<Self>,
+        guest: &Membership,
+        circle: &Arc<Circle>,
+        term: u64,
+        is_gone: bool,
+    ) -> Option<Arc<Membership>> {
+        let mut state = lock(&self.state);
+        state.node.set_name(self.wire.identity.current());
+        let handle = contain(|| state.node.lead(&guest.handle, term, is_gone, monotonic())).ok()?;
+        let (log, circle) = (guest.log.clone(), Some(circle.clone()));
+        let member = Arc::new(Membership { link: self.clone(), handle, log, circle });
+        state.members.insert(member.handle.id, member.clone());
+        Some(member)
+    }
+
+    /// Undoes [`Self::lead`].
+    pub(super) fn resign(&self, led: &Handle) {
+        let mut state = lock(&self.state);
+        state.node.publish(led.id, monotonic());
+        state.node.remove(led.id);
+        state.members.remove(&led.id);
+        self.wakeups.wake_thread();
     }
 
     fn start(address: &Address) -> Result<Arc<Self>, Error> {
@@ -146,7 +186,6 @@ impl Link {
         state.members.remove(&handle.id);
         state.tenants.remove(&handle.id);
         if state.members.is_empty() {
-            state.node.leave();
             links
                 .entry(self.address.clone())
                 .and_modify(|all| all.retain(|it| !std::ptr::eq(&**it, self)));
@@ -171,7 +210,8 @@ impl Link {
             self.input(|_, _| ());
             let mut state = lock(&self.state);
             let (wake_at, node) = (state.node.wake_at(), &state.node);
-            let fleet = node.knows_the_time().then(|| (node.fleet_size(), node.down()));
+            let fleet = (node.knows_the_time() && !node.is_dormant())
+                .then(|| (node.fleet_size(), node.down()));
             let Some(alarm) = &mut state.alarm else { return };
             *alarm = wake_at;
             let tenants: Vec<_> = state.tenants.values().cloned().collect();
@@ -208,6 +248,7 @@ impl Link {
         let State { node, members, .. } = &mut *state;
         let stepped = contain(|| {
             let now = monotonic();
+            node.set_name(self.wire.identity.current());
             (input(node, now), node.poll(now))
         });
         let stepped = stepped.inspect_err(|cause| node.recover(cause, monotonic()));
@@ -221,6 +262,7 @@ impl Link {
                 Output::Renew(ref renewal) => {
                     rest.push((members.get(&renewal.member).cloned(), output))
                 }
+                Output::Tell(id) => rest.push((members.get(&id).cloned(), output)),
                 _ => rest.push((None, output)),
             }
         }
@@ -230,6 +272,9 @@ impl Link {
             match output {
                 (_, Output::Call { ticket, call, deadline }) => self.submit(ticket, call, deadline),
                 (_, Output::Wake(waker)) => waker.wake(),
+                (Some(member), Output::Tell(_)) => {
+                    member.circle.as_ref().inspect(|circle| circle.ring_followers());
+                }
                 (Some(member), Output::Renew(renewal)) => {
                     drop(task::start(
                         async move { member.verbs(false).renew(renewal).await },

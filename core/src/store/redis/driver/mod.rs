@@ -1,5 +1,6 @@
 //! The Redis store: the protocol's node, driven over real connections.
 
+mod attendant;
 #[cfg(test)]
 mod conformance;
 #[cfg(test)]
@@ -8,8 +9,10 @@ mod control_packing;
 mod evictions;
 #[cfg(test)]
 mod fuzz;
+mod guest;
 mod identity;
 mod inspector;
+mod leaving;
 mod link;
 mod log;
 mod names;
@@ -20,14 +23,13 @@ mod tests;
 mod wire;
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub(crate) use inspector::Inspector;
 
 use crate::base::clock::{Micros, micros, monotonic};
 use crate::base::error::Error;
 use crate::base::future::block_on;
-use crate::base::thread::lock;
 use crate::limit::control::Order;
 use crate::limit::decision::Decision;
 use crate::limit::state::Receipt;
@@ -35,24 +37,45 @@ use crate::local::rate_set::{RateSet, Request};
 use crate::local::signals::{ALL_TAGS, Signals};
 use crate::store::inspect::Status;
 use crate::store::interface::{Store, Waiting};
-use crate::store::lifecycle::{Closing, Lifecycle, SHORTEST_WAIT, Shared};
+use crate::store::lifecycle::{Lifecycle, Shared};
 use crate::store::redis::client::Address;
-use crate::store::redis::protocol::{Driver, Node};
+use crate::store::redis::host::{self, Host};
+use crate::store::redis::protocol::Driver;
 use crate::store::settings::Settings;
 use crate::store::stats::Stats;
-use link::{Link, Membership, instant_of};
-
-/// How long a logger gets for a closing limiter's lines.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+use guest::Guest;
+use link::{Link, Membership};
 
 struct RedisStore {
     rate_set: RateSet,
-    signals: Arc<Signals>,
+    /// Or why the process is a node by itself.
+    host: Result<Host, String>,
     settings: Settings,
     address: Address,
     lifecycle: Lifecycle<Self>,
     /// As they were when it closed.
     last_stats: OnceLock<Stats>,
+}
+
+/// What one process holds of a limiter.
+struct Joined {
+    member: Arc<Membership>,
+    guest: Option<Arc<Guest>>,
+}
+
+impl Joined {
+    /// What syncs its tables, if this process does.
+    fn syncing(&self) -> Option<Arc<Membership>> {
+        self.guest.as_ref().map_or_else(|| Some(self.member.clone()), |guest| guest.led())
+    }
+}
+
+impl std::ops::Deref for Joined {
+    type Target = Membership;
+
+    fn deref(&self) -> &Membership {
+        &self.member
+    }
 }
 
 pub(in crate::store) fn open(settings: &Settings) -> Result<Arc<dyn Store>, Error> {
@@ -66,12 +89,18 @@ fn time_of(instant: Instant) -> Micros {
 impl RedisStore {
     fn open(settings: &Settings) -> Result<Arc<Self>, Error> {
         let address = Address::parse(settings.url.as_deref().unwrap_or_default())?;
-        let signals = Arc::new(Signals::new(settings.on_outage));
-        let rate_set = settings.private_tables(Some(&signals))?.tallied(settings.reveal_keys)?;
+        let (rate_set, host) = match host::share(settings) {
+            Ok((rate_set, host)) => (rate_set, Ok(host)),
+            Err(reason) => {
+                let tables =
+                    settings.private_tables(Some(&Signals::new(settings.on_outage).into()))?;
+                (tables.tallied(settings.reveal_keys)?, Err(reason))
+            }
+        };
         let (settings, last_stats) = (settings.clone(), OnceLock::new());
         Lifecycle::open(|lifecycle| Self {
             rate_set,
-            signals,
+            host,
             settings,
             address,
             lifecycle,
@@ -93,72 +122,47 @@ impl RedisStore {
 }
 
 impl Shared for RedisStore {
-    type Member = Arc<Membership>;
+    type Member = Joined;
 
     fn lifecycle(&self) -> &Lifecycle<Self> {
         &self.lifecycle
     }
 
     fn join(&self, is_child: bool) -> Result<Self::Member, Error> {
-        self.rate_set.refusals.tally.iter().filter(|_| is_child).for_each(|tally| tally.clear());
-        Link::join(&self.address, &self.settings, &self.rate_set)
+        let (host, tally) = (self.host.as_ref().ok(), &self.rate_set.refusals.tally);
+        tally.iter().filter(|_| is_child && host.is_none()).for_each(|tally| tally.clear());
+        let member = Link::join(&self.address, &self.settings, (&self.rate_set, host))?;
+        let guest = host.map(|host| Guest::join(host, member.clone())).transpose();
+        if guest.is_err() && member.link.remove(&member.handle) {
+            member.link.close();
+        }
+        Ok(Joined { member, guest: guest? })
     }
 
     fn catch_up(&self, member: &Self::Member) -> Result<(), Error> {
-        block_on(member.verbs(true).catch_up(monotonic() + member.handle.config.timeout))
+        let outcome =
+            block_on(member.verbs(true).catch_up(monotonic() + member.handle.config.timeout));
+        member.guest.as_ref().filter(|guest| guest.led().is_none()).inspect(|guest| guest.follow());
+        outcome
     }
 
     fn begin_leaving(&self, member: &Self::Member) {
-        member.link.input(|node, _| node.begin_closing(member.handle.id));
+        member.guest.as_ref().inspect(|guest| guest.begin_closing());
+        let is_last = member.guest.as_ref().is_none_or(|it| !it.survey().has_one_that_stays());
+        if let Some(syncing) = member.syncing().filter(|_| is_last) {
+            syncing.link.input(|node, _| node.begin_closing(syncing.handle.id));
+        }
     }
 
-    fn leave(&self, member: &Self::Member, started: Micros) -> Result<(), Error> {
-        let (verbs, Membership { link, handle, log }) = (member.verbs(true), &**member);
-        // Limiters that are dropped one after another wait for a dead store once.
-        let (answered_at, _) = verbs.0.inspect(|node| node.progress(handle.id));
-        let still_holds = |end| started < end + SHORTEST_WAIT && answered_at <= Some(end);
-        let given_up = lock(&link.given_up).clone().filter(|it| still_holds(it.end));
-        let closing =
-            Closing::new(given_up.map_or(started, |waited| waited.start), handle.config.timeout);
-        let deadline = |node: &Node| {
-            let (answered_at, keeps_failing) = node.progress(handle.id);
-            closing.deadline(answered_at, keeps_failing)
+    fn leave(&self, joined: &Joined, started: Micros) -> Result<(), Error> {
+        let drained = match &joined.guest {
+            Some(guest) => leaving::hand_over(guest, joined, started),
+            None => leaving::drain(joined, started).expect("only a leader is ousted"),
         };
-        let flushed = block_on(verbs.drain(deadline));
-        let mut stats = Stats::default();
-        let (deadline, is_whole) = verbs.0.inspect(|node| {
-            node.report(handle.id, &mut stats, monotonic());
-            (deadline(node), !node.is_sharded() || node.down() == ALL_TAGS)
-        });
-        // The rest of a Cluster may still take the next limiter's counts.
-        let has_given_up = flushed.is_err() && is_whole && monotonic() >= deadline;
-        let has_answered =
-            stats.last_sync_age.is_some_and(|age| micros(age) < monotonic() - started);
-        if has_given_up || has_answered {
-            *lock(&link.given_up) = has_given_up.then(|| closing.started()..monotonic());
-        }
-        // Dropping and exit have no other way to tell.
-        let cause = flushed.as_ref().map_or_else(Error::to_string, |()| {
-            "it was far from any limit, and the store had no time for it".into()
-        });
-        if stats.unsent > 0
-            && log.push(format!("closed with a cost of {} unsent: {cause}", stats.unsent))
-        {
-            log.start_writing();
-        }
-        if flushed.is_ok() {
-            stats.dropped += std::mem::take(&mut stats.unsent);
-        }
-        let _ = self.last_stats.set(stats.clone());
-        if link.remove(handle) {
-            // The roll drops a silent node by itself, so this is worth only a short wait.
-            if stats.connected {
-                block_on(verbs.see_off(deadline.min(monotonic() + SHORTEST_WAIT / 2)));
-            }
-            link.close();
-        }
-        log.wait_until_written(instant_of(deadline).min(Instant::now()) + LAST_WORDS);
-        flushed
+        let _ = self.last_stats.set(Stats { processes: 1, ..drained.stats.clone() });
+        joined.guest.as_ref().inspect(|guest| guest.leave());
+        leaving::depart(joined, &drained);
+        drained.outcome
     }
 }
 
@@ -242,7 +246,7 @@ impl Store for RedisStore {
     }
 
     fn rates_changed(&self) {
-        if let Ok(member) = self.lifecycle.member(self) {
+        if let Some(member) = self.lifecycle.member(self).ok().and_then(Joined::syncing) {
             member.link.input(|node, _| node.announce(member.handle.id));
         }
     }
@@ -257,9 +261,12 @@ impl Store for RedisStore {
         let member = self.lifecycle.member(self);
         if let Some(last) = self.last_stats.get() {
             *stats = Stats { keys: stats.keys, evictions: stats.evictions, ..last.clone() };
+        } else if let Some(guest) = self.lifecycle.joined().and_then(|it| it.guest.as_ref()) {
+            guest.report(stats);
         } else if let Some(member) = self.lifecycle.joined() {
             member.verbs(false).0.inspect(|node| node.report(member.handle.id, stats, monotonic()));
         }
+        stats.alone_because = self.host.as_ref().err().cloned();
         if let Err(error) = member {
             stats.connected = false;
             stats.last_error.get_or_insert(error.to_string());
@@ -272,7 +279,7 @@ impl Store for RedisStore {
 
     fn close(&self, started: Instant) -> Result<(), Error> {
         let closed = self.lifecycle.close(self, started);
-        self.signals.set_down(ALL_TAGS);
+        self.rate_set.tables[0].signals().set_down(ALL_TAGS);
         closed
     }
 }

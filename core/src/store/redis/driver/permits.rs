@@ -178,7 +178,7 @@ impl Shared for RedisPermits {
         let seat_name = format!("{name}{PERMITS}").into();
         let account = Arc::new(Account {
             wire: PermitWire::new(name)?,
-            member: Link::join_as(seat_name, &self.address, &self.settings, &self.seat)?,
+            member: Link::join_as(seat_name, &self.address, &self.settings, (&self.seat, None))?,
             permits: Mutex::new(Permits::new(self.settings.on_outage)),
             told: Condvar::new(),
             last_fault: Mutex::default(),

@@ -1,11 +1,13 @@
 //! Faults that only code inside the crate can cause.
 
+use std::time::Duration;
+
 use tidegate_testkit::{PATIENCE, Redis, wait_until};
 
 use super::*;
 use crate::api::limiter::Limiter;
 use crate::base::clock::{ManualClock, SECOND};
-use crate::store::redis::protocol::{Config, Output};
+use crate::store::redis::protocol::{Config, Node, Output};
 
 #[test]
 fn a_panic_in_the_sync_machine_is_reported_and_syncing_goes_on() {

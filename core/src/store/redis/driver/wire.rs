@@ -3,7 +3,7 @@
 use redis::Value;
 
 use super::control_packing::{pack_counts, pack_order, unpack_report};
-use super::identity::{Identity, Series, text};
+use super::identity::{Identity, text};
 use super::names::{self, CONTROL, Names, describe, kind, shard_key, store_key};
 use super::packing::{
     judged_by, numbers, pack_notices, push_entry, push_numbers, unpack_notices, unpack_records,
@@ -17,7 +17,7 @@ use crate::local::tally::MINUTE;
 use crate::store::redis::client::{Args, Fault, FaultKind, Request, Script};
 use crate::store::redis::protocol::{
     Answer, Ask, Attempt, BULK_PARTS, Batch, Beat, CREDIT_RETURNS, Call, Change, ControlCall,
-    Entry, LONGEST_READ, Listing, POSTS_PER_READ, Pages, Post, PostId, Reply, RollReport,
+    Entry, LONGEST_READ, Label, Listing, POSTS_PER_READ, Pages, Post, PostId, Reply, RollReport,
     SEQUENCE_MEMORY, Section, Tally, Terms,
 };
 
@@ -29,6 +29,7 @@ pub(super) struct Wire {
     post: Script,
     records: Script,
     turn: Script,
+    fence: Script,
     controls: Script,
 }
 
@@ -57,6 +58,7 @@ impl Wire {
                 .failing_fast(),
             post: Script::new(post.concat()).failing_fast(),
             controls: Script::new(controls.concat()).failing_fast(),
+            fence: Script::new(include_str!("lua/fence.lua").into()).failing_fast(),
             turn: Script::new(include_str!("lua/turn.lua").into()).failing_fast(),
             records: Script::new(include_str!("lua/records.lua").into()).failing_fast(),
         })
@@ -87,7 +89,12 @@ impl Wire {
             }
             Call::Batch(batch) => {
                 self.write_batch(batch, &mut keys, &mut args);
-                (batch.shard.unwrap_or(CONTROL), &self.batch)
+                (batch.label.shard.unwrap_or(CONTROL), &self.batch)
+            }
+            Call::Fence(label) => {
+                keys.bytes(sequence_key(*label).as_bytes());
+                args.int((SEQUENCE_MEMORY / MILLISECOND) as i64);
+                (label.shard.unwrap_or(CONTROL), &self.fence)
             }
             Call::Post(notices) => {
                 keys.bytes(store_key("news").as_bytes()).bytes(store_key("last-post").as_bytes());
@@ -148,6 +155,7 @@ impl Wire {
             &mut header,
             &[beat.number, now, lifetime, retention, beat.leaving.into(), beat.seats.len() as u64],
         );
+        beat.struck_off.iter().for_each(|node| header.extend(text(*node).as_bytes()));
         let host = rustix::system::uname().nodename().to_string_lossy().replace(' ', "_");
         args.bytes(&header)
             .bytes(self.id().as_bytes())
@@ -163,26 +171,20 @@ impl Wire {
     }
 
     fn write_batch(&self, batch: &Batch, keys: &mut Args, args: &mut Args) {
-        let tag = batch.shard.unwrap_or(CONTROL);
-        let series = Series::Batches { series: batch.series, shard: batch.shard };
-        let id = text(self.identity.of_call(series, batch.sequence));
-        keys.bytes(shard_key(tag, &format!("sequence:{id}-{}", batch.series)).as_bytes());
+        let Label { series, shard, sequence } = batch.label;
+        let tag = shard.unwrap_or(CONTROL);
+        keys.bytes(sequence_key(batch.label).as_bytes());
         keys.bytes(shard_key(tag, "epoch").as_bytes());
         // It is never touched. A store that keeps slots apart refuses even a probe that names it.
-        keys.bytes(shard_key(batch.shard.unwrap_or(CONTROL + 1), "unused").as_bytes());
+        keys.bytes(shard_key(shard.unwrap_or(CONTROL + 1), "unused").as_bytes());
         let mut entries = batch.sections.iter().flat_map(|section| &section.entries);
         let writes = entries.any(|entry| entry.change.changes_count());
         let mut packed = Vec::new();
         push_numbers(
             &mut packed,
-            &[
-                batch.sequence,
-                writes.into(),
-                SEQUENCE_MEMORY / MILLISECOND,
-                batch.follows_store.into(),
-            ],
+            &[sequence, writes.into(), SEQUENCE_MEMORY / MILLISECOND, batch.follows_store.into()],
         );
-        args.bytes(&packed).bytes(format!("{id}-{}-{}", batch.series, batch.sequence).as_bytes());
+        args.bytes(&packed).bytes(format!("{series:x}-{sequence}").as_bytes());
         for section @ Section { name, terms, now, stepped_back, entries } in &batch.sections {
             let mut names = Names::new(name, terms);
             let tags = entries.iter().fold(0_u64, |tags, entry| tags | 1 << entry.digest.tag());
@@ -241,6 +243,10 @@ impl Wire {
                     last_post: id_of(last_post.as_bytes()),
                     tallies,
                 })
+            }
+            Call::Fence(_) => Reply::Fenced(parse(reply, "a fence")?),
+            Call::Batch(_) if matches!(reply, Value::Int(_)) => {
+                Reply::Fenced(parse(reply, "a batch")?)
             }
             Call::Batch(batch) => {
                 let entries: usize = batch.sections.iter().map(|it| it.entries.len()).sum();
@@ -305,8 +311,7 @@ impl Wire {
     ) -> (u16, Request) {
         let (mut keys, mut args, mut packed) =
             (Args::default(), Args::default(), Vec::with_capacity(256));
-        let series = Series::Asks { caller: caller.number };
-        let id = text(self.identity.of_call(series, caller.sequence));
+        let id = text(self.identity.of_ask(caller.number, caller.sequence));
         push_numbers(
             &mut packed,
             &[caller.sequence, is_retry.into(), ask.at, ask.cost, ask.charges.into()],
@@ -357,6 +362,10 @@ impl Wire {
         };
         answer().ok_or_else(|| unexpected("a check"))
     }
+}
+
+fn sequence_key(Label { series, shard, .. }: Label) -> String {
+    shard_key(shard.unwrap_or(CONTROL), &format!("sequence:{series:014x}"))
 }
 
 /// Under a manual clock, real time says nothing of when a counter lapses, so it is kept longer.

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use super::messages::{Entry, LedgerId};
 use crate::base::bits::ones;
 use crate::base::digest::TAGS;
+use crate::local::journal::CellId;
 
 /// Rounds number the flushes. Whatever was queued in an earlier round is due.
 pub(super) type Round = u64;
@@ -36,6 +37,8 @@ pub(super) struct Update {
     pub ledger: LedgerId,
     pub entry: Entry,
     pub origin: Origin,
+    /// In a host's journal. The updates of one cell are next to each other, and go in one batch.
+    pub cell: Option<CellId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,6 +139,14 @@ impl Backlog {
     pub(super) fn has_hot_key(&self, tags: u64) -> bool {
         self.hot & tags & (self.tags_with(Priority::NearLimit) | self.tags_with(Priority::Urgent))
             != 0
+    }
+
+    /// Whether the tag's next adjustment must go with this one.
+    pub(super) fn continues(&self, tag: usize, last: &Update) -> bool {
+        let next = self.by_tag[tag].adjustments.front();
+        next.is_some_and(|(next, _)| {
+            next.cell.is_some() && (next.ledger, next.cell) == (last.ledger, last.cell)
+        })
     }
 
     pub(super) fn pop_adjustment(&mut self, tag: usize) -> Option<Update> {

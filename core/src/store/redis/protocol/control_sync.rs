@@ -53,6 +53,8 @@ const BACKGROUND: usize = 1;
 struct Book {
     name: Arc<str>,
     rate_set: RateSet,
+    /// A guest sends only the orders of its own verbs. Its host's leader does all else.
+    is_guest: bool,
     cursor: Cursor,
     /// Whether the next call reads from the start.
     rereads: bool,
@@ -144,6 +146,9 @@ impl Book {
 
     /// Bans that find no room stay marked until there is some.
     fn collect_bans(&mut self) {
+        if self.is_guest {
+            return;
+        }
         let controls = self.rate_set.controls.clone();
         if self.queues[BACKGROUND].orders.len() < MAX_WAITING {
             controls.notify.arm();
@@ -157,7 +162,8 @@ impl Book {
     }
 
     fn ask_for_report(&mut self) -> bool {
-        let has_news = self.rate_set.refusals.tally.as_ref().is_some_and(|it| it.take_news());
+        let tally = self.rate_set.refusals.tally.as_ref().filter(|_| !self.is_guest);
+        let has_news = tally.is_some_and(|it| it.take_news());
         self.reports[0] += u64::from(has_news);
         has_news
     }
@@ -184,7 +190,7 @@ impl Book {
         // The minute before has its last counts in this one's first report.
         let minutes_before = u64::from(self.reported_minute != unix / MINUTE);
         let tallied = tally.map(|it| (it.id(), it.highest(REPORTED_KEYS, minutes_before)));
-        let (name, after) = (self.name.clone(), Some(self.cursor));
+        let (name, after) = (self.name.clone(), (!self.is_guest).then_some(self.cursor));
         (ControlCall { name, now: unix, orders, after, tallied }, taken)
     }
 
@@ -213,7 +219,9 @@ impl Book {
             Ok(_) => {}
             Err(cause) => trouble = Some(format!("a control in the store is ignored: {cause}")),
         });
-        if self.cursor.era != 0 && self.cursor.era != report.cursor.era {
+        if self.is_guest {
+            return [None, trouble];
+        } else if self.cursor.era != 0 && self.cursor.era != report.cursor.era {
             let mut lost: Vec<_> = controls.in_force().collect();
             lost.sort_by_key(|control| !control.is_operators());
             lost.into_iter().for_each(|control| self.push(BACKGROUND, Action::Restore.on(control)));
@@ -235,9 +243,20 @@ impl ControlSync {
     }
 
     pub(super) fn add(&mut self, id: MemberId, name: &Arc<str>, rate_set: &RateSet) {
+        self.open_book(id, name, rate_set, false);
+        self.by_name.insert(name_id(name), id);
+        self.call_by(id, |_| 0);
+    }
+
+    pub(super) fn add_guest(&mut self, id: MemberId, name: &Arc<str>, rate_set: &RateSet) {
+        self.open_book(id, name, rate_set, true);
+    }
+
+    fn open_book(&mut self, id: MemberId, name: &Arc<str>, rate_set: &RateSet, is_guest: bool) {
         let book = Book {
             name: name.clone(),
             rate_set: rate_set.clone(),
+            is_guest,
             cursor: Cursor::default(),
             rereads: false,
             has_read: false,
@@ -250,13 +269,13 @@ impl ControlSync {
             sent_at: 0,
         };
         self.books.insert(id, book);
-        self.by_name.insert(name_id(name), id);
-        self.call_by(id, |_| 0);
     }
 
     pub(super) fn remove(&mut self, id: MemberId) {
         if let Some(book) = self.books.remove(&id) {
-            self.by_name.remove(&name_id(&book.name));
+            if !book.is_guest {
+                self.by_name.remove(&name_id(&book.name));
+            }
             book.due_at.inspect(|at| _ = self.due.remove(&(*at, id)));
         }
     }
@@ -283,7 +302,7 @@ impl ControlSync {
 
     /// For when notices may have been missed.
     pub(super) fn read_on(&mut self) {
-        for id in self.books.keys().copied().collect::<Vec<_>>() {
+        for id in self.by_name.values().copied().collect::<Vec<_>>() {
             self.call_by(id, |book| book.sent_at + PAUSE);
         }
     }
@@ -380,6 +399,8 @@ impl ControlSync {
         members.announce([id], |_| news.clone());
         trouble.inspect(|trouble| members.complain([id], trouble, now));
         book.is_out = false;
+        // A node does not hear its own notices.
+        let led_here = self.by_name.get(&name_id(&book.name)).copied().filter(|_| book.is_guest);
         let is_behind = goes_on || book.unanswered() >= ORDERS_PER_CALL;
         let for_orders = (book.unanswered() > 0).then_some(book.sent_at + PAUSE);
         let to_look = (book.cursor.era != 0).then_some(now + LOOK_EVERY);
@@ -388,12 +409,18 @@ impl ControlSync {
             .flatten()
             .min();
         due_at.inspect(|at| self.call_by(id, |_| *at));
+        if let Some(led) = led_here {
+            self.call_by(led, |book| book.sent_at + PAUSE);
+        }
         Some(id)
     }
 
     pub(super) fn abandon(&mut self) {
         self.out.clear();
-        self.books.values_mut().for_each(|book| book.is_out = false);
+        for id in self.books.keys().copied().collect::<Vec<_>>() {
+            self.books.entry(id).and_modify(|book| book.is_out = false);
+            self.call_by(id, |_| 0);
+        }
         self.read_afresh();
     }
 

@@ -31,6 +31,23 @@ impl Listener {
         self.place.is_some()
     }
 
+    pub(super) fn place(&self) -> Option<PostId> {
+        self.place
+    }
+
+    /// Has it read again from this post, unless it has yet to come that far.
+    pub(super) fn go_back_to(&mut self, place: PostId) {
+        if self.place.is_none_or(|own| own > place) {
+            (self.place, self.place_at_beat) = (Some(place), None);
+            self.channel.abandon();
+        }
+    }
+
+    pub(super) fn stop(&mut self) {
+        (self.place, self.place_at_beat) = (None, None);
+        self.channel.abandon();
+    }
+
     pub(super) fn poll(&mut self, now: Micros) -> Option<(u64, Call)> {
         let after = self.place.filter(|_| self.channel.is_ready(now))?;
         Some((self.channel.send(now), Call::Read { after }))

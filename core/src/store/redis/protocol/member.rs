@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::leases::Leases;
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Totals};
 use super::messages::{LedgerId, Listing, MemberId, Tally, Terms};
 use crate::base::clock::{Micros, SECOND};
+use crate::local::rate_set::RateSet;
 use crate::local::signals::Signals;
 use crate::store::redis::client::{Fault, FaultKind};
 use crate::store::stats::Stats;
@@ -25,7 +26,8 @@ pub(crate) struct Line {
 
 pub(super) struct Member {
     name: Arc<str>,
-    /// The number of its syncer.
+    rate_set: RateSet,
+    /// The number of its syncer. A guest has none, and no ledgers.
     syncer: u32,
     ledgers: Vec<Ledger>,
     leases: Vec<Arc<Leases>>,
@@ -43,7 +45,7 @@ pub(super) struct Member {
 
 impl Member {
     pub(super) fn new(
-        name: Arc<str>,
+        (name, rate_set): (Arc<str>, &RateSet),
         syncer: u32,
         ledgers: Vec<Ledger>,
         leases: Vec<Arc<Leases>>,
@@ -51,6 +53,7 @@ impl Member {
         let (tally, last_error, rejection, last_complaint) = (None, None, None, None);
         Self {
             name,
+            rate_set: rate_set.clone(),
             syncer,
             ledgers,
             leases,
@@ -63,6 +66,16 @@ impl Member {
         }
     }
 
+    pub(super) fn guest(name: Arc<str>, rate_set: &RateSet) -> Self {
+        let mut guest = Self::new((name, rate_set), 0, Vec::new(), Vec::new());
+        guest.tell_losses();
+        guest
+    }
+
+    pub(super) fn rate_set(&self) -> &RateSet {
+        &self.rate_set
+    }
+
     pub(super) fn name(&self) -> &Arc<str> {
         &self.name
     }
@@ -72,7 +85,7 @@ impl Member {
     }
 
     pub(super) fn signals(&self) -> &Signals {
-        self.ledgers[0].table().signals()
+        self.rate_set.tables[0].signals()
     }
 
     pub(super) fn ledgers(&self) -> &[Ledger] {
@@ -121,7 +134,9 @@ impl Member {
 
     /// A number that grows whenever a change is lost for good.
     pub(super) fn losses(&self) -> u64 {
-        self.ledgers.iter().map(|ledger| ledger.totals().losses).sum()
+        let on_host = self.rate_set.tables.iter().flat_map(|it| it.journal()).map(|it| it.losses());
+        let own = self.ledgers.iter().map(|ledger| ledger.totals().losses);
+        own.chain(on_host).fold(0, u64::wrapping_add)
     }
 
     pub(super) fn losses_told(&self) -> u64 {
@@ -132,13 +147,19 @@ impl Member {
         self.losses_told = self.losses();
     }
 
+    /// Every table counts the same admissions, so these are the largest and not the sum.
+    pub(super) fn own_totals(&self) -> Totals {
+        let most = |of: fn(Totals) -> u64| self.ledgers.iter().map(|it| of(it.totals())).max();
+        let [dropped, overshoot] = [most(|it| it.dropped), most(|it| it.overshoot)];
+        Totals { dropped: dropped.unwrap_or(0), overshoot: overshoot.unwrap_or(0), losses: 0 }
+    }
+
     pub(super) fn report(&self, stats: &mut Stats) {
-        // Every table counts the same admissions, so the totals are the largest and not the sum.
         for ledger in &self.ledgers {
             stats.unsent = stats.unsent.max(ledger.unsent());
-            stats.dropped = stats.dropped.max(ledger.totals().dropped);
-            stats.overshoot = stats.overshoot.max(ledger.totals().overshoot);
+            stats.dropped = stats.dropped.max(ledger.totals().dropped + ledger.table().dropped());
         }
+        stats.overshoot = self.own_totals().overshoot;
         stats.nodes = self.signals().nodes().into();
         stats.disagreeing_nodes =
             self.tally.map_or(0, |it| it.nodes.saturating_sub(it.agreeing)).into();

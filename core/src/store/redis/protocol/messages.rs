@@ -11,6 +11,7 @@ use crate::limit::period::{Period, Span};
 use crate::limit::quota::Quota;
 use crate::limit::rate::{DAY, MONTH, Rate};
 use crate::limit::state::Usage;
+pub(crate) use crate::local::journal::Label;
 use crate::local::rate_table::RateTable;
 use crate::local::tally::Count;
 
@@ -157,11 +158,8 @@ impl Entry {
 /// The store applies a sequence number once, and answers a repeat as if every change were a read.
 #[derive(Clone, Debug)]
 pub(crate) struct Batch {
-    /// Each of a node's series has its own sequence for each shard.
-    pub series: u32,
-    /// The one tag of its keys, if the store keeps slots apart.
-    pub shard: Option<usize>,
-    pub sequence: u64,
+    /// No other node has its series, which has a sequence of its own for each shard.
+    pub label: Label,
     /// Whether its times are on the store's clock.
     pub follows_store: bool,
     pub sections: Vec<Section>,
@@ -217,6 +215,8 @@ pub(crate) struct Beat {
     /// The longest of its listings'.
     pub retention: Micros,
     pub leaving: bool,
+    /// Nodes that are known to have died or stopped.
+    pub struck_off: Vec<u64>,
     /// Changes to the node's seats.
     pub seats: Vec<(usize, Option<Listing>)>,
     /// The limiters whose nodes to count.
@@ -373,6 +373,8 @@ pub(crate) enum Call {
     },
     Beat(Beat),
     Batch(Batch),
+    /// Ends the series of this batch, which another process sent.
+    Fence(Label),
     /// Appends to the stream, for every node to hear.
     Post(Vec<Notice>),
     Read {
@@ -400,6 +402,9 @@ pub(crate) enum Reply {
         epoch: u64,
         reports: Vec<Result<Report, String>>,
     },
+    /// A series has been ended, and this is the last number that was applied. It is the answer to a
+    /// fence, and to a later batch of that series.
+    Fenced(u64),
     Posted,
     Posts(Vec<Post>),
     Records {

@@ -13,16 +13,19 @@
 //! | `store_clock`, `roll` | follow the store's time, and count the fleet |
 //! | `outbox`, `listener` | post and read notices of the keys that are near their limit |
 //! | `catch_up` | reads the store's records of those keys, for a limiter that missed notices |
+//! | `leading`, `board`, `posting` | sync a host's limiter for all its processes, and carry what they tell each other |
 //! | `control_sync` | reads and writes blocks and other controls, and reports the most refused keys |
 
 mod ask;
 mod backlog;
+mod board;
 mod budget;
 mod catch_up;
 mod channel;
 mod config;
 mod control_sync;
 mod health;
+mod leading;
 mod leases;
 mod ledger;
 mod listener;
@@ -32,6 +35,7 @@ mod node;
 mod outbox;
 mod pace;
 pub(crate) mod permits;
+mod posting;
 mod quota_verbs;
 mod roll;
 mod shard;
@@ -46,6 +50,7 @@ pub(crate) use ask::Caller;
 #[cfg(all(test, not(tidegate_loom)))]
 pub(crate) use ask::LeaseAsk;
 pub(crate) use ask::{Answer, Ask, Attempt};
+pub(crate) use board::Board;
 pub(crate) use config::Config;
 pub(crate) use leases::CREDIT_RETURNS;
 #[cfg(all(test, tidegate_loom))]

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use super::ask::{Ask, Callers};
 use super::backlog::{Backlog, Round};
+use super::board::Board;
 use super::catch_up::{CatchUp, Read};
 use super::channel::Channel;
 use super::config::Config;
-use super::control_sync::ControlSync;
+use super::control_sync::{ControlSync, Place};
 use super::leases::Leases;
-use super::ledger::{Ledger, Release};
+use super::ledger::{Ledger, Release, Totals};
 use super::listener::Listener;
 use super::member::{Line, Member, Members};
 use super::messages::{
@@ -28,6 +29,8 @@ use super::traffic::{Context, Traffic};
 use super::waiters::{Topic, Waiters};
 use crate::base::clock::{Micros, SECOND};
 use crate::base::digest::Digest;
+use crate::base::region::Placed;
+use crate::limit::control::EVERY_KEY;
 use crate::limit::options::OnOutage;
 use crate::limit::rate::MAX_RATES;
 use crate::limit::state::Usage;
@@ -42,6 +45,8 @@ pub(crate) struct Handle {
     pub name: Arc<str>,
     pub rate_set: RateSet,
     pub config: Config,
+    /// For a guest.
+    pub(super) board: Option<Arc<Placed<Board>>>,
     /// One for each table in `leased` mode, and otherwise none.
     pub(super) leases: Vec<Arc<Leases>>,
     pub(super) callers: Arc<Callers>,
@@ -71,6 +76,8 @@ pub(crate) enum Output {
     },
     Renew(Renewal),
     Log(Line),
+    /// The other processes of a host must look at this limiter's board.
+    Tell(MemberId),
     Wake(Waker),
 }
 
@@ -83,9 +90,25 @@ pub(super) struct Flush {
     round: Option<Round>,
 }
 
+/// What the node keeps for a host's limiter while it leads it.
+pub(super) struct Lead {
+    pub board: Arc<Placed<Board>>,
+    pub term: u64,
+    /// What it has added to the board's totals.
+    pub published: Totals,
+    /// Of each kind, the one under way, with the request that it will meet.
+    pub flushes: [Option<(u64, Flush, Place)>; 2],
+}
+
+impl Lead {
+    pub(super) fn new(board: Arc<Placed<Board>>, term: u64) -> Self {
+        Self { board, term, published: Totals::default(), flushes: [None, None] }
+    }
+}
+
 pub(crate) struct Node {
-    members: Members,
-    syncers: BTreeMap<u32, Syncer>,
+    pub(super) members: Members,
+    pub(super) syncers: BTreeMap<u32, Syncer>,
     /// The last number given to a limiter or a syncer.
     numbered: u32,
     by_counter: BTreeMap<CounterId, LedgerId>,
@@ -95,17 +118,23 @@ pub(crate) struct Node {
     leasing: BTreeMap<MemberId, bool>,
     review_at: Micros,
     lease_asks: Arc<AtomicU64>,
-    callers: Arc<Callers>,
+    pub(super) callers: Arc<Callers>,
     clock: StoreClock,
-    roll: Roll,
-    traffic: Traffic,
-    listener: Listener,
-    catch_up: CatchUp,
-    controls: ControlSync,
-    waiters: Waiters,
+    pub(super) roll: Roll,
+    pub(super) traffic: Traffic,
+    pub(super) listener: Listener,
+    pub(super) catch_up: CatchUp,
+    pub(super) controls: ControlSync,
+    pub(super) waiters: Waiters,
+    /// The host's limiters that it leads, those of them with a flush asked for, those whose boards are
+    /// to be written, and those whose other processes must then look at once.
+    pub(super) leads: BTreeMap<MemberId, Lead>,
+    pub(super) flushing: BTreeSet<MemberId>,
+    pub(super) to_publish: BTreeSet<MemberId>,
+    pub(super) to_tell: Vec<MemberId>,
     is_sharded: bool,
     /// For its own calls.
-    timeout: Micros,
+    pub(super) timeout: Micros,
     chores_at: Micros,
     wake_at: Micros,
     has_stopped: bool,
@@ -129,11 +158,15 @@ impl Node {
             callers: Arc::default(),
             clock: StoreClock::new(now, unix),
             roll: Roll::default(),
-            traffic: Traffic::default(),
+            traffic: Traffic { name: seed, ..Traffic::default() },
             listener: Listener::default(),
             catch_up: CatchUp::default(),
             controls: ControlSync::default(),
             waiters: Waiters::default(),
+            leads: BTreeMap::new(),
+            flushing: BTreeSet::new(),
+            to_publish: BTreeSet::new(),
+            to_tell: Vec::new(),
             is_sharded,
             timeout: 0,
             chores_at: now + SECOND,
@@ -148,6 +181,16 @@ impl Node {
         &self.wakeups
     }
 
+    /// Later batches go under this name. It is the seed until this is called.
+    pub(crate) fn set_name(&mut self, name: u64) {
+        self.traffic.name = name;
+    }
+
+    pub(super) fn next_number(&mut self) -> MemberId {
+        self.numbered += 1;
+        self.numbered
+    }
+
     /// No other limiter of the node may have this name, or the two would not hear each other.
     pub(crate) fn add(
         &mut self,
@@ -156,20 +199,32 @@ impl Node {
         config: Config,
         now: Micros,
     ) -> Handle {
-        self.numbered += 1;
-        let (id, signals) = (self.numbered, rate_set.tables[0].signals());
-        let waker = self.wakeups.waker(id);
-        self.by_flag.insert((Wakeups::flag_of(id), id));
-        let leased = rate_set.tables.iter().filter(|table| table.has_credits());
-        let leases: Vec<_> = leased
-            .map(|table| Arc::new(Leases::new(table.clone(), self.lease_asks.clone())))
-            .collect();
-        let for_leases = leases.iter().map(|leases| &leases.table.credits().notify);
+        let handle = self.enrol(name, rate_set, config, now);
+        let (waker, signals) = (self.wakeups.waker(handle.id), rate_set.tables[0].signals());
+        self.by_flag.insert((Wakeups::flag_of(handle.id), handle.id));
+        let for_leases = handle.leases.iter().map(|leases| &leases.table.credits().notify);
         for notify in
             for_leases.chain([&*signals.notify, &*signals.activity, &rate_set.controls.notify])
         {
             notify.set_waker(waker.clone());
         }
+        self.begin_catching_up(handle.id);
+        handle
+    }
+
+    /// Starts syncing a limiter.
+    pub(super) fn enrol(
+        &mut self,
+        name: Arc<str>,
+        rate_set: &RateSet,
+        config: Config,
+        now: Micros,
+    ) -> Handle {
+        let (id, signals) = (self.next_number(), rate_set.tables[0].signals());
+        let leased = rate_set.tables.iter().filter(|table| table.has_credits());
+        let leases: Vec<_> = leased
+            .map(|table| Arc::new(Leases::new(table.clone(), self.lease_asks.clone())))
+            .collect();
         let ledger = |(table, number): (&Arc<_>, u8)| {
             let (id, leases) =
                 (LedgerId { member: id, table: number }, leases.get(usize::from(number)).cloned());
@@ -179,7 +234,7 @@ impl Node {
         self.by_counter.extend(ledgers.iter().map(|ledger| (ledger.counter(), ledger.id())));
         let known = self.syncers.iter().find(|(_, syncer)| syncer.config() == config);
         let number = known.map_or(id, |(number, _)| *number);
-        let member = Member::new(name.clone(), number, ledgers, leases.clone());
+        let member = Member::new((name.clone(), rate_set), number, ledgers, leases.clone());
         self.roll.seat(id, member.listing());
         self.members.insert(id, member);
         let is_failing = self.clock.channel().failures() > 0;
@@ -188,7 +243,6 @@ impl Node {
         self.syncers.entry(number).or_insert_with(fresh).add(id, &mut self.members, is_failing);
         self.choose_timeout();
         self.align(id);
-        self.begin_catching_up(id);
         self.controls.add(id, &name, rate_set);
         // So that `build` hears how the store is now.
         self.retry_now();
@@ -197,15 +251,19 @@ impl Node {
             name,
             rate_set: rate_set.clone(),
             config,
+            board: None,
             leases,
             callers: self.callers.clone(),
         }
     }
 
-    /// Puts the limiter in an outage for good. What it has not sent is dropped.
+    /// What the limiter has not sent is dropped, or on a host left to the next leader. With no limiter
+    /// left to sync, the node's next heartbeat is its last.
     pub(crate) fn remove(&mut self, id: MemberId) {
         let Some(member) = self.members.remove(id) else { return };
-        member.signals().set_down(ALL_TAGS);
+        if self.leads.remove(&id).is_none() {
+            member.signals().set_down(ALL_TAGS);
+        }
         member.ledgers().iter().for_each(|ledger| _ = self.by_counter.remove(&ledger.counter()));
         self.by_flag.remove(&(Wakeups::flag_of(id), id));
         self.leasing.remove(&id);
@@ -213,6 +271,9 @@ impl Node {
         self.catch_up.forget(id);
         self.controls.remove(id);
         self.syncers.retain(|_, syncer| syncer.remove(id));
+        if self.syncers.is_empty() {
+            self.roll.leave();
+        }
         self.choose_timeout();
         self.waiters.wake(Topic::Progress);
     }
@@ -226,14 +287,14 @@ impl Node {
         }
     }
 
-    /// Makes the next heartbeat the last.
-    pub(crate) fn leave(&mut self) {
-        self.roll.leave();
+    /// Whether it has no part in the fleet.
+    pub(crate) fn is_dormant(&self) -> bool {
+        self.syncers.is_empty() && self.roll.is_absent()
     }
 
     /// Whether it has left with every notice posted, or has no hope of that.
     pub(super) fn has_left(&self) -> bool {
-        self.roll.has_left() && self.traffic.outbox.is_empty()
+        self.is_dormant() && self.traffic.outbox.is_empty()
             || self.roll.keeps_failing()
             || self.clock.first_contact().is_some()
     }
@@ -261,14 +322,22 @@ impl Node {
                 self.complain(line, now);
             }
             for id in self.members.ids() {
-                self.members.ledgers(id).iter_mut().for_each(Ledger::do_chores);
+                self.members.ledgers(id).iter_mut().for_each(|ledger| ledger.do_chores(now));
             }
             self.controls.report_refusals();
             self.chores_at = now + self.roll.period();
         }
         self.review_leases(now, &mut outputs);
-        let asks_the_time = self.clock.poll(now);
+        let is_dormant = self.is_dormant();
+        if is_dormant {
+            self.listener.stop();
+        }
+        let asks_the_time = if is_dormant { None } else { self.clock.poll(now) };
+        self.begin_asked_flushes();
         let syncs_at = self.poll_syncers(now, &mut outputs);
+        let flushes_at = self.end_asked_flushes(now).then_some(now + 1);
+        std::mem::take(&mut self.to_publish).into_iter().for_each(|id| self.publish(id, now));
+        outputs.extend(self.to_tell.drain(..).map(Output::Tell));
         let mut send = |purpose, attempt: Option<(u64, Call)>| {
             let wait = self.timeout + if purpose == Purpose::Read { LONGEST_READ } else { 0 };
             outputs.extend(attempt.map(|(attempt, call)| Output::Call {
@@ -287,7 +356,7 @@ impl Node {
             send(Purpose::Read, self.listener.poll(now));
         }
         // Whatever is recorded after a read is also posted, so the listener must come first.
-        while self.listener.has_started()
+        while (self.listener.has_started() || self.syncers.is_empty())
             && let Some(attempt) = self.controls.poll(now)
         {
             send(Purpose::Controls, Some(attempt));
@@ -307,6 +376,7 @@ impl Node {
         let channels = [self.clock.channel(), self.roll.channel(), self.listener.channel()];
         let wakes = channels.map(|channel| channel.next_ready()).into_iter().chain([
             syncs_at,
+            flushes_at,
             self.traffic.outbox.wake_at(now),
             self.traffic.turns.channel().next_ready(),
             self.catch_up.wake_at(),
@@ -314,7 +384,8 @@ impl Node {
             self.waiters.wake_at(),
             (!self.leasing.is_empty()).then_some(self.review_at),
         ]);
-        self.wake_at = wakes.flatten().filter(|at| *at > now).fold(self.chores_at, Micros::min);
+        let chores_at = if is_dormant { Micros::MAX } else { self.chores_at };
+        self.wake_at = wakes.flatten().filter(|at| *at > now).fold(chores_at, Micros::min);
         outputs
     }
 
@@ -323,23 +394,28 @@ impl Node {
     }
 
     fn heed_checks(&mut self) {
+        let mut woken = Vec::new();
         self.wakeups.drain(|flag| {
-            for &(_, id) in self.by_flag.range((flag, 0)..=(flag, MemberId::MAX)) {
-                let Some(member) = self.members.get(id) else { continue };
-                let Some(syncer) = self.syncers.get_mut(&member.syncer()) else { continue };
-                self.controls.heed(id);
-                if member.signals().activity.has_woken() {
-                    syncer.activate(id);
-                }
-                if member.signals().notify.has_woken() {
-                    syncer.note_urgent(id);
-                }
-                if member.leases().iter().any(|leases| leases.table.credits().notify.has_woken()) {
-                    self.leasing.entry(id).or_default();
-                    self.review_at = 0;
-                }
-            }
+            woken.extend(self.by_flag.range((flag, 0)..=(flag, MemberId::MAX)).map(|(_, id)| *id));
         });
+        woken.into_iter().for_each(|id| self.heed(id));
+    }
+
+    /// A check of this limiter may have woken the node.
+    pub(super) fn heed(&mut self, id: MemberId) {
+        let Some(member) = self.members.get(id) else { return };
+        let Some(syncer) = self.syncers.get_mut(&member.syncer()) else { return };
+        self.controls.heed(id);
+        if member.signals().activity.has_woken() {
+            syncer.activate(id);
+        }
+        if member.signals().notify.has_woken() {
+            syncer.note_urgent(id);
+        }
+        if member.leases().iter().any(|leases| leases.table.credits().notify.has_woken()) {
+            self.leasing.entry(id).or_default();
+            self.review_at = 0;
+        }
     }
 
     fn review_leases(&mut self, now: Micros, outputs: &mut Vec<Output>) {
@@ -363,12 +439,14 @@ impl Node {
             let (deadline, before) =
                 (now + syncer.config().timeout, (syncer.down(), syncer.round()));
             syncer.notice_pause(self.wake_at, now);
-            let send = |[shard, lane]: [usize; 2], attempt, batch| {
+            let send = |[shard, lane]: [usize; 2], attempt, call| {
                 let purpose = Purpose::Batch { syncer: number, shard, lane };
-                let (ticket, call) = (Ticket { purpose, attempt }, Call::Batch(batch));
-                outputs.push(Output::Call { ticket, call, deadline });
+                outputs.push(Output::Call { ticket: Ticket { purpose, attempt }, call, deadline });
             };
             let wake_at = syncer.poll((&mut self.members, &mut self.traffic), store, now, send);
+            if syncer.down() != before.0 {
+                self.to_publish.extend(self.leads.keys());
+            }
             if (syncer.down(), syncer.round()) != before {
                 self.waiters.wake(Topic::Progress);
             }
@@ -419,6 +497,11 @@ impl Node {
         if !matches!(purpose, Purpose::Read) {
             self.waiters.wake(Topic::Progress);
         }
+        let is_first_batch = matches!(purpose, Purpose::Batch { syncer, .. }
+            if self.syncers.get(&syncer).is_some_and(|it| !it.has_joined()));
+        if reply.is_err() || is_first_batch || matches!(purpose, Purpose::Time | Purpose::Beat) {
+            self.to_publish.extend(self.leads.keys());
+        }
         if reply.as_ref().is_err_and(|fault| fault.kind == FaultKind::CrossSlot)
             && self.split(ticket)
         {
@@ -457,6 +540,9 @@ impl Node {
                             self.controls.read_afresh();
                         }
                     }
+                    Ok(Reply::Fenced(last)) => {
+                        syncer.note_fence([shard, lane], last, &mut self.members)
+                    }
                     Ok(_) => {}
                     Err(fault) => {
                         if !matches!(fault.kind, FaultKind::NotApplied | FaultKind::CrossSlot) {
@@ -476,6 +562,7 @@ impl Node {
             (_, Ok(Reply::Beat(report))) => self.count_fleet(report, sent_at, now),
             (_, Ok(Reply::Posted)) => self.traffic.outbox.confirm(),
             (_, Ok(Reply::Posts(posts))) => {
+                let has_posts = !posts.is_empty();
                 let (notices, has_missed) = self.listener.hear(posts, self.roll.nodes(), now);
                 self.hear(&notices, now);
                 notices.iter().for_each(|notice| self.spare_repeat(notice, now));
@@ -485,6 +572,11 @@ impl Node {
                 } else if was_failing {
                     // The stream may have expired meanwhile, and then no post would show a gap.
                     self.controls.read_on();
+                }
+                if has_missed {
+                    self.to_publish.extend(self.leads.keys());
+                } else if has_posts {
+                    self.publish_place();
                 }
             }
             (_, Ok(_)) => {}
@@ -528,6 +620,7 @@ impl Node {
         }
         if let Some(member) = self.members.get(id).filter(|_| self.catch_up.is_done(id)) {
             member.signals().set_catching_up(false);
+            self.to_publish.insert(id);
         }
     }
 
@@ -539,6 +632,7 @@ impl Node {
         };
         let member = self.controls.settle(attempt, report, &mut self.members, now);
         fault.inspect(|fault| self.members.note_fault(member, fault));
+        self.to_publish.extend(member.filter(|id| self.leads.contains_key(id)));
     }
 
     pub(super) fn controls(&mut self) -> &mut ControlSync {
@@ -553,7 +647,7 @@ impl Node {
         }
     }
 
-    fn begin_catching_up(&mut self, id: MemberId) {
+    pub(super) fn begin_catching_up(&mut self, id: MemberId) {
         let Some((member, syncer)) = self.member(id) else { return };
         // A limiter that always asks, and refuses when it cannot, has no use for what others did.
         if !syncer.config().checks_wait || member.signals().on_outage != OnOutage::Deny {
@@ -617,7 +711,7 @@ impl Node {
         }
     }
 
-    fn member(&self, id: MemberId) -> Option<(&Member, &Syncer)> {
+    pub(super) fn member(&self, id: MemberId) -> Option<(&Member, &Syncer)> {
         let member = self.members.get(id)?;
         Some((member, self.syncers.get(&member.syncer())?))
     }
@@ -670,7 +764,7 @@ impl Node {
     }
 
     /// Whether the limiter knows the time, the fleet's size and the store's epoch.
-    fn has_joined(&self, id: MemberId) -> bool {
+    pub(super) fn has_joined(&self, id: MemberId) -> bool {
         self.member(id).is_some_and(|(member, syncer)| member.is_counted() && syncer.has_joined())
     }
 
@@ -680,7 +774,9 @@ impl Node {
 
     /// Tells the fleet of a limiter's new rates now, not at the next heartbeat.
     pub(crate) fn announce(&mut self, id: MemberId) {
-        self.members.get(id).inspect(|member| self.roll.seat(id, member.listing()));
+        if let Some((member, _)) = self.member(id) {
+            self.roll.seat(id, member.listing());
+        }
     }
 
     /// Has what a limiter has admitted so far collected and sent.
@@ -703,6 +799,13 @@ impl Node {
         }
         let round = *flush.round.get_or_insert(syncer.round());
         member.ledgers().iter().all(Ledger::is_settled) || syncer.has_flushed(round)
+    }
+
+    /// Bans and refusals are no counts, so a flush does not fail for them.
+    pub(super) fn has_sent_controls(&mut self, id: MemberId, place: Place) -> bool {
+        self.controls.has_reached(id, place).is_some()
+            || self.controls.backoff().failures() > 1
+            || self.members.get(id).is_some_and(|member| member.signals().is_down(EVERY_KEY))
     }
 
     /// Has a closing limiter's waiting cost sent, in the node's turns.
@@ -764,9 +867,10 @@ impl Node {
         fault: &Fault,
         now: Micros,
     ) {
-        let Some((member, syncer)) = self.member_mut(id) else { return };
-        syncer.probe(digest);
-        if member.signals().down() == 0 {
+        if let Some((_, syncer)) = self.member_mut(id) {
+            syncer.probe(digest);
+        }
+        if self.members.get(id).is_some_and(|member| member.signals().down() == 0) {
             self.members.complain([id], &format!("a check failed: {fault}"), now);
         }
         self.members.note_fault([id], fault);

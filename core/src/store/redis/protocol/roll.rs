@@ -38,6 +38,8 @@ pub(super) struct Roll {
     is_leaving: bool,
     says_farewell: bool,
     has_left: bool,
+    /// Other nodes to take off the roll, and how many of them the heartbeat now out names.
+    struck_off: (Vec<u64>, usize),
 }
 
 impl Roll {
@@ -68,6 +70,7 @@ impl Roll {
                 self.seats.len() - 1
             })
         });
+        (self.is_leaving, self.has_left) = (false, false);
         self.retention = self.retention.max(listing.retention());
         self.set(seat, Some((member, listing)));
     }
@@ -91,8 +94,13 @@ impl Roll {
         self.channel.ready_at(0);
     }
 
-    pub(super) fn has_left(&self) -> bool {
-        self.has_left
+    /// Whether it is off the roll, and has no reason to be on it.
+    pub(super) fn is_absent(&self) -> bool {
+        self.has_left || self.seats.is_empty()
+    }
+
+    pub(super) fn strike_off(&mut self, node: u64) {
+        self.struck_off.0.push(node);
     }
 
     pub(super) fn poll(&mut self, now: Micros, store_now: Micros) -> Option<(u64, Call)> {
@@ -116,7 +124,18 @@ impl Roll {
         let number = self.channel.send(now);
         let (lifetime, retention) = (3 * self.period() + 5 * SECOND, self.retention);
         let leaving = self.is_leaving;
-        let beat = Beat { number, now: store_now, lifetime, retention, leaving, seats, counts };
+        let struck_off = self.struck_off.0.clone();
+        self.struck_off.1 = struck_off.len();
+        let beat = Beat {
+            number,
+            now: store_now,
+            lifetime,
+            retention,
+            leaving,
+            struck_off,
+            seats,
+            counts,
+        };
         Some((number, Call::Beat(beat)))
     }
 
@@ -128,7 +147,8 @@ impl Roll {
         now: Micros,
     ) -> Vec<(MemberId, Tally)> {
         self.nodes = report.nodes;
-        self.has_left = self.says_farewell;
+        self.has_left = self.says_farewell && self.is_leaving;
+        self.struck_off.0.drain(..std::mem::take(&mut self.struck_off.1));
         if sent_at >= self.count_at && self.stale > 0 {
             let counted = self.stale.min(PAGE);
             (self.stale, self.next_count) = (self.stale - counted, self.next_count + counted);
@@ -143,7 +163,7 @@ impl Roll {
         }
         self.version = report.versions[1];
         self.channel.ready_at(match self.stale {
-            _ if self.is_leaving || !self.changed.is_empty() => now,
+            _ if self.is_leaving || self.says_farewell || !self.changed.is_empty() => now,
             0 => now + self.period(),
             _ => self.count_at.min(now + self.period()),
         });

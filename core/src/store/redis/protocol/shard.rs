@@ -10,7 +10,7 @@ use super::channel::Channel;
 use super::config::Config;
 use super::ledger::{Delay, Restored};
 use super::member::Members;
-use super::messages::{Batch, LedgerId, Report, SEQUENCE_MEMORY, Section, Terms};
+use super::messages::{Batch, Call, Label, LedgerId, Report, SEQUENCE_MEMORY, Section, Terms};
 use super::pace::Pace;
 use super::traffic::{Context, UPDATES_PER_CALL};
 use crate::base::bits::ones;
@@ -20,7 +20,7 @@ use crate::local::rate_table::RateTable;
 
 /// The store does nothing else while it applies a batch, so they are kept short.
 const UPDATES_PER_BATCH: usize = 256;
-pub(super) const MAX_LANES: usize = 16;
+const MAX_LANES: usize = 16;
 
 /// A batch that the store has not confirmed. It is sent again, under the same number, until it is.
 struct Pending {
@@ -29,6 +29,9 @@ struct Pending {
     /// For each of those tables. Its limiter may close while the batch is out.
     tables: Vec<(Arc<str>, Arc<RateTable>)>,
     tags: u64,
+    label: Label,
+    /// Whether another process sent it. The store is then only asked whether it has applied it.
+    is_inherited: bool,
     /// A flush that began after this round waits for it.
     oldest: Round,
     built_at: Micros,
@@ -41,9 +44,13 @@ struct Lane {
     channel: Channel,
     pending: Option<Pending>,
     sequence: u64,
+    /// How many of its series have been fenced.
+    fenced: u32,
 }
 
 pub(super) struct Shard {
+    /// Its syncer's number.
+    syncer: u32,
     tags: u64,
     config: Config,
     lanes: Vec<Lane>,
@@ -62,8 +69,9 @@ pub(super) struct Shard {
 }
 
 impl Shard {
-    pub(super) fn new(tags: u64, config: Config) -> Self {
+    pub(super) fn new(syncer: u32, tags: u64, config: Config) -> Self {
         Self {
+            syncer,
             tags,
             config,
             lanes: vec![Lane::default()],
@@ -177,15 +185,67 @@ impl Shard {
             for stray in strays {
                 cx.backlog.push_update(stray, oldest.min(cx.backlog.round() - 1));
             }
+            let label = self.next_label(number, cx.traffic.name);
+            updates.retain(|it| {
+                members.ledger(it.ledger).is_some_and(|ledger| ledger.claim(it, label))
+            });
             if updates.is_empty() && !(self.probes && self.pending().next().is_none()) {
                 break;
             }
             cx.traffic.share.spend_within_debt(UPDATES_PER_CALL);
             let lane = &mut self.lanes[number];
-            lane.pending = Some(Pending::new(updates, oldest, members, cx.now));
+            lane.pending = Some(Pending::new((updates, label), oldest, members, cx.now));
             (lane.sequence, self.probes) = (lane.sequence + 1, false);
         }
         has_strays
+    }
+
+    fn next_label(&self, lane: usize, node: u64) -> Label {
+        let Lane { sequence, fenced, .. } = self.lanes[lane];
+        let parts = [node, self.syncer.into(), lane as u64, fenced.into()].map(u64::to_le_bytes);
+        Label {
+            series: rapidhash::v3::rapidhash_v3(parts.as_flattened()) % Label::SERIES,
+            shard: self.tags.is_power_of_two().then(|| self.tags.ilog2() as usize),
+            sequence: sequence + 1,
+        }
+    }
+
+    /// Takes on a batch that another process sent this long ago, and did not see the end of.
+    pub(super) fn inherit(
+        &mut self,
+        batch: (Vec<Update>, Label),
+        members: &Members,
+        [age, now]: [Micros; 2],
+    ) {
+        let in_doubt_since = Some(now.saturating_sub(age));
+        let pending =
+            Pending { is_inherited: true, in_doubt_since, ..Pending::new(batch, 0, members, now) };
+        match self.lanes.iter_mut().find(|lane| lane.pending.is_none()) {
+            Some(lane) => lane.pending = Some(pending),
+            None => self.lanes.push(Lane { pending: Some(pending), ..Lane::default() }),
+        }
+    }
+
+    /// The series of a lane's batch has been ended, with this as the last number that was applied.
+    pub(super) fn note_fence(
+        &mut self,
+        (lane, last): (usize, u64),
+        backlog: &mut Backlog,
+        members: &mut Members,
+    ) {
+        let Some(batch) = self.lanes[lane].pending.take() else { return };
+        if !batch.is_inherited {
+            self.lanes[lane].fenced += 1;
+            self.probes = true;
+        }
+        if last < batch.label.sequence {
+            return batch.put_back(backlog, members);
+        }
+        for update in &batch.updates {
+            if let Some(ledger) = members.ledger(update.ledger) {
+                ledger.unwrap(update, Some(batch.label));
+            }
+        }
     }
 
     /// A lane that has failed comes first, since only an answer there ends its trouble.
@@ -228,27 +288,22 @@ impl Shard {
         TAGS / backlog.len(self.tags).div_ceil(UPDATES_PER_BATCH).clamp(1, self.window)
     }
 
-    /// The attempts to make now, each with its lane. The lanes' series are numbered from `series`.
-    pub(super) fn poll(
-        &mut self,
-        series: u32,
-        now: Micros,
-        mut send: impl FnMut(usize, u64, Batch),
-    ) {
+    /// The attempts to make now, each with its lane.
+    pub(super) fn poll(&mut self, now: Micros, mut send: impl FnMut(usize, u64, Call)) {
         let late_after = self.delay(false, now).late_after;
-        let shard = self.tags.is_power_of_two().then(|| self.tags.ilog2() as usize);
         for (number, lane) in self.lanes.iter_mut().enumerate() {
             let Some(pending) = lane.pending.as_ref().filter(|_| lane.channel.is_ready(now)) else {
                 continue;
             };
-            let batch = Batch {
-                series: series + number as u32,
-                shard,
-                sequence: lane.sequence,
-                follows_store: self.config.follows_store,
-                sections: pending.sections(self.is_down || now - pending.built_at > late_after),
+            let call = match pending.is_inherited {
+                true => Call::Fence(pending.label),
+                false => Call::Batch(Batch {
+                    label: pending.label,
+                    follows_store: self.config.follows_store,
+                    sections: pending.sections(self.is_down || now - pending.built_at > late_after),
+                }),
             };
-            send(number, lane.channel.send(now), batch);
+            send(number, lane.channel.send(now), call);
         }
     }
 
@@ -259,9 +314,10 @@ impl Shard {
     }
 
     fn give_up(&mut self, lane: usize, members: &mut Members) {
-        for update in self.lanes[lane].pending.take().iter().flat_map(|batch| &batch.updates) {
+        let Some(batch) = self.lanes[lane].pending.take() else { return };
+        for update in &batch.updates {
             if let Some(ledger) = members.ledger(update.ledger) {
-                ledger.lose(update);
+                ledger.lose(update, batch.label);
             }
         }
         self.probes = true;
@@ -271,17 +327,22 @@ impl Shard {
     /// its first tag. Its batches go back, unless one may have been applied while the store was whole.
     pub(super) fn narrow(&mut self, refused: usize, backlog: &mut Backlog, members: &mut Members) {
         for number in 0..self.lanes.len() {
-            let is_in_doubt = |batch: &Pending| number != refused || batch.in_doubt_since.is_some();
-            if self.epoch.is_some() && self.lanes[number].pending.as_ref().is_some_and(is_in_doubt)
-            {
+            let Some(batch) = self.lanes[number].pending.as_ref().filter(|it| !it.is_inherited)
+            else {
+                continue;
+            };
+            if self.epoch.is_some() && (number != refused || batch.in_doubt_since.is_some()) {
                 self.give_up(number, members);
+            } else if let Some(batch) = self.lanes[number].pending.take() {
+                batch.put_back(backlog, members);
             }
             self.lanes[number].channel.abandon();
-            backlog
-                .put_back(self.lanes[number].pending.take().map_or_else(Vec::new, |it| it.updates));
         }
-        self.lanes.truncate(1);
         (self.tags, self.window, self.probes) = (1, 1, true);
+    }
+
+    pub(super) fn epoch(&self) -> Option<u64> {
+        self.epoch
     }
 
     /// Returns whether the store has lost its data.
@@ -313,9 +374,12 @@ impl Shard {
         for (update, report) in batch.updates.iter().zip(reports) {
             let Some(ledger) = members.ledger(update.ledger) else { continue };
             match report {
-                Ok(report) => ledger.confirm((update, &report), is_trusted, cx),
+                Ok(report) => {
+                    ledger.unwrap(update, Some(batch.label));
+                    ledger.confirm((update, &report), is_trusted, cx);
+                }
                 Err(cause) => {
-                    ledger.lose(update);
+                    ledger.lose(update, batch.label);
                     let complaint = format!("the store refused a counter: {cause}");
                     members.complain([update.ledger.member], &complaint, cx.now);
                 }
@@ -323,10 +387,16 @@ impl Shard {
         }
     }
 
-    /// The keys that the node has checked go first.
+    /// The keys that the node has checked go first. The ledgers must be in order.
     pub(super) fn begin_restoring(&mut self, ledgers: &[LedgerId]) {
         let all = [Restored::Heard, Restored::Checked].into_iter();
-        self.restoring = (all.flat_map(|it| ledgers.iter().map(move |id| (*id, it))).collect(), 0);
+        self.restoring.0.retain(|(id, _)| ledgers.binary_search(id).is_err());
+        self.restoring.0.extend(all.flat_map(|it| ledgers.iter().map(move |id| (*id, it))));
+        self.restoring.1 = 0;
+    }
+
+    pub(super) fn is_restoring(&self) -> bool {
+        !self.restoring.0.is_empty()
     }
 
     /// Looks through some slots for counts that the store has lost.
@@ -350,7 +420,12 @@ impl Shard {
 }
 
 impl Pending {
-    fn new(mut updates: Vec<Update>, oldest: Round, members: &Members, now: Micros) -> Self {
+    fn new(
+        (mut updates, label): (Vec<Update>, Label),
+        oldest: Round,
+        members: &Members,
+        now: Micros,
+    ) -> Self {
         updates.sort_by_key(|update| update.ledger);
         let table = |updates: &[Update]| {
             let LedgerId { member, table } = updates[0].ledger;
@@ -362,9 +437,21 @@ impl Pending {
             tags: updates.iter().fold(0, |tags, update| tags | 1 << update.entry.digest.tag()),
             oldest: if updates.is_empty() { Round::MAX } else { oldest },
             updates,
+            label,
+            is_inherited: false,
             built_at: now,
             in_doubt_since: None,
         }
+    }
+
+    /// For a batch that the store has not applied, and never will.
+    fn put_back(self, backlog: &mut Backlog, members: &mut Members) {
+        for update in &self.updates {
+            if let Some(ledger) = members.ledger(update.ledger) {
+                ledger.unclaim(update, self.label);
+            }
+        }
+        backlog.put_back(self.updates);
     }
 
     fn sections(&self, is_late: bool) -> Vec<Section> {
@@ -427,7 +514,11 @@ impl Filling {
         cx: &mut Context,
     ) {
         let (before, oldest) = (self.updates.len(), cx.backlog.oldest_round(1 << tag));
-        while self.updates.len() < most {
+        while self.updates.len() < most
+            || self.updates.last().is_some_and(|last| {
+                priority == Priority::Adjustment && cx.backlog.continues(tag, last)
+            })
+        {
             if priority == Priority::Adjustment {
                 let Some(update) = cx.backlog.pop_adjustment(tag) else { break };
                 self.updates.extend(members.get(update.ledger.member).map(|_| update));

@@ -5,16 +5,18 @@
 //! is never visited: its next check wakes the node.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::backlog::{Backlog, Priority, Round};
+use super::board::Board;
 use super::channel::Channel;
 use super::config::Config;
 use super::health::Health;
-use super::ledger::{Ledger, Release};
+use super::ledger::{InDoubt, Ledger, Release};
 use super::member::Members;
-use super::messages::{Batch, MemberId, Report};
+use super::messages::{Call, Label, MemberId, Report};
 use super::pace::Pace;
-use super::shard::{MAX_LANES, Shard};
+use super::shard::Shard;
 use super::traffic::{Context, Traffic};
 use crate::base::clock::Micros;
 use crate::base::digest::{Digest, TAGS};
@@ -63,8 +65,8 @@ impl Syncer {
         dice: fastrand::Rng,
     ) -> Self {
         let shards = match is_sharded {
-            true => (0..TAGS).map(|tag| Shard::new(1 << tag, config)).collect(),
-            false => vec![Shard::new(ALL_TAGS, config)],
+            true => (0..TAGS).map(|tag| Shard::new(number, 1 << tag, config)).collect(),
+            false => vec![Shard::new(number, ALL_TAGS, config)],
         };
         let mut this = Self {
             number,
@@ -189,6 +191,55 @@ impl Syncer {
         self.active.insert(id, CALM_ROUNDS);
     }
 
+    pub(super) fn is_active(&self, id: MemberId) -> bool {
+        self.active.contains_key(&id)
+    }
+
+    /// Takes on the batches that other processes sent and did not see the end of.
+    pub(super) fn inherit(&mut self, in_doubt: Vec<InDoubt>, members: &Members, now: Micros) {
+        let mut batches = BTreeMap::<Label, (Vec<_>, Micros)>::new();
+        for InDoubt { update, label, age } in in_doubt {
+            let (updates, youngest) = batches.entry(label).or_insert((Vec::new(), age));
+            updates.push(update);
+            *youngest = age.min(*youngest);
+        }
+        for (label, (updates, age)) in batches {
+            let shard = label.shard.unwrap_or(0) % self.shards.len();
+            self.shards[shard].inherit((updates, label), members, [age, now]);
+        }
+    }
+
+    /// A limiter that another process has led must be restored if the store has lost its data since.
+    pub(super) fn expect_epochs(&mut self, id: MemberId, board: &Board, members: &mut Members) {
+        let ledgers: Vec<_> = members.ledgers(id).iter().map(Ledger::id).collect();
+        for (shard, theirs) in self.shards.iter_mut().zip(&board.epochs.0) {
+            match (shard.epoch(), theirs.load(Relaxed)) {
+                (_, 0) => {}
+                (None, theirs) => _ = shard.note_epoch(theirs),
+                (Some(own), theirs) if own != theirs => shard.begin_restoring(&ledgers),
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn publish_epochs(&self, board: &Board) {
+        // Until all is restored, whoever takes over must find the store's epoch changed.
+        for (shard, word) in self.shards.iter().zip(&board.epochs.0) {
+            if let Some(epoch) = shard.epoch().filter(|_| !shard.is_restoring()) {
+                word.store(epoch, Relaxed);
+            }
+        }
+    }
+
+    pub(super) fn note_fence(
+        &mut self,
+        [shard, lane]: [usize; 2],
+        last: u64,
+        members: &mut Members,
+    ) {
+        self.shards[shard].note_fence((lane, last), &mut self.backlog, members);
+    }
+
     pub(super) fn begin_closing(&mut self, id: MemberId) {
         self.closing.insert(id);
     }
@@ -213,7 +264,7 @@ impl Syncer {
         (members, traffic): (&mut Members, &mut Traffic),
         (nodes, first_contact): (u32, Option<&Channel>),
         now: Micros,
-        mut send: impl FnMut([usize; 2], u64, Batch),
+        mut send: impl FnMut([usize; 2], u64, Call),
     ) -> Option<Micros> {
         self.pace.earn(now, nodes, self.config.interval);
         let share = f64::from(self.config.fleet_updates) / f64::from(nodes);
@@ -234,7 +285,7 @@ impl Syncer {
         if first_contact.is_none() {
             has_more |= self.build(members, traffic, now);
             for (number, shard) in self.shards.iter_mut().enumerate() {
-                shard.poll(self.number * MAX_LANES as u32, now, |lane, attempt, batch| {
+                shard.poll(now, |lane, attempt, batch| {
                     send([number, lane], attempt, batch);
                     has_sent = true;
                 });
@@ -437,7 +488,7 @@ impl Syncer {
         let is_whole = self.shards.len() == 1;
         if is_whole {
             self.shards[0].narrow(lane, &mut self.backlog, members);
-            self.shards.extend((1..TAGS).map(|tag| Shard::new(1 << tag, self.config)));
+            self.shards.extend((1..TAGS).map(|tag| Shard::new(self.number, 1 << tag, self.config)));
         }
         is_whole
     }

@@ -16,6 +16,8 @@ pub(super) const UPDATES_PER_CALL: f64 = 8.0;
 
 #[derive(Default)]
 pub(super) struct Traffic {
+    /// The name by which the store knows the node now.
+    pub name: u64,
     pub outbox: Outbox,
     /// The node's share of the fleet's updates. Cost that may wait is sent only while some is left.
     pub share: Budget,

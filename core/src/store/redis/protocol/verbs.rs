@@ -9,20 +9,22 @@ use std::ops::Range;
 use std::task::Poll;
 
 use super::ask::{Answer, Ask, Attempt, conclude, strict_ask};
+use super::board::{Board, IS_READY, IS_REJECTED, KNOWS_THE_TIME};
 use super::leases::Begin;
 use super::ledger::{Ledger, Release};
 use super::messages::{Change, Entry, LedgerId, Terms};
 use super::node::{Handle, Node, Renewal};
+use super::posting::{Posted, ask_for_flush, post};
 use super::waiters::Topic;
-use crate::base::clock::{Micros, SECOND};
+use crate::base::clock::{MILLISECOND, Micros, SECOND};
 use crate::base::digest::Digest;
 use crate::base::error::Error;
-use crate::limit::control::EVERY_KEY;
 use crate::limit::decision::Decision;
 use crate::limit::rate::MAX_RATES;
 use crate::limit::rule::Rule;
 use crate::limit::state::{Merge, Receipt};
 use crate::local::exchange::Mark;
+use crate::local::journal::Journal;
 use crate::local::outcome::{Intent, Verdict};
 use crate::local::rate_set::{RateSet, Request};
 use crate::local::rate_table::RateTable;
@@ -66,6 +68,12 @@ struct Leased {
     is_over_limit: bool,
 }
 
+/// A key's adjustments so far: a mark for each ledger, or what a host's journals hold.
+struct Earlier {
+    marks: [u64; MAX_RATES],
+    posted: Posted,
+}
+
 pub(crate) struct Verbs<D>(pub D);
 
 impl<D: Driver> Verbs<D> {
@@ -87,31 +95,50 @@ impl<D: Driver> Verbs<D> {
     }
 
     fn has_room(&self, node: &Node) -> bool {
-        self.ledgers(node).iter().all(Ledger::has_room)
+        self.ledgers(node).iter().all(Ledger::has_room) && self.journals().all(Journal::has_room)
     }
 
-    pub(super) fn adjust(&self, node: &mut Node, table: usize, entry: Entry) {
-        if let Some((ledger, backlog)) = node.ledger(self.ledger_id(table)) {
+    /// Only a host's limiter has these.
+    fn journals(&self) -> impl Iterator<Item = &Journal> {
+        self.rate_set().tables.iter().flat_map(|table| table.journal())
+    }
+
+    fn board(&self) -> Option<&Board> {
+        self.0.handle().board.as_ref().map(|board| &***board)
+    }
+
+    fn knows_the_time(&self, node: &Node) -> bool {
+        self.board().map_or_else(|| node.knows_the_time(), |board| board.has(KNOWS_THE_TIME))
+    }
+
+    pub(super) fn adjust(&self, node: &mut Node, (table, key): (usize, &[u8]), entry: Entry) {
+        if self.board().is_some() {
+            post(&self.rate_set().tables[table], key, entry);
+        } else if let Some((ledger, backlog)) = node.ledger(self.ledger_id(table)) {
             ledger.adjust(backlog, entry);
         }
     }
 
     /// Follows the key's adjustments so far. Waiting for later ones too might never end.
-    fn marks(&self, node: &Node, digest: Digest) -> [u64; MAX_RATES] {
+    fn marks(&self, node: &Node, digest: Digest) -> Earlier {
         let ledgers = self.ledgers(node);
-        std::array::from_fn(|table| {
-            ledgers.get(table).map_or(0, |it| it.adjustments().mark(digest))
-        })
+        let mark =
+            |table| ledgers.get(table).map_or(0, |it: &Ledger| it.adjustments().mark(digest));
+        Earlier { marks: std::array::from_fn(mark), posted: Posted::of(self.rate_set(), digest) }
     }
 
     fn versions(&self, node: &Node, digest: Digest) -> Versions {
         let ledgers = self.ledgers(node);
-        std::array::from_fn(|at| ledgers.get(at).map_or(0, |it| it.adjustments().version(digest)))
+        std::array::from_fn(|at| match self.journals().nth(at) {
+            Some(journal) => journal.posts(),
+            None => ledgers.get(at).map_or(0, |it| it.adjustments().version(digest)),
+        })
     }
 
     fn may_have_crossed(&self, node: &Node, table: usize, ask: &Ask, before: &Versions) -> bool {
         let ledger = self.ledgers(node).get(table);
         ledger.is_some_and(|it| it.adjustments().may_have_crossed(ask.digest, before[table]))
+            || self.journals().nth(table).is_some_and(|journal| journal.posts() != before[table])
     }
 
     /// Keeps an answer for later refusals, an outage or a restore, unless that would undo a refund
@@ -137,18 +164,19 @@ impl<D: Driver> Verbs<D> {
         });
     }
 
-    fn has_reached(&self, node: &Node, digest: Digest, marks: &[u64; MAX_RATES]) -> bool {
-        self.ledgers(node)
-            .iter()
-            .zip(marks)
-            .all(|(it, mark)| it.adjustments().has_reached(digest, *mark))
+    fn has_reached(&self, node: &Node, digest: Digest, earlier: &Earlier) -> bool {
+        let mut ledgers = self.ledgers(node).iter().zip(earlier.marks);
+        ledgers.all(|(it, mark)| it.adjustments().has_reached(digest, mark))
+            && earlier.posted.is_confirmed(self.rate_set())
     }
 
-    pub(super) fn failure(&self, what: &str) -> Error {
+    pub(crate) fn failure(&self, what: &str) -> Error {
         Error::Store(self.0.inspect(|node| match node.limiter(self.0.handle().id) {
             None => format!("{what}: the limiter was closed"),
             Some(member) => {
-                member.last_error().map_or_else(|| what.into(), |cause| format!("{what}: {cause}"))
+                let cause = member.last_error().map(String::from);
+                let cause = self.board().and_then(Board::error).or(cause);
+                cause.map_or_else(|| what.into(), |cause| format!("{what}: {cause}"))
             }
         }))
     }
@@ -160,10 +188,16 @@ impl<D: Driver> Verbs<D> {
         deadline: Micros,
         mut ready: impl FnMut(&mut Node) -> Option<T>,
     ) -> Option<T> {
+        let began = self.0.now();
+        // What another process does wakes nobody here, so a guest looks again, ever less often.
+        let look_at = |now: Micros| match self.board() {
+            Some(_) => deadline.min(now + ((now - began) / 4).clamp(100, 20 * MILLISECOND)),
+            None => deadline,
+        };
         poll_fn(|context| {
             self.0.inspect(|node| match ready(node) {
                 None if self.0.now() < deadline
-                    && node.wake_on(topic, deadline, context.waker()) =>
+                    && node.wake_on(topic, look_at(self.0.now()), context.waker()) =>
                 {
                     Poll::Pending
                 }
@@ -216,7 +250,7 @@ impl<D: Driver> Verbs<D> {
         rate_set.decide_undoing(request, unreachable, &mut |table, cost, receipt| {
             if cost > 0 {
                 let entry = refund(&rate_set.tables[table], key, cost, Some(receipt));
-                self.0.input(|node, _| self.adjust(node, table, entry));
+                self.0.input(|node, _| self.adjust(node, (table, key), entry));
             }
         })
     }
@@ -284,6 +318,10 @@ impl<D: Driver> Verbs<D> {
             let unsent =
                 table.find(key).map(|key| key.slot()).filter(|it| table.unsent_at(*it) > 0);
             let Some(slot) = unsent else { continue };
+            if self.board().is_some() {
+                post(table, key, read(table, key));
+                continue;
+            }
             self.0.input(|node, _| {
                 let ledger = node.ledger(self.ledger_id(number)).filter(|(it, _)| it.has_room());
                 ledger.map(|(ledger, backlog)| ledger.send_now(backlog, slot, 0))
@@ -292,15 +330,14 @@ impl<D: Driver> Verbs<D> {
     }
 
     /// Has the store's next answer about the key include all that this node has admitted.
-    pub(super) fn send_all_of(&self, key: &[u8], digest: Digest) {
+    pub(super) fn send_all_of(&self, key: &[u8]) {
         self.send_unsent(key);
         // Some may be in a batch that is out, and a read goes after that.
         self.0.input(|node, _| {
             for (number, table) in self.rate_set().tables.iter().enumerate() {
                 if self.ledgers(node).get(number).is_some_and(|it| it.is_sending() && it.has_room())
                 {
-                    let (at, own) = (table.refund_time(None, None), table.own_of_key(key));
-                    self.adjust(node, number, Entry { digest, at, own, change: Change::Read });
+                    self.adjust(node, (number, key), read(table, key));
                 }
             }
         });
@@ -319,7 +356,7 @@ impl<D: Driver> Verbs<D> {
                 return Some(Err(NOT_ASKED));
             }
             let earlier = earlier.get_or_insert_with(|| self.marks(node, digest));
-            if !node.knows_the_time() || !self.has_reached(node, digest, earlier) {
+            if !self.knows_the_time(node) || !self.has_reached(node, digest, earlier) {
                 return None;
             }
             if request.intent != Intent::Peek {
@@ -446,7 +483,7 @@ impl<D: Driver> Verbs<D> {
             if leases.finish(index, ask, answer.as_ref().ok(), has_crossed) {
                 node.review_credit(self.0.handle().id);
             }
-            leases.take_owed().into_iter().for_each(|owed| self.adjust(node, table, owed));
+            leases.take_owed().into_iter().for_each(|owed| self.adjust(node, (table, &[]), owed));
             node.end_lease_ask(self.ledger_id(table), number, returned, now);
         });
         answer
@@ -462,7 +499,13 @@ impl<D: Driver> Verbs<D> {
             let decision = rate_set.decide(request, true);
             let is_charged = decision.allowed || request.intent == Intent::Charge;
             for (number, table) in rate_set.tables.iter().enumerate() {
-                if let Some(key) =
+                if self.board().is_some() && is_charged && in_doubt.contains(&number) {
+                    // The leader may take it at any moment, so it is refunded, and the key read again.
+                    let (key, cost) = (request.key, table.refund(request.key, request.cost, None));
+                    let entry =
+                        if cost > 0 { refund(table, key, cost, None) } else { read(table, key) };
+                    post(table, key, entry);
+                } else if let Some(key) =
                     table.find(request.key).filter(|_| is_charged && self.has_room(node))
                     && let Some((ledger, backlog)) = node.ledger(self.ledger_id(number))
                 {
@@ -508,7 +551,7 @@ impl<D: Driver> Verbs<D> {
                 if sent > 0 {
                     let entry = refund(table, key, sent, receipt);
                     if !leases.is_some_and(|leases| leases.defer(key, entry)) {
-                        self.adjust(node, number, entry);
+                        self.adjust(node, (number, key), entry);
                     }
                 }
             });
@@ -521,13 +564,13 @@ impl<D: Driver> Verbs<D> {
         // its caller when an outage ends.
         let can_send = |node: &mut Node| match self.is_down(|| digest) {
             true => Some(false),
-            false => node.knows_the_time().then(|| self.has_room(node)),
+            false => self.knows_the_time(node).then(|| self.has_room(node)),
         };
         let send = |node: &mut Node, _| {
             for (number, table) in self.rate_set().tables.iter().enumerate() {
                 table.reset(key);
                 let (at, own) = (table.refund_time(None, None), table.own_of_key(key));
-                self.adjust(node, number, Entry { digest, at, own, change: Change::Reset });
+                self.adjust(node, (number, key), Entry { digest, at, own, change: Change::Reset });
             }
             Some((self.marks(node, digest), node.limiter(id)?.losses()))
         };
@@ -552,6 +595,11 @@ impl<D: Driver> Verbs<D> {
     /// if waiting will not mend that.
     pub(crate) async fn catch_up(&self, deadline: Micros) -> Result<(), Error> {
         let id = self.0.handle().id;
+        if let Some(board) = self.board() {
+            self.wait_for(Topic::Progress, deadline, |_| board.has(IS_READY).then_some(())).await;
+            let rejection = board.error().filter(|_| board.has(IS_REJECTED));
+            return rejection.map_or(Ok(()), |cause| Err(Error::Store(cause)));
+        }
         let is_over = |node: &mut Node| {
             (node.has_caught_up(id) || node.limiter(id).is_none_or(|it| it.has_failed()))
                 .then_some(())
@@ -612,13 +660,7 @@ impl<D: Driver> Verbs<D> {
         let id = self.0.handle().id;
         let place = self.0.input(|node, _| node.controls().begin_flush(id)).unwrap_or_default();
         self.flush_counts(release, &deadline).await?;
-        // Bans and refusals are no counts, so a flush does not fail for them.
-        let is_over = |node: &mut Node| {
-            node.controls().has_reached(id, place).is_some()
-                || node.controls().backoff().failures() > 1
-                || self.is_down(|| EVERY_KEY)
-        };
-        self.wait_until(&deadline, is_over).await;
+        self.wait_until(&deadline, |node| node.has_sent_controls(id, place)).await;
         match self.0.inspect(|node| node.limiter(id).is_some_and(|it| Some(it.losses()) == losses))
         {
             true => Ok(()),
@@ -626,18 +668,38 @@ impl<D: Driver> Verbs<D> {
         }
     }
 
-    async fn flush_counts(
+    pub(super) async fn flush_counts(
         &self,
         release: Release,
         deadline: impl Fn(&Node) -> Micros,
     ) -> Result<(), Error> {
         let id = self.0.handle().id;
+        let late = || self.failure("the store did not confirm in time");
+        if let Some(board) = self.board() {
+            let is_met = ask_for_flush(board, self.rate_set(), release == Release::All);
+            let is_over = |node: &mut Node| is_met() || node.limiter(id).is_none();
+            return self.wait_until(deadline, is_over).await.then_some(()).ok_or_else(late);
+        }
         let flush = self.0.input(|node, _| node.begin_flush(id, release));
         let mut flush = flush.ok_or_else(|| self.failure("the flush failed"))?;
         let is_over =
             |node: &mut Node| node.has_flushed(id, &mut flush) || node.limiter(id).is_none();
         let has_flushed = self.wait_until(deadline, is_over).await;
-        has_flushed.then_some(()).ok_or_else(|| self.failure("the store did not confirm in time"))
+        has_flushed.then_some(()).ok_or_else(late)
+    }
+
+    /// For a guest that is closing: asks for a flush of all that may not wait, and returns whether that
+    /// has been made, whenever that is asked.
+    pub(crate) fn ask_for_last_flush(&self) -> impl Fn() -> bool {
+        let is_met = self.board().map(|board| ask_for_flush(board, self.rate_set(), false));
+        move || is_met.as_ref().is_none_or(|is_met| is_met())
+    }
+
+    /// For a guest that is closing: waits until the store has its blocks.
+    pub(crate) async fn flush_controls(&self, deadline: Micros) {
+        let id = self.0.handle().id;
+        let place = self.0.input(|node, _| node.controls().begin_flush(id)).unwrap_or_default();
+        self.wait_until(|_| deadline, |node| node.has_sent_controls(id, place)).await;
     }
 
     /// For the last limiter of a node that is leaving.
@@ -662,6 +724,11 @@ impl<D: Driver> Verbs<D> {
             }
         }
     }
+}
+
+fn read(table: &RateTable, key: &[u8]) -> Entry {
+    let (at, own) = (table.refund_time(None, None), table.own_of_key(key));
+    Entry { digest: Digest::of(key), at, own, change: Change::Read }
 }
 
 /// With a receipt it undoes that charge, and no more however late it reaches the store.

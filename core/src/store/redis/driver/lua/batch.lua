@@ -24,8 +24,10 @@ end
 -- here on only an entry can fail, and a repeat is told of it again.
 local repeated, failed, failure = false, '', nil
 if writes == 1 then
-  local last, places, cause = (call('GET', KEYS[1]) or '0'):match('^(%d*)([,%d]*) ?(.*)$')
+  local fence, last, places, cause = (call('GET', KEYS[1]) or '0'):match('^(!?)(%d*)([,%d]*) ?(.*)$')
   repeated = sequence <= (tonumber(last) or 0)
+  -- See fence.lua.
+  if fence == '!' and not repeated then return tonumber(last) or 0 end
   if sequence == tonumber(last) then failed, failure = places, cause end
   if not repeated then call('SET', KEYS[1], text(sequence), 'PX', text(memory)) end
 end

@@ -1,6 +1,6 @@
 -- Keeps a node on the roll, changes its seats, clears those of dead nodes, and counts. A call that
--- fails has changed nothing. Times are in milliseconds. KEYS: as named below. ARGV: the numbers, the
--- node, its place, each changed seat with its listing, and then the listings to count.
+-- fails has changed nothing. Times are in milliseconds. KEYS: as named below. ARGV: the numbers followed
+-- by any nodes to strike off, the node, its place, each changed seat with its listing, and then the listings to count.
 local NODES, SEATS, LISTED, LAST_POST = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local number, now, lifetime, retention, leaving, changes = unpack('<dddddd', ARGV[1])
 local node, place = ARGV[2], ARGV[3]
@@ -89,6 +89,10 @@ local function beat()
     for i = 4, 2 + 2 * changes, 2 do set_seat(node .. ':' .. ARGV[i], ARGV[i + 1] ~= '' and ARGV[i + 1]) end
     if leaving == 1 then strike_off(node, renewed) end
     own_changes = version - before
+    for gone in ARGV[1]:sub(49):gmatch(('.'):rep(16)) do
+      local its_entry = call('HGET', NODES, gone)
+      if its_entry then strike_off(gone, its_entry) end
+    end
     if now >= reap_at or reap_at > now + 2 * REAP_EVERY then
       reap()
       reap_at = now + REAP_EVERY

@@ -52,6 +52,7 @@ impl Ledger {
 
     /// Goes on with the passes that are wanted. False if there is more to do.
     pub(crate) fn collect(&mut self, cx: &mut Context) -> bool {
+        self.passes.has_found |= self.adopt_posts(cx.backlog);
         while let Some((stage, release)) = self.passes.current.or_else(|| self.begin_pass(cx.now)) {
             let next = self.advance(stage, release, cx);
             self.passes.current = next.map(|stage| (stage, release));
@@ -91,6 +92,7 @@ impl Ledger {
                         self.table.marks(Mark::Arrived).mark_always(slot);
                     }
                     self.note_arrival(slot);
+                    self.claims.extend(self.table.is_claimed(slot).then_some((slot, cx.now)));
                     if self.table.unsent_at(slot) != self.keys[slot].seen() {
                         self.visit(slot, sends_all, cx);
                     }
@@ -149,7 +151,8 @@ impl Ledger {
     /// Returns whether there were any urgent keys.
     pub(crate) fn collect_urgent(&mut self, cx: &mut Context) -> bool {
         let before = cx.slots_left;
-        self.drain(Mark::Urgent, 0, true, cx).is_some() || cx.slots_left < before
+        let has_posts = self.adopt_posts(cx.backlog);
+        self.drain(Mark::Urgent, 0, true, cx).is_some() || cx.slots_left < before || has_posts
     }
 
     /// Makes every key in the table known by its digest, so that notices find it.

@@ -5,6 +5,7 @@ use super::state::{Ledger, allowance};
 use crate::base::clock::{Micros, SECOND};
 use crate::limit::state::{Merge, Usage};
 use crate::local::exchange::Known;
+use crate::local::journal::Journal;
 use crate::store::redis::protocol::backlog::{Origin, Update};
 use crate::store::redis::protocol::messages::{Change, Entry, News, Notice, Report};
 use crate::store::redis::protocol::outbox::{Outbox, Rank};
@@ -27,17 +28,20 @@ impl Ledger {
                 self.drained.insert(slot, (digest, drained));
             }
         }
-        key.learn(usage, merge)
+        // On a host, another process may have refunded since the report was weighed, or taken over.
+        let is_current = |journal: &Journal| journal.posts() == self.posts && !self.is_deposed();
+        key.learn_if(usage, merge, || self.journal().is_none_or(is_current))
     }
 
-    /// Takes in the store's answer. Unless `is_trusted`, the store may know less than this node.
+    /// Takes in the store's answer to an update that has been unwrapped. Unless `is_trusted`, the store
+    /// may know less than this node.
     pub(crate) fn confirm(
         &mut self,
         (update, report): (&Update, &Report),
         is_trusted: bool,
         cx: &mut Context,
     ) {
-        self.unwrap(update);
+        self.adopt_posts(cx.backlog);
         let (table, entry) = (self.table.clone(), &update.entry);
         let key = match update.origin {
             Origin::Slot(slot) => table.still_at(slot as usize, entry.digest),
@@ -114,6 +118,10 @@ impl Ledger {
 
     /// Takes in another node's notice, or a record. [`Self::prepare_to_hear`] comes first.
     pub(crate) fn hear(&mut self, notice: &Notice, cx: &mut Context) {
+        if self.is_deposed() {
+            return;
+        }
+        self.adopt_posts(cx.backlog);
         let (table, Notice { news, digest, usage, own, .. }) = (self.table.clone(), *notice);
         let key = self.directory.find(&table, digest);
         if let Some(key) = key.filter(|key| self.keys.is_waiting(key.slot())) {

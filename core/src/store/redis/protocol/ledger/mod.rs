@@ -9,11 +9,13 @@
 //! | `refusals` | reads refused keys again, and gives them their shares for an outage |
 //! | `sending` | turns unsent cost into updates |
 //! | `hearing` | takes in the store's reports and other nodes' notices |
+//! | `journaling` | keeps a host's updates where another process can take them over |
 //! | `adjustments` | keeps an old report from undoing a refund or a reset |
 
 mod adjustments;
 mod collecting;
 mod hearing;
+mod journaling;
 mod keys;
 mod outrunning;
 mod passes;
@@ -21,6 +23,7 @@ mod refusals;
 mod sending;
 mod state;
 
-pub(super) use passes::Release;
+pub(super) use journaling::InDoubt;
+pub(crate) use passes::Release;
 pub(super) use sending::{Delay, Restored};
-pub(super) use state::Ledger;
+pub(super) use state::{Ledger, Totals};

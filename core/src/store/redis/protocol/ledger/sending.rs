@@ -7,8 +7,10 @@ use super::state::{Ledger, MAX_UPDATES};
 use crate::base::clock::Micros;
 use crate::limit::options::OnOutage;
 use crate::limit::quota::Quota;
+use crate::limit::state::Taken;
 use crate::limit::state::{Unsent, Usage};
-use crate::local::exchange::Taken;
+use crate::local::exchange::Mark;
+use crate::local::journal::{CellId, Label};
 use crate::store::redis::protocol::backlog::{Backlog, Origin, Priority, Update};
 use crate::store::redis::protocol::messages::{Change, Entry, Terms};
 use crate::store::redis::protocol::traffic::Context;
@@ -59,7 +61,7 @@ impl Ledger {
         key.clear(HOT | REWEIGHED);
         key.stamp(now);
         let has_waited = self.keys.set_waiting(slot, false);
-        let Some(mut taken) = self.take_unsent(slot) else { return };
+        let Some((mut taken, cell)) = self.take_unsent(slot) else { return };
         let met_outage = age > delay.outage_after;
         if met_outage && self.table.signals().on_outage == OnOutage::Divide {
             self.undivide(slot, age, &mut taken.unsent);
@@ -75,7 +77,7 @@ impl Ledger {
         let age = if self.config.follows_store { age } else { self.table.clock.now() };
         for entry in self.entries(taken, age).chain(read) {
             let entry = entry.late(is_late && self.table.is_bucket());
-            batch.push(self.wrap(entry, Origin::Slot(slot as u32)));
+            batch.push(self.wrap(entry, Origin::Slot(slot as u32), cell));
         }
     }
 
@@ -84,10 +86,18 @@ impl Ledger {
         unsent.cost + if self.table.is_bucket() { 0 } else { unsent.usage.extra }
     }
 
-    fn take_unsent(&mut self, slot: usize) -> Option<Taken> {
+    fn take_unsent(&mut self, slot: usize) -> Option<(Taken, Option<CellId>)> {
         self.note_arrival(slot);
         let (seen, drained) = (self.keys.see(slot, 0), self.drained.remove(&slot));
-        let (table, mut taken) = (self.table.clone(), self.table.take(slot)?);
+        let table = self.table.clone();
+        let (mut taken, cell) = match self.journal() {
+            None => (table.take(slot)?, None),
+            Some(_) => table.take_into_journal(slot, self.term).or_else(|| {
+                // The journal is full, or another process leads and must find the cost.
+                (table.unsent_at(slot) > 0).then(|| table.mark(Mark::Changed, slot));
+                None
+            })?,
+        };
         if let Some((_, drained)) = drained.filter(|(digest, _)| *digest == taken.digest) {
             taken.unsent.keep_undrained(taken.unsent.cost.saturating_sub(drained));
         }
@@ -96,7 +106,7 @@ impl Ledger {
             self.add_to_shadow(slot, &rule, taken.unsent.cost - seen);
         }
         self.keys[slot].note_told(taken.own);
-        Some(taken)
+        Some((taken, cell))
     }
 
     /// Lets notices and restores reach a key that a check is asking the store about.
@@ -119,7 +129,7 @@ impl Ledger {
     }
 
     /// The entries that carry this unsent cost: the previous window's first.
-    fn entries(&self, taken: Taken, age: Micros) -> impl Iterator<Item = Entry> + use<> {
+    pub(super) fn entries(&self, taken: Taken, age: Micros) -> impl Iterator<Item = Entry> + use<> {
         let Taken { digest, unsent: Unsent { cost, usage }, own } = taken;
         let add = |at, cost, undrained| Entry {
             digest,
@@ -134,54 +144,76 @@ impl Ledger {
         earlier.into_iter().chain((cost > 0).then(|| add(usage.at, cost, usage)))
     }
 
-    /// Every update must come back to [`Self::confirm`] or [`Self::lose`].
-    fn wrap(&mut self, entry: Entry, origin: Origin) -> Update {
+    /// Every update must come back to [`Self::unwrap`] or [`Self::lose`].
+    pub(super) fn wrap(&mut self, entry: Entry, origin: Origin, cell: Option<CellId>) -> Update {
+        self.cells.extend(cell);
         self.updates += 1;
-        self.cost_in_updates += entry.change.cost();
+        // A damaged journal can hold any cost.
+        self.cost_in_updates = self.cost_in_updates.wrapping_add(entry.change.cost());
         if !matches!(origin, Origin::Slot(_)) {
             self.adjustments.add(&entry, Terms::of(&self.table).span(entry.own, entry.at));
         }
-        Update { ledger: self.id, entry, origin }
+        Update { ledger: self.id, entry, origin, cell }
     }
 
-    pub(super) fn unwrap(&mut self, update: &Update) {
+    /// `label` is that of the batch in which the update has come to its end, if it has.
+    pub(crate) fn unwrap(&mut self, update: &Update, label: Option<Label>) {
+        if let Some((journal, cell)) = self.table.journal().zip(update.cell) {
+            self.cells.remove(&cell);
+            if let Some(label) = label {
+                journal.free(cell, label);
+            }
+        }
         self.updates -= 1;
-        self.cost_in_updates -= update.entry.change.cost();
+        self.cost_in_updates = self.cost_in_updates.wrapping_sub(update.entry.change.cost());
         if !matches!(update.origin, Origin::Slot(_)) {
             self.adjustments.settle(&update.entry);
         }
     }
 
     /// The update will never reach the store.
-    pub(crate) fn lose(&mut self, update: &Update) {
-        self.unwrap(update);
+    pub(crate) fn lose(&mut self, update: &Update, label: Label) {
+        match self.journal() {
+            _ if !update.entry.change.changes_count() => {}
+            Some(journal) => journal.count_loss(),
+            None => self.totals.losses += 1,
+        }
         self.totals.dropped += update.entry.change.cost();
-        self.totals.losses += u64::from(update.entry.change.changes_count());
+        self.unwrap(update, Some(label));
     }
 
     pub(crate) fn adjust(&mut self, backlog: &mut Backlog, entry: Entry) {
-        let slot = self.directory.find(&self.table, entry.digest).map(|key| key.slot());
-        if let (Change::Reset, Some(slot)) = (entry.change, slot) {
-            self.drained.remove(&slot);
+        let update = self.wrap(entry, Origin::Adjustment, None);
+        self.queue_adjustment(backlog, update);
+    }
+
+    pub(super) fn queue_adjustment(&mut self, backlog: &mut Backlog, update: Update) {
+        let Entry { digest, change, .. } = update.entry;
+        if change == Change::Reset
+            && let Some(key) = self.directory.find(&self.table, digest)
+        {
+            self.drained.remove(&key.slot());
         }
         // Only an eventual limiter's refund has nobody waiting for it.
-        let can_wait = !self.config.checks_wait
-            && matches!(entry.change, Change::Refund(_) | Change::Undo { .. });
-        backlog.push_adjustment(self.wrap(entry, Origin::Adjustment), !can_wait);
+        let can_wait =
+            !self.config.checks_wait && matches!(change, Change::Refund(_) | Change::Undo { .. });
+        backlog.push_adjustment(update, !can_wait);
     }
 
     /// Sends a slot's unsent cost as an adjustment, less what the store may have been charged.
     pub(crate) fn send_now(&mut self, backlog: &mut Backlog, slot: usize, less: u64) {
         let has_waited = self.keys.is_waiting(slot);
         self.keys.set_waiting(slot, has_waited && self.keys[slot].has(OWED));
-        let Some(mut taken) = self.take_unsent(slot) else { return };
+        let Some((mut taken, cell)) = self.take_unsent(slot) else { return };
         let unsent = &mut taken.unsent;
         unsent.cost = unsent.cost.saturating_sub(less);
         if self.table.is_bucket() {
             unsent.keep_undrained(unsent.cost);
         }
         for entry in self.entries(taken, 0) {
-            self.adjust(backlog, entry.late(has_waited && self.table.is_bucket()));
+            let entry = entry.late(has_waited && self.table.is_bucket());
+            let update = self.wrap(entry, Origin::Adjustment, cell);
+            self.queue_adjustment(backlog, update);
         }
     }
 
@@ -227,7 +259,7 @@ impl Ledger {
                         Origin::Hearsay
                     }
                 };
-                cx.backlog.push_adjustment(self.wrap(entry, origin), true);
+                cx.backlog.push_adjustment(self.wrap(entry, origin, None), true);
             }
         }
         slots.end

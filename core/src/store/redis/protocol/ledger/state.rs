@@ -1,6 +1,6 @@
 //! What the node keeps for one table.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use super::adjustments::Adjustments;
@@ -12,6 +12,7 @@ use crate::limit::rule::Rule;
 use crate::limit::window::Window;
 use crate::local::directory::Directory;
 use crate::local::exchange::Mark;
+use crate::local::journal::CellId;
 use crate::local::rate_table::RateTable;
 use crate::store::redis::protocol::config::Config;
 use crate::store::redis::protocol::leases::Leases;
@@ -69,6 +70,12 @@ pub(crate) struct Ledger {
     pub(super) updates: usize,
     pub(super) cost_in_updates: u64,
     pub(super) adjustments: Adjustments,
+    /// For a host's table: the term under which it leads, how many posts it has seen, the cells of its
+    /// updates, and the slots that were found claimed, with when.
+    pub(super) term: u64,
+    pub(super) posts: u64,
+    pub(super) cells: HashSet<CellId>,
+    pub(super) claims: Vec<(usize, Micros)>,
     /// The sweep step that it has reached.
     pub(super) swept: u64,
     pub(super) totals: Totals,
@@ -102,6 +109,10 @@ impl Ledger {
             updates: 0,
             cost_in_updates: 0,
             adjustments: Adjustments::default(),
+            term: 0,
+            posts: 0,
+            cells: HashSet::new(),
+            claims: Vec::new(),
             swept: 0,
             totals: Totals::default(),
         }
@@ -124,7 +135,7 @@ impl Ledger {
     }
 
     pub(crate) fn totals(&self) -> Totals {
-        Totals { dropped: self.totals.dropped + self.table.dropped(), ..self.totals }
+        self.totals
     }
 
     pub(crate) fn has_room(&self) -> bool {
@@ -148,7 +159,7 @@ impl Ledger {
     /// round, most count as 1.
     pub(crate) fn unsent(&self) -> u64 {
         let (marks, slots) = (self.table.marks(Mark::Changed), self.table.slots());
-        let mut unsent = self.cost_in_updates + self.keys.seen();
+        let mut unsent = self.cost_in_updates.saturating_add(self.keys.seen());
         for slot in marks.iter(slots).take(SLOTS_PER_POLL) {
             unsent = unsent + self.table.unsent_at(slot) - self.keys[slot].seen();
         }
@@ -172,7 +183,8 @@ impl Ledger {
         self.offered.remove(&slot);
     }
 
-    pub(crate) fn do_chores(&mut self) {
+    pub(crate) fn do_chores(&mut self, now: Micros) {
+        self.release_old_claims(now);
         let table = &self.table;
         if !table.is_bucket() {
             let due = table.clock.now() / table.window() / (Window::SWEEP_WINDOWS / SWEEP_STEPS);

@@ -1,0 +1,113 @@
+//! Closing a limiter: sending what it has not, or leaving that to its host, and taking it off its link.
+
+use std::time::{Duration, Instant};
+
+use super::guest::Guest;
+use super::link::{Membership, instant_of};
+use crate::base::clock::{Micros, micros, monotonic};
+use crate::base::error::Error;
+use crate::base::future::block_on;
+use crate::base::thread::lock;
+use crate::local::signals::ALL_TAGS;
+use crate::store::lifecycle::{Closing, SHORTEST_WAIT};
+use crate::store::redis::protocol::{Driver, Node};
+use crate::store::stats::Stats;
+
+/// How long a logger gets for a closing limiter's lines.
+const LAST_WORDS: Duration = Duration::from_millis(100);
+
+/// How often a closing guest looks at what its host's other processes have done.
+const LOOK_EVERY: Duration = Duration::from_micros(500);
+
+/// How a limiter's last counts fared.
+pub(super) struct Drained {
+    pub outcome: Result<(), Error>,
+    pub stats: Stats,
+    deadline: Micros,
+}
+
+/// Sends what a member syncs. `None` if it led a host's limiter, and another has taken over.
+pub(super) fn drain(member: &Membership, started: Micros) -> Option<Drained> {
+    let (verbs, Membership { link, handle, log, circle }) = (member.verbs(true), member);
+    let is_ousted = |node: &Node| circle.is_some() && !node.still_leads(handle.id);
+    // Limiters that are dropped one after another wait for a dead store once.
+    let (answered_at, _) = verbs.0.inspect(|node| node.progress(handle.id));
+    let still_holds = |end| started < end + SHORTEST_WAIT && answered_at <= Some(end);
+    let given_up = lock(&link.given_up).clone().filter(|it| still_holds(it.end));
+    let closing =
+        Closing::new(given_up.map_or(started, |waited| waited.start), handle.config.timeout);
+    let deadline = |node: &Node| {
+        let (answered_at, keeps_failing) = node.progress(handle.id);
+        if is_ousted(node) { 0 } else { closing.deadline(answered_at, keeps_failing) }
+    };
+    let outcome = block_on(verbs.drain(deadline));
+    let mut stats = Stats::default();
+    let (deadline, is_whole) = verbs.0.inspect(|node| {
+        node.report(handle.id, &mut stats, monotonic());
+        let is_whole = !node.is_sharded() || node.down() == ALL_TAGS;
+        (!is_ousted(node)).then(|| (deadline(node), is_whole))
+    })?;
+    // The rest of a Cluster may still take the next limiter's counts.
+    let has_given_up = outcome.is_err() && is_whole && monotonic() >= deadline;
+    let has_answered = stats.last_sync_age.is_some_and(|age| micros(age) < monotonic() - started);
+    if has_given_up || has_answered {
+        *lock(&link.given_up) = has_given_up.then(|| closing.started()..monotonic());
+    }
+    // Dropping and exit have no other way to tell.
+    let cause = outcome.as_ref().map_or_else(Error::to_string, |()| {
+        "it was far from any limit, and the store had no time for it".into()
+    });
+    if stats.unsent > 0
+        && log.push(format!("closed with a cost of {} unsent: {cause}", stats.unsent))
+    {
+        log.start_writing();
+    }
+    if outcome.is_ok() {
+        stats.dropped += std::mem::take(&mut stats.unsent);
+    }
+    Some(Drained { outcome, stats, deadline })
+}
+
+/// The host's last limiter drains the table. Any other gives the leader a while to flush, since the
+/// others may be about to be killed, but it is no error if that fails: they still have the cost.
+pub(super) fn hand_over(guest: &Guest, member: &Membership, started: Micros) -> Drained {
+    let (verbs, handle) = (member.verbs(true), &member.handle);
+    let deadline = Closing::new(started, handle.config.timeout).deadline(None, false);
+    let is_down = || handle.rate_set.tables[0].signals().down() != 0;
+    guest.begin_closing();
+    if !is_down() {
+        block_on(verbs.flush_controls(deadline));
+    }
+    let is_flushed = verbs.ask_for_last_flush();
+    loop {
+        let (another_stays, is_late) =
+            (guest.survey().has_one_that_stays(), monotonic() >= deadline);
+        let led = guest.led().filter(|_| !another_stays);
+        if let Some(drained) = led.and_then(|led| drain(&led, started)) {
+            return drained;
+        }
+        let outcome = if is_flushed() || another_stays && (is_late || is_down()) {
+            Ok(())
+        } else if is_late {
+            Err(verbs.failure("the store did not confirm in time"))
+        } else {
+            std::thread::sleep(LOOK_EVERY);
+            continue;
+        };
+        let mut stats = Stats::default();
+        guest.report(&mut stats);
+        return Drained { outcome, stats, deadline: deadline.max(monotonic() + SHORTEST_WAIT / 4) };
+    }
+}
+
+/// Takes a member off its link, which ends with its last.
+pub(super) fn depart(member: &Membership, Drained { stats, deadline, .. }: &Drained) {
+    if member.link.remove(&member.handle) {
+        // The roll drops a silent node by itself, so this is worth only a short wait.
+        if stats.connected {
+            block_on(member.verbs(true).see_off((monotonic() + SHORTEST_WAIT / 2).min(*deadline)));
+        }
+        member.link.close();
+    }
+    member.log.wait_until_written(instant_of(*deadline).min(Instant::now()) + LAST_WORDS);
+}

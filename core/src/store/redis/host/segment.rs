@@ -1,0 +1,130 @@
+//! Memory that one user's processes find by what it is for, and that ends with the last of them.
+//!
+//! It is System V shared memory, marked for removal as soon as it is attached. Linux still lists such a
+//! segment and lets its owner attach it, so it needs no file, no descriptor and no process to hand it
+//! over. A segment that another user made is never looked at.
+//!
+//! Two processes that find none each make one, and stand as candidates. Each then cancels any rival
+//! that it sees before it goes live itself. At least one sees the other, so at most one goes live.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use super::system::{self, Attached};
+use crate::base::digest::Digest;
+use crate::base::process::random;
+use crate::base::region::Region;
+
+/// A segment that is still being set up has state zero.
+const CANDIDATE: u64 = 1;
+const LIVE: u64 = 2;
+const ENDED: u64 = 3;
+
+const HEADER_BYTES: usize = 4096;
+const ROUNDS: u64 = 50;
+
+#[repr(C)]
+struct Header {
+    state: AtomicU64,
+    purpose: [AtomicU64; 2],
+    /// Each is random.
+    seed: AtomicU64,
+    id: AtomicU64,
+}
+
+/// What a segment is for.
+pub(super) struct Purpose {
+    /// Anyone can see a few bits of its hash, in the segment's size.
+    pub public: String,
+    pub secret: String,
+    pub bytes: usize,
+}
+
+pub(super) struct Segment {
+    memory: Attached,
+    pub seed: u64,
+    pub id: u64,
+}
+
+fn header_of(memory: &Attached) -> &Header {
+    // SAFETY: it is aligned and larger than a header, which is atomics alone.
+    unsafe { memory.start().cast().as_ref() }
+}
+
+impl Segment {
+    /// Finds or makes the segment, and returns what `lay_out` finds or sets up in it. An error is the
+    /// reason why this process cannot share.
+    pub(super) fn open<T>(
+        Purpose { public, secret, bytes }: &Purpose,
+        lay_out: impl Fn(&Arc<Self>, &Arc<Region>) -> Result<T, String>,
+    ) -> Result<T, String> {
+        // With a size of its own, a search attaches hardly any segment but the right one.
+        let size = HEADER_BYTES + bytes + usize::from(Digest::of(public.as_bytes()).0 as u16);
+        let purpose = Digest::of(format!("{public}\n{secret}").as_bytes()).0;
+        let purpose = [purpose as u64, (purpose >> 64) as u64];
+        let others = || -> Result<Vec<Attached>, String> {
+            let is_for_this = |it: &Attached| {
+                header_of(it).purpose.each_ref().map(|it| it.load(SeqCst)) == purpose
+            };
+            let attached = system::own_segments(size)?.into_iter().map(Attached::existing);
+            let attached = attached.filter_map(Result::transpose).collect::<Result<Vec<_>, _>>()?;
+            Ok(attached.into_iter().filter(is_for_this).collect())
+        };
+        let enter = |memory: Attached, is_new| {
+            memory.keep_out_of_dumps(size);
+            let (header, start) = (header_of(&memory), memory.start());
+            let (seed, id) = (header.seed.load(SeqCst), header.id.load(SeqCst));
+            let segment = Arc::new(Self { memory, seed, id });
+            // SAFETY: these bytes follow the header, and stay attached while the segment lives.
+            let region = unsafe {
+                Region::new(NonNull::add(start, HEADER_BYTES), *bytes, is_new, segment.clone())
+            };
+            lay_out(&segment, &region).map(|contents| (segment, contents))
+        };
+        let random = || random().map_err(|cause| cause.to_string());
+        for round in 0..ROUNDS {
+            let is_live = |it: &Attached| header_of(it).state.load(SeqCst) == LIVE;
+            if let Some(live) = others()?.into_iter().find(is_live) {
+                return Ok(enter(live, false)?.1);
+            }
+            let memory = Attached::fresh(size, random()?)?;
+            header_of(&memory).seed.store(random()?, SeqCst);
+            header_of(&memory).id.store(random()?, SeqCst);
+            let (segment, contents) = enter(memory, true)?;
+            let header = header_of(&segment.memory);
+            header.purpose.iter().zip(purpose).for_each(|(word, value)| word.store(value, SeqCst));
+            header.state.store(CANDIDATE, SeqCst);
+            let (own, rivals): (Vec<_>, Vec<_>) =
+                others()?.into_iter().partition(|it| it.id == segment.memory.id);
+            if own.is_empty() {
+                return Err("this system does not list shared memory as Linux does".into());
+            }
+            let swap = |it: &Attached, to| {
+                header_of(it).state.compare_exchange(CANDIDATE, to, SeqCst, SeqCst)
+            };
+            if rivals.iter().all(|rival| swap(rival, ENDED) != Err(LIVE))
+                && swap(&segment.memory, LIVE).is_ok()
+            {
+                return Ok(contents);
+            }
+            segment.end();
+            std::thread::sleep(Duration::from_micros(random()? % (200 * (round + 1))));
+        }
+        Err("the host's processes could not agree on their shared memory".into())
+    }
+
+    /// Later processes start afresh, though a closed limiter may keep this attached.
+    pub(super) fn end(&self) {
+        header_of(&self.memory).state.store(ENDED, SeqCst);
+    }
+
+    /// For a process that still uses it, such as a child whose parent has closed.
+    pub(super) fn keep_live(&self) {
+        let state = &header_of(&self.memory).state;
+        if state.load(SeqCst) != LIVE {
+            state.store(LIVE, SeqCst);
+        }
+    }
+}

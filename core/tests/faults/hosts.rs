@@ -1,0 +1,362 @@
+//! Processes that share one table, and so are one node.
+
+use std::os::unix::fs::MetadataExt;
+
+use super::processes::{Fork, alone, fork, program, ready, say};
+use super::*;
+
+fn on_host(url: &str, rate: &str) -> Builder {
+    hasty(url, rate).timeout(PATIENCE).node(NodeScope::Host)
+}
+
+/// Numbers that forked children share.
+fn shared_numbers() -> &'static [AtomicU64; 16] {
+    let (access, flags) =
+        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
+    // SAFETY: the mapping is new, zeroed, large enough and never unmapped.
+    unsafe { &*libc::mmap(std::ptr::null_mut(), 4096, access, flags, -1, 0).cast() }
+}
+
+/// The addresses of this process's System V segments.
+fn segments() -> Vec<std::ops::Range<usize>> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let range = |line: &str| {
+        let mut ends = line.split(['-', ' ']).map(|it| usize::from_str_radix(it, 16).unwrap());
+        ends.next().unwrap()..ends.next().unwrap()
+    };
+    maps.lines().filter(|line| line.contains("/SYSV")).map(range).collect()
+}
+
+#[test]
+fn processes_that_start_apart_and_together_are_exact() {
+    let worker = program(|arguments| {
+        ready();
+        let limiter = joined(on_host(arguments[0], "100/366 days"));
+        say(admitted(&limiter, "k", 100));
+        ready();
+        wait_until("all have joined", || limiter.stats().processes == 6);
+        say(format!("{:?}", (limiter.stats().nodes, limiter.stats().alone_because)));
+        ready();
+    });
+    let redis = Redis::start();
+    let mut workers = [(); 6].map(|()| worker.start(&[&redis.url()]));
+    workers.iter_mut().for_each(|worker| worker.go());
+    assert_eq!(workers.iter_mut().map(|it| it.says().parse::<u64>().unwrap()).sum::<u64>(), 100);
+    for worker in &mut workers {
+        worker.go();
+        let [_, stats, _] = [(); 3].map(|()| worker.says());
+        assert!(stats.ends_with(", None)"), "{stats}");
+    }
+    let other_host = joined(patient(&redis.url(), "100/366 days"));
+    wait_until("the fleet has two nodes", || other_host.stats().nodes == 2);
+    workers.iter_mut().for_each(|worker| worker.go());
+    workers.iter_mut().for_each(|worker| _ = worker.finish());
+    assert_eq!(stored(&redis), 100);
+}
+
+#[test]
+fn remaining_falls_by_one_whichever_limiter_is_asked() {
+    let redis = Redis::start();
+    for algorithm in Algorithm::ALL {
+        let builder = on_host(&redis.url(), "1000/366 days").algorithm(algorithm);
+        let limiters = [(); 4].map(|()| joined(builder.clone()));
+        let remaining: Vec<_> =
+            (0..8).map(|turn| limiters[turn % 4].check("k", 1).remaining).collect();
+        assert_eq!(remaining, Vec::from_iter((992..1000).rev()), "{algorithm}");
+    }
+}
+
+#[test]
+fn a_worker_that_starts_in_an_outage_knows_what_its_host_knows() {
+    let worker = program(|arguments| {
+        ready();
+        let limiter = on_host(arguments[0], TEN).build().unwrap();
+        say(format!("{} {}", admitted(&limiter, "used", 10), limiter.stats().connected));
+    });
+    let redis = Redis::start();
+    let first = joined(on_host(&redis.url(), TEN));
+    assert_eq!(admitted(&first, "used", 7), 7);
+    redis.kill();
+    wait_until("the host is in an outage", || !first.stats().connected);
+    let mut second = worker.start(&[&redis.url()]);
+    second.go();
+    assert_eq!(second.says(), "3 false");
+    second.finish();
+    redis.restart_empty();
+    wait_until("the store has the cost of both", || stored(&redis) == 10);
+}
+
+#[test]
+fn a_follower_refunds_resets_blocks_and_flushes_through_its_leader() {
+    let redis = Redis::start();
+    let [leader, follower] = [(); 2].map(|()| joined(on_host(&redis.url(), TEN)));
+    let other_host = joined(hasty(&redis.url(), TEN).timeout(PATIENCE));
+    assert_eq!(admitted(&follower, "k", 11), 10);
+    flush(&follower);
+    assert_eq!(stored(&redis), 10);
+    follower.refund("k", 3).unwrap();
+    flush(&follower);
+    assert_eq!((stored(&redis), leader.peek("k", 1).remaining), (7, 3));
+    follower.reset("k").unwrap();
+    assert_eq!((stored(&redis), leader.peek("k", 1).remaining), (0, 10));
+    follower.block("bad", Duration::from_secs(3600)).unwrap();
+    assert!(!leader.allow("bad"));
+    wait_until("the other host has the block", || !other_host.peek("bad", 1).allowed);
+    assert_eq!(admitted(&other_host, "theirs", 10), 10);
+    wait_until("the host hears of the other", || !follower.peek("theirs", 1).allowed);
+}
+
+#[test]
+fn the_last_to_close_sends_all_and_ends_the_table() {
+    let redis = Redis::start();
+    let builder = on_host(&redis.url(), PLENTY).sync_interval(Duration::from_secs(3600));
+    let limiters = [(); 3].map(|()| joined(builder.clone()));
+    for limiter in &limiters {
+        (0..100).for_each(|key| assert!(limiter.allow(key)));
+        limiter.close().unwrap();
+    }
+    assert_eq!(stored(&redis), 300);
+    wait_until("the host has gone", || redis.info("connected_clients") == "1");
+    assert_eq!(joined(builder).stats().keys, 0);
+}
+
+#[test]
+fn limiters_that_differ_have_tables_of_their_own() {
+    let redis = Redis::start();
+    let builder = || on_host(&redis.url(), PLENTY);
+    let first = joined(builder());
+    assert!(first.allow("k"));
+    assert_eq!(joined(builder()).stats().keys, 1);
+    let elsewhere = format!("redis://127.0.0.1:{}/1", redis.port());
+    for other in [
+        builder().name("other"),
+        builder().max_keys(1000),
+        builder().reveal_keys(true),
+        builder().on_outage(OnOutage::Deny),
+        builder().store(elsewhere),
+    ] {
+        assert_eq!(joined(other).stats().keys, 0);
+    }
+    let because = |builder| joined(builder).stats().alone_because.unwrap();
+    assert_eq!(because(builder().node(NodeScope::Process)), "node is set to process");
+    assert_eq!(because(builder().mode(Mode::Strict)), "in this mode each process asks the store");
+}
+
+/// `TIDEGATE_TEST_BLOWS` asks for a longer run.
+#[test]
+fn no_count_is_lost_or_doubled_when_processes_are_killed_and_stopped() {
+    alone(|| {
+        let blows = std::env::var("TIDEGATE_TEST_BLOWS").map_or(90, |it| it.parse().unwrap());
+        let redis = Redis::start();
+        let proxy = Proxy::start(&redis);
+        let builder =
+            on_host(&proxy.url(), PLENTY).max_keys(1 << 20).timeout(Duration::from_secs(1));
+        let [admitted, rounds, ..] = shared_numbers();
+        let worker = || {
+            fork(|| {
+                let limiter = builder.clone().build().unwrap();
+                loop {
+                    // The keys spread as the run goes on, so the table grows throughout.
+                    let keys = 100 + 50 * rounds.load(SeqCst);
+                    for _ in 0..20 {
+                        let is_admitted = limiter.allow(fastrand::u64(..keys));
+                        admitted.fetch_add(is_admitted.into(), SeqCst);
+                    }
+                    let _ = limiter.flush(Duration::from_millis(1));
+                }
+            })
+        };
+        // One that is stopped keeps the table, and leaves the others to lead.
+        let keeper = fork(|| {
+            let limiter = joined(builder.clone());
+            rounds.store(1, SeqCst);
+            wait_for_the_end(rounds);
+            wait_until("all is sent", || limiter.flush(PATIENCE).is_ok());
+        });
+        wait_until("the keeper has joined", || rounds.load(SeqCst) == 1);
+        keeper.stop();
+        let mut workers: Vec<Fork> = (0..4).map(|_| worker()).collect();
+        let mut killed = 0;
+        for blow in 0..blows {
+            rounds.fetch_add(1, SeqCst);
+            std::thread::sleep(Duration::from_micros(fastrand::u64(..60_000)));
+            // The oldest leads.
+            let victim = if fastrand::u8(..4) == 0 { 0 } else { fastrand::usize(1..4) };
+            match blow % 15 {
+                0 => proxy.arm(Fault::CutBeforeReply, "!sequence"),
+                1 => workers[0].stop(),
+                2 => workers[victim].stop(),
+                // Long enough for another to take over from one that is stopped.
+                3 => std::thread::sleep(Duration::from_millis(800)),
+                4 => workers.iter().for_each(Fork::resume),
+                _ => {
+                    workers.remove(victim).kill();
+                    workers.push(worker());
+                    killed += 1;
+                }
+            }
+        }
+        killed += workers.drain(..).map(Fork::kill).count() as u64;
+        assert!(proxy.fired() > 0 && stored(&redis) > 0, "the workers sent nothing");
+        rounds.store(0, SeqCst);
+        keeper.resume();
+        keeper.finish();
+        let (admitted, stored) = (admitted.load(SeqCst), stored(&redis));
+        assert!((admitted..=admitted + killed).contains(&stored), "{admitted} {stored} {killed}");
+    });
+}
+
+fn wait_for_the_end(rounds: &AtomicU64) {
+    // SAFETY: it takes no pointers. A long run outlasts the alarm.
+    unsafe { libc::alarm(0) };
+    while rounds.load(SeqCst) != 0 {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[test]
+fn another_takes_over_from_a_leader_that_is_killed_or_stopped() {
+    alone(|| {
+        for is_killed in [true, false] {
+            let (redis, [step, ..]) = (Redis::start(), shared_numbers());
+            let leader = fork(|| {
+                let limiter = joined(on_host(&redis.url(), PLENTY));
+                step.store(admitted(&limiter, "k", 5), SeqCst);
+                wait_for_the_end(step);
+                admitted(&limiter, "k", 1);
+            });
+            wait_until("the leader has joined", || step.load(SeqCst) == 5);
+            leader.stop();
+            let stopped = if is_killed { (leader.kill(), None).1 } else { Some(leader) };
+            let next = fork(|| {
+                let limiter = joined(on_host(&redis.url(), PLENTY));
+                admitted(&limiter, "k", 2);
+                flush(&limiter);
+            });
+            next.finish();
+            step.store(0, SeqCst);
+            if let Some(leader) = stopped {
+                assert_eq!(stored(&redis), 7);
+                leader.resume();
+                leader.finish();
+                assert_eq!(stored(&redis), 8);
+            } else {
+                // Its table ended with it, and with that whatever it had not sent.
+                assert!([2, 7].contains(&stored(&redis)));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_process_that_may_not_share_works_alone_and_says_why() {
+    alone(|| {
+        let redis = Redis::start();
+        for call in [libc::SYS_shmget, libc::SYS_shmat, libc::SYS_shmctl] {
+            let child = fork(|| {
+                forbid(call);
+                let limiter = joined(on_host(&redis.url(), TEN));
+                let because = limiter.stats().alone_because.unwrap();
+                assert!(because.contains("failed: Operation not permitted"), "{because}");
+                assert_eq!(admitted(&limiter, &call.to_string(), 11), 10);
+            });
+            child.finish();
+        }
+        assert_eq!(stored(&redis), 30);
+    });
+}
+
+/// Has seccomp fail one system call in this process.
+fn forbid(call: libc::c_long) {
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, call as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the filter outlives the call, which copies it.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter), 0);
+    }
+}
+
+#[test]
+fn only_its_own_user_has_a_hosts_table() {
+    alone(|| {
+        let (redis, [step, ..]) = (Redis::start(), shared_numbers());
+        let builder = on_host(&redis.url(), PLENTY);
+        let is_root = std::fs::metadata("/proc/self").unwrap().uid() == 0;
+        // It comes first, and stays.
+        let stranger = is_root.then(|| {
+            fork(|| {
+                // SAFETY: it takes no pointers.
+                assert_eq!(unsafe { libc::setuid(65_534) }, 0);
+                let limiter = joined(builder.clone());
+                step.store(admitted(&limiter, "theirs", 1), SeqCst);
+                wait_for_the_end(step);
+                assert_eq!((limiter.stats().keys, limiter.stats().processes), (1, 1));
+            })
+        });
+        wait_until("the stranger has joined", || !is_root || step.load(SeqCst) == 1);
+        let limiter = joined(builder);
+        assert!(limiter.allow("ours"));
+        let stats = limiter.stats();
+        assert_eq!((stats.keys, stats.processes, stats.alone_because), (1, 1, None));
+        let (listing, own) =
+            (std::fs::read_to_string("/proc/sysvipc/shm").unwrap(), std::process::id());
+        let rows = listing.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let made: Vec<_> = rows.filter(|row| row[4] == own.to_string()).map(|row| row[2]).collect();
+        // For its owner alone, and marked for removal.
+        assert!(!made.is_empty() && made.iter().all(|mode| *mode == "1600"), "{made:?}");
+        step.store(0, SeqCst);
+        match stranger {
+            Some(stranger) => stranger.finish(),
+            None => eprintln!("skipped: a second user's limiter, as only root can start one"),
+        }
+    });
+}
+
+#[test]
+fn damage_to_the_shared_memory_hangs_and_crashes_nothing() {
+    alone(|| {
+        let redis = Redis::start();
+        for seed in 0..6 {
+            let child = fork(|| {
+                let builder = on_host(&redis.url(), "10/366 days; 5/second").name(seed.to_string());
+                let builder = builder.timeout(Duration::from_millis(100));
+                let limiter = builder.clone().build().unwrap();
+                (0..500).for_each(|key| _ = limiter.allow(key));
+                // The largest is the limiter's. The other is the roster, which other tests use.
+                let table = segments().into_iter().max_by_key(ExactSizeIterator::len).unwrap();
+                scribble(table, &mut fastrand::Rng::with_seed(seed));
+                for limiter in [Ok(limiter), builder.build()].iter().flatten() {
+                    (0..1000).for_each(|key| _ = limiter.allow(key));
+                    (0..20).for_each(|key| _ = limiter.refund(key, 1));
+                    let _ = (limiter.flush(Duration::from_millis(100)), limiter.stats());
+                }
+            });
+            child.finish();
+        }
+    });
+}
+
+/// Overwrites words at random, in the pages that are in use.
+fn scribble(memory: std::ops::Range<usize>, dice: &mut fastrand::Rng) {
+    let mut is_used = vec![0u8; memory.len().div_ceil(4096)];
+    // SAFETY: the range is mapped, and there is a byte for each of its pages.
+    unsafe { libc::mincore(memory.start as *mut _, memory.len(), is_used.as_mut_ptr()) };
+    let one_in = 1 << dice.u32(1..7);
+    for (page, _) in is_used.iter().enumerate().filter(|(_, it)| **it & 1 == 1) {
+        for word in 0..512 {
+            if dice.u32(..one_in) == 0 {
+                let value = dice.u64(..) >> dice.u32(..64);
+                // SAFETY: the word is in the mapping, which is used only through atomics.
+                unsafe { AtomicU64::from_ptr((memory.start + 4096 * page + 8 * word) as *mut _) }
+                    .store(value, SeqCst);
+            }
+        }
+    }
+}
