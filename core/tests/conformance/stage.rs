@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use tempfile::TempDir;
-use tidegate::{Algorithm, Builder, Limiter, ManualClock, Mode};
+use tidegate::{Algorithm, Builder, Limiter, ManualClock, Mode, NodeScope};
 use tidegate_testkit::{PATIENCE, Redis, wait_until};
 
 /// Midnight UTC on 2 January 2030.
@@ -118,6 +118,7 @@ impl Fleet<'_> {
 
     pub fn builder(&self) -> Builder {
         let builder = Limiter::builder(&self.rate).name(&self.name).store(self.url());
+        let builder = builder.node(NodeScope::Process);
         let builder = builder.mode(self.stage.mode()).timeout(PATIENCE).max_keys(1000);
         // Two missed syncs are an outage, and a loaded machine can hold Redis up for a while.
         let is_redis = matches!(self.stage, Stage::Redis(..));

@@ -1,7 +1,7 @@
 //! A process is one node of a store, however many limiters it has.
 
-use tidegate::Mode;
 use tidegate::admin::Admin;
+use tidegate::{Mode, NodeScope};
 use tidegate_testkit::{Distant, Sharded};
 
 use super::*;
@@ -80,15 +80,16 @@ fn limiters_take_their_seats_again_when_redis_loses_part_of_the_roll() {
         wait_until("each has one node", || {
             admin.list().unwrap().iter().filter(|it| it.nodes.len() == 1).count() == 300
         });
-        assert_eq!(on(&redis.url(), 7).build().unwrap().stats().nodes, 2, "{key}");
+        let another = on(&redis.url(), 7).node(NodeScope::Process).build().unwrap();
+        assert_eq!(another.stats().nodes, 2, "{key}");
     }
 }
 
 #[test]
 fn shards_behind_one_address_share_a_limit_and_lose_no_count() {
     let sharded = Sharded::start();
-    let build =
-        |mode| on(&sharded.url(), "api").sync_interval(PATIENCE).mode(mode).build().unwrap();
+    let builder = on(&sharded.url(), "api").sync_interval(PATIENCE).node(NodeScope::Process);
+    let build = |mode| builder.clone().mode(mode).build().unwrap();
     let nodes = [Mode::Eventual; 3].map(build);
     let mut passed = 0;
     for node in nodes.iter().cycle().take(300) {

@@ -33,6 +33,10 @@ pub(super) fn surroundings() -> Result<String, String> {
     if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
         return Err("its address space is limited (ulimit -v)".into());
     }
+    // Nearly all of a segment is never touched, but this setting would have it all reserved.
+    if std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2")) {
+        return Err("vm.overcommit_memory is 2".into());
+    }
     let namespace = |kind| match std::fs::metadata(format!("/proc/self/ns/{kind}")) {
         Ok(found) => Ok(found.ino()),
         // Kernels before 5.6 have one clock for all.
