@@ -48,7 +48,7 @@ pub use base::error::Error;
 pub use base::future::Pending;
 pub use base::key::Key;
 #[doc(hidden)]
-pub use base::platform::is_linux;
+pub use base::{platform::is_linux, thread::without_signals};
 pub use limit::decision::{Decision, Reason};
 pub use limit::options::{Algorithm, Mode, NodeScope, OnOutage};
 pub use limit::rate::{Rate, UNLIMITED};

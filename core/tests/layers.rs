@@ -1,4 +1,5 @@
-//! The core's modules are in layers, with no circle among them. These tests read its source.
+//! The core's modules are in layers, and neither they nor the Python binding's import each other in a
+//! circle. These tests read the source.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -152,7 +153,7 @@ impl<'s> Imports<'s> {
     /// The imports among a module's children that are part of a circle. The module's own file
     /// counts as one of them, or a circle could hide behind a name that it exports.
     fn circles_in(&self, parent: &str) -> Vec<String> {
-        let parent: Module = parent.split("::").map(String::from).collect();
+        let parent: Module = parent.split_terminator("::").map(String::from).collect();
         let member = |path: &Module| {
             let child = path.get(..=parent.len()).filter(|child| self.modules.contains(*child));
             path.starts_with(&parent).then(|| child.unwrap_or(&parent).join("::"))
@@ -201,6 +202,19 @@ fn the_core_is_in_layers_with_no_circle() {
     let imports = Imports::of(&core_file);
     assert!(imports.modules.len() > 50, "only {:?} were read", imports.modules);
     assert_eq!(imports.faults(), [""; 0]);
+}
+
+#[test]
+fn the_python_binding_has_no_circle() {
+    let circles_with = |line: &str| {
+        let source = |name: &str| {
+            let text = core_file(&format!("../../python/src/{name}"))?;
+            Some(if name == "call.rs" { format!("{line}\n{text}") } else { text })
+        };
+        Imports::of(&source).circles_in("")
+    };
+    assert_eq!(circles_with(""), [""; 0]);
+    assert!(circles_with("use crate::limiter;").contains(&"circle: call imports limiter".into()));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
 use crate::bell::Bell;
-use crate::process::forks;
+use crate::forks::forks;
 
 /// A wait of up to this long is made on the caller's thread, which saves two thread switches.
 /// Ctrl-C then takes effect when it ends.

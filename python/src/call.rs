@@ -9,35 +9,50 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use tidegate::Pending;
-use tidegate::pacer::{self, AcquireError};
 
 use crate::bell::Bell;
 use crate::decision::Decision;
 use crate::error::exception;
-use crate::in_flight::Permit;
-use crate::limiter::Limiter;
-use crate::pacer::{Ticket, refusal};
-use crate::process::forks;
-use crate::reservation::Reservation;
+use crate::forks::forks;
 use crate::status::statuses;
 
 pub(crate) enum Work {
     Decision(Pending<tidegate::Decision>),
     /// The future holds a clone of the limiter. Keeping the original too means that the last
     /// drop, which can block, happens where the GIL is released.
-    Wait(Pending<tidegate::Decision>, #[expect(dead_code)] Py<Limiter>),
-    Reservation(Box<Pending<tidegate::Reservation>>, Py<Limiter>),
+    Wait(Pending<tidegate::Decision>, #[expect(dead_code)] Py<PyAny>),
     Usage(Pending<Result<Vec<tidegate::Status>, tidegate::Error>>),
     Nothing(Pending<Result<(), tidegate::Error>>),
-    /// The answer is put in that object.
-    Permit(Pending<tidegate::Permit>, Py<Permit>),
-    /// The same.
-    Ticket(Box<Pending<Result<pacer::Ticket, AcquireError>>>, Py<Ticket>),
+    /// From [`Work::object`].
+    Object(Box<dyn MakesObject>),
     Value(Py<PyAny>),
     Done,
 }
 
+/// Work that ends with an object of a class which this module does not know.
+pub(crate) trait MakesObject: Send {
+    fn poll(&mut self, py: Python<'_>, context: &mut Context<'_>) -> Poll<PyResult<Py<PyAny>>>;
+}
+
+impl<T: Send + Unpin, F> MakesObject for (Pending<T>, F)
+where
+    F: Fn(Python<'_>, T) -> PyResult<Py<PyAny>> + Send,
+{
+    fn poll(&mut self, py: Python<'_>, context: &mut Context<'_>) -> Poll<PyResult<Py<PyAny>>> {
+        let (pending, make) = self;
+        Pin::new(pending).poll(context).map(|answer| make(py, answer))
+    }
+}
+
 impl Work {
+    /// `make` turns the core's answer into the coroutine's result. It is dropped after `pending`.
+    pub(crate) fn object<T: Send + Unpin + 'static>(
+        pending: Pending<T>,
+        make: impl Fn(Python<'_>, T) -> PyResult<Py<PyAny>> + Send + 'static,
+    ) -> Self {
+        Self::Object(Box::new((pending, make)))
+    }
+
     /// When it is ready, the exception that ends the coroutine.
     fn poll(&mut self, py: Python<'_>, waker: &Waker) -> Poll<PyErr> {
         let context = &mut Context::from_waker(waker);
@@ -45,9 +60,6 @@ impl Work {
             Self::Decision(pending) | Self::Wait(pending, _) => Pin::new(pending)
                 .poll(context)
                 .map(|decision| PyStopIteration::new_err((Decision(decision),))),
-            Self::Reservation(pending, limiter) => Pin::new(pending).poll(context).map(|core| {
-                PyStopIteration::new_err((Reservation::new(core, limiter.clone_ref(py)),))
-            }),
             Self::Usage(pending) => Pin::new(pending).poll(context).map(|usage| {
                 let listed = usage.map_err(exception).and_then(|usage| statuses(py, &usage));
                 listed.map_or_else(|error| error, |list| PyStopIteration::new_err((list.unbind(),)))
@@ -55,15 +67,9 @@ impl Work {
             Self::Nothing(pending) => Pin::new(pending)
                 .poll(context)
                 .map(|result| result.map_or_else(exception, |()| PyStopIteration::new_err(()))),
-            Self::Permit(pending, object) => Pin::new(pending).poll(context).map(|permit| {
-                *object.get().core() = Some(permit);
-                PyStopIteration::new_err((object.clone_ref(py),))
-            }),
-            Self::Ticket(pending, object) => Pin::new(pending).poll(context).map(|answer| {
-                answer.map_or_else(refusal, |ticket| {
-                    *object.get().core() = Some(ticket);
-                    PyStopIteration::new_err((object.clone_ref(py),))
-                })
+            Self::Object(work) => work.poll(py, context).map(|made| match made {
+                Ok(object) => PyStopIteration::new_err((object,)),
+                Err(error) => error,
             }),
             Self::Value(value) => Poll::Ready(PyStopIteration::new_err((value.clone_ref(py),))),
             Self::Done => Poll::Ready(PyStopIteration::new_err(())),

@@ -7,12 +7,11 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
-use tidegate::http::{self, Header, HeaderStyle};
+use tidegate::http::{self, Charge, Header, HeaderStyle, RequestKey};
 
 use crate::decision::Decision;
 use crate::error::exception;
 use crate::hooks::call_plain;
-use crate::ledger::Entry;
 use crate::limiter::Limiter;
 use crate::recycling;
 
@@ -35,6 +34,22 @@ pub(crate) struct Verdict {
     pub(crate) is_on_offer: AtomicBool,
     /// The decision's, until a refund raises it.
     remaining: AtomicU64,
+}
+
+/// A verdict's line in its request's ledger.
+pub(crate) struct Entry {
+    pub(crate) place: Place,
+    pub(crate) charge: Charge,
+    /// Present if the charge may be given back.
+    pub(crate) reservation: Option<Py<PyAny>>,
+}
+
+/// Where a check stands among those of its request.
+pub(crate) struct Place {
+    pub(crate) key: RequestKey,
+    /// Which middleware checks, if one does.
+    pub(crate) middleware_id: Option<usize>,
+    pub(crate) earlier: Option<Py<Verdict>>,
 }
 
 #[pymethods]

@@ -125,7 +125,12 @@ impl InFlight {
         let pending = this.get().core.acquire_async(Key::of(key)?, patience(timeout)?);
         let (py, permit) = (key.py(), Permit::new(None, this.unbind()));
         let permit = Py::new(py, permit)?;
-        let call = Call::new("aacquire", Work::Permit(pending, permit.clone_ref(py)));
+        let object = permit.clone_ref(py);
+        let work = Work::object(pending, move |py, answer| {
+            *object.get().core() = Some(answer);
+            Ok(object.clone_ref(py).into_any())
+        });
+        let call = Call::new("aacquire", work);
         Bound::new(py, PyClassInitializer::from(call).add_subclass(Acquisition(permit)))
     }
 

@@ -10,26 +10,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tidegate::http::{Charge, RequestKey};
 
-use crate::http::Verdict;
+use crate::http::{Entry, Place, Verdict};
 
 /// Where a ledger holds the request's latest admission.
 pub(crate) const ADMISSION: &str = "tidegate.admission";
-
-/// A verdict's line in the ledger.
-pub(crate) struct Entry {
-    pub(crate) place: Place,
-    pub(crate) charge: Charge,
-    /// Present if the charge may be given back.
-    pub(crate) reservation: Option<Py<PyAny>>,
-}
-
-/// Where a check stands among those of its request.
-pub(crate) struct Place {
-    pub(crate) key: RequestKey,
-    /// Which middleware checks, if one does.
-    middleware_id: Option<usize>,
-    earlier: Option<Py<Verdict>>,
-}
 
 impl Place {
     #[inline]

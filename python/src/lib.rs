@@ -17,6 +17,7 @@ mod clock;
 mod command;
 mod decision;
 mod error;
+mod forks;
 mod gate;
 mod hooks;
 mod http;
@@ -33,7 +34,6 @@ mod request;
 mod reservation;
 mod sandbox;
 mod shortcuts;
-mod signals;
 mod status;
 mod together;
 

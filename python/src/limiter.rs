@@ -245,7 +245,7 @@ impl Limiter {
             true if may_block(py, core.timeout()) => py.detach(|| core.reserve(key, cost)),
             true => blocking::finish(py, core.reserve_async(key, cost))?,
         };
-        Ok(Reservation::new(reservation, this.unbind()))
+        Ok(Reservation::new(reservation, this.into_any().unbind()))
     }
 
     /// What a key has used of each rate, shortest window first. It asks Redis in every mode.
@@ -358,7 +358,7 @@ impl Limiter {
         #[pyo3(from_py_with = crate::arguments::seconds_or_none)] timeout: Option<f64>,
     ) -> PyResult<Call> {
         let pending = this.get().core.wait_async(Key::of(key)?, cost, patience(timeout)?);
-        Ok(Call::new("wait_async", Work::Wait(pending, this.unbind())))
+        Ok(Call::new("wait_async", Work::Wait(pending, this.into_any().unbind())))
     }
 
     /// `reserve` that never blocks the event loop.
@@ -369,7 +369,11 @@ impl Limiter {
         #[pyo3(from_py_with = arguments::cost)] cost: u64,
     ) -> PyResult<Call> {
         let pending = this.get().core.reserve_async(Key::of(key)?, cost);
-        Ok(Call::new("areserve", Work::Reservation(pending.into(), this.unbind())))
+        let limiter = this.into_any().unbind();
+        let work = Work::object(pending, move |py, core| {
+            Ok(Py::new(py, Reservation::new(core, limiter.clone_ref(py)))?.into_any())
+        });
+        Ok(Call::new("areserve", work))
     }
 
     /// `usage` that never blocks the event loop.

@@ -16,8 +16,7 @@ use std::{process, ptr, thread};
 use log::{LevelFilter, Log, Metadata, Record};
 use pyo3::ffi;
 use pyo3::prelude::*;
-
-use crate::signals::without_signals;
+use tidegate::without_signals;
 
 const NAME: &str = "tidegate";
 const MAX_WAITING: usize = 1000;

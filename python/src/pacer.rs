@@ -183,7 +183,12 @@ impl Pacer {
         let call = this.get().call(py, Asked { key, priority, tenant, timeout, costs })?;
         let pending = this.get().core.acquire_async(&call);
         let ticket = Py::new(py, Ticket { core: Mutex::new(None), _owner: this.unbind() })?;
-        let call = Call::new("aacquire", Work::Ticket(pending.into(), ticket.clone_ref(py)));
+        let object = ticket.clone_ref(py);
+        let work = Work::object(pending, move |py, answer| {
+            *object.get().core() = Some(answer.map_err(refusal)?);
+            Ok(object.clone_ref(py).into_any())
+        });
+        let call = Call::new("aacquire", work);
         Bound::new(py, PyClassInitializer::from(call).add_subclass(PendingTicket(ticket)))
     }
 

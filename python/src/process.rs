@@ -1,7 +1,6 @@
 //! What `tidegate._process` does to every live limiter at a fork or an exit.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
@@ -10,6 +9,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::blocking;
+use crate::forks::count_fork;
 use crate::in_flight::InFlight;
 use crate::limiter::Limiter;
 use crate::pacer::Pacer;
@@ -17,17 +17,10 @@ use crate::pacer::Pacer;
 /// As long as closing a limiter can take.
 const LONGEST_EXIT: Duration = Duration::from_secs(10);
 
-static FORKS: AtomicU64 = AtomicU64::new(0);
-
-/// A number that changes in the child of every `os.fork`.
-pub(crate) fn forks() -> u64 {
-    FORKS.load(Relaxed)
-}
-
 /// Calls `after_fork` on each limiter.
 #[pyfunction]
 pub(crate) fn rejoin_all(py: Python<'_>, limiters: Vec<Bound<'_, Limiter>>) -> PyResult<()> {
-    FORKS.fetch_add(1, Relaxed);
+    count_fork();
     let limiters = cores(&limiters);
     let Some(bound) = limiters.iter().map(tidegate::Limiter::timeout).max() else { return Ok(()) };
     blocking::run(py, bound, move || side_by_side(&limiters, tidegate::Limiter::after_fork))

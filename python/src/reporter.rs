@@ -10,10 +10,10 @@ use std::{fs, io, process, thread};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use tidegate::without_signals;
 use tidegate::{Reason, Stats};
 
 use crate::limiter::Limiter;
-use crate::signals::without_signals;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 

@@ -7,7 +7,6 @@ use pyo3::prelude::*;
 use crate::arguments::count;
 use crate::decision::Decision;
 use crate::error::exception;
-use crate::limiter::Limiter;
 use crate::recycling;
 
 /// A check for an estimate, true if it was admitted. Left unsettled, the estimate stands.
@@ -16,12 +15,12 @@ pub(crate) struct Reservation {
     decision: tidegate::Decision,
     unsettled: Mutex<Option<tidegate::Reservation>>,
     /// Dropped after the core's clone of it, so that the last drop releases the GIL.
-    _limiter: Py<Limiter>,
+    _limiter: Py<PyAny>,
 }
 
 impl Reservation {
     #[inline]
-    pub(crate) fn new(core: tidegate::Reservation, limiter: Py<Limiter>) -> Self {
+    pub(crate) fn new(core: tidegate::Reservation, limiter: Py<PyAny>) -> Self {
         Self { decision: core.decision, unsettled: Mutex::new(Some(core)), _limiter: limiter }
     }
 }

@@ -26,15 +26,12 @@ pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io:
     // SAFETY: zeros are valid for these C types, each is initialised before it is read, and the
     // box is taken back only if no thread got it.
     unsafe {
-        let [mut all, mut before] = std::mem::zeroed::<[libc::sigset_t; 2]>();
         let (mut thread, mut attributes) = std::mem::zeroed();
         libc::pthread_attr_init(&mut attributes);
         libc::pthread_attr_setstacksize(&mut attributes, 2 << 20);
         libc::pthread_attr_setdetachstate(&mut attributes, libc::PTHREAD_CREATE_DETACHED);
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let status = libc::pthread_create(&mut thread, &attributes, start, boxed.cast());
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        let status =
+            without_signals(|| libc::pthread_create(&mut thread, &attributes, start, boxed.cast()));
         libc::pthread_attr_destroy(&mut attributes);
         if status != 0 {
             drop(Box::from_raw(boxed));
@@ -42,6 +39,19 @@ pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io:
         }
     }
     Ok(())
+}
+
+/// Blocks every signal while `spawn` runs, so that a thread which it starts inherits that mask.
+pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: zeros are a valid `sigset_t`, and every pointer is valid for its call.
+    unsafe {
+        let [mut all, mut before] = std::mem::zeroed::<[libc::sigset_t; 2]>();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned
+    }
 }
 
 /// Runs `work`, and returns the message of its panic if it has one.
