@@ -3,8 +3,9 @@
 # and linker, because it can link against an old glibc.
 
 cross=$PWD/target/cross
-conda_packages=(rust=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0
-    rust-std-aarch64-apple-darwin=1.94.0 sysroot_linux-aarch64=2.17)
+conda_packages=(rust=1.94.0 rust-src=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0
+    rust-std-aarch64-apple-darwin=1.94.0 rust-std-x86_64-apple-darwin=1.94.0
+    sysroot_linux-aarch64=2.17)
 python_packages=(ziglang==0.15.2 cargo-zigbuild==0.24.1 "$(grep ^maturin== tests/requirements.txt)")
 
 require() {
