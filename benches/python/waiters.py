@@ -54,7 +54,8 @@ def report(redis: Redis) -> None:
     print("\n| 4 processes | calls in each second, 48 to 51 | by process, an eighth or more |")
     print("|---|---|---|")
     for mode in MODES:
-        start, named = int(time.time()) + 2, {**stores[mode], "name": uuid.uuid4().hex}
+        start = int(time.time()) + 2
+        named = {**stores[mode], "name": uuid.uuid4().hex, "node": "process"}
         with ProcessPoolExecutor(4, multiprocessing.get_context("fork")) as pool:
             nodes = list(pool.map(pace, [start + SECONDS] * 4, [named] * 4))
         calls_by_second = [sum(it.count(start + at) for it in nodes) for at in range(SECONDS)]

@@ -33,7 +33,7 @@
 
 /** A tidegate_options with every default. */
 #define TIDEGATE_OPTIONS_INIT \
-    {sizeof(tidegate_options), NULL, NULL, NULL, 0, 0, 0, 0, 0, 0, 0, NULL, 0, 0, NULL, 0}
+    {sizeof(tidegate_options), NULL, NULL, NULL, 0, 0, 0, 0, 0, 0, 0, NULL, 0, 0, NULL, 0, 0}
 
 /**
  * How much longer a preflight's key is than the key that it is made from.
@@ -476,6 +476,11 @@ typedef uint32_t tidegate_mode;
 typedef uint32_t tidegate_on_outage;
 
 /**
+ * What counts as one node on Redis: one of TIDEGATE_NODE_*.
+ */
+typedef uint64_t tidegate_node_scope;
+
+/**
  * A limiter's options. Start from TIDEGATE_OPTIONS_INIT; a field left at 0 or NULL has its
  * default. Later versions only add fields at the end.
  */
@@ -534,6 +539,7 @@ typedef struct tidegate_options {
      */
     const uint64_t *bans_us;
     size_t ban_count;
+    tidegate_node_scope node;
 } tidegate_options;
 
 /**
@@ -744,8 +750,8 @@ typedef struct tidegate_pacing {
 } tidegate_pacing;
 
 /**
- * A snapshot of one limiter in this process. Totals run from when it was made. Later versions
- * only add fields at the end.
+ * A snapshot of one limiter on this node. Refusals are this process's own. Later versions only
+ * add fields at the end.
  */
 typedef struct tidegate_limiter_stats {
     /**
@@ -800,6 +806,14 @@ typedef struct tidegate_limiter_stats {
      * The same, indexed by TIDEGATE_REASON_*.
      */
     uint64_t refused_by_reason[8];
+    /**
+     * The live processes that are this node, this one included.
+     */
+    uint64_t processes;
+    /**
+     * On Redis, why this process is a node by itself and does not share its host's, or "".
+     */
+    char alone_because[256];
 } tidegate_limiter_stats;
 
 /**
@@ -927,12 +941,12 @@ typedef struct tidegate_limiter_settings {
 #define TIDEGATE_ON_OUTAGE_DEFAULT 0
 
 /**
- * Go on from what this process knew.
+ * Go on from what this node knew.
  */
 #define TIDEGATE_ON_OUTAGE_LOCAL 1
 
 /**
- * Allow this process's equal part of every limit.
+ * Allow this node's equal part of every limit.
  */
 #define TIDEGATE_ON_OUTAGE_DIVIDE 2
 
@@ -940,6 +954,21 @@ typedef struct tidegate_limiter_settings {
  * Refuse.
  */
 #define TIDEGATE_ON_OUTAGE_DENY 3
+
+/**
+ * What the environment variable TIDEGATE_NODE names, and otherwise the host.
+ */
+#define TIDEGATE_NODE_DEFAULT 0
+
+/**
+ * All of a host's processes, which share one table and are exact among themselves.
+ */
+#define TIDEGATE_NODE_HOST 1
+
+/**
+ * Each process, with a table of its own.
+ */
+#define TIDEGATE_NODE_PROCESS 2
 
 /**
  * The default.

@@ -190,6 +190,10 @@ public:
         raw_.on_outage = on_outage;
         return *this;
     }
+    Options &node(tidegate_node_scope node) {
+        raw_.node = node;
+        return *this;
+    }
     Options &dry_run(bool dry_run = true) {
         raw_.dry_run = dry_run;
         return *this;

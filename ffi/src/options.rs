@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use std::time::Duration;
 
 use tidegate::pacer::PacerBuilder;
-use tidegate::{Algorithm, Builder, InFlightBuilder, Mode, OnOutage};
+use tidegate::{Algorithm, Builder, InFlightBuilder, Mode, NodeScope, OnOutage};
 
 use crate::arguments::{list, read_sized, text};
 use crate::clock::tidegate_clock;
@@ -38,12 +38,21 @@ pub const TIDEGATE_MODE_STRICT: tidegate_mode = 3;
 pub type tidegate_on_outage = u32;
 /// Local in eventual mode, and deny in the others.
 pub const TIDEGATE_ON_OUTAGE_DEFAULT: tidegate_on_outage = 0;
-/// Go on from what this process knew.
+/// Go on from what this node knew.
 pub const TIDEGATE_ON_OUTAGE_LOCAL: tidegate_on_outage = 1;
-/// Allow this process's equal part of every limit.
+/// Allow this node's equal part of every limit.
 pub const TIDEGATE_ON_OUTAGE_DIVIDE: tidegate_on_outage = 2;
 /// Refuse.
 pub const TIDEGATE_ON_OUTAGE_DENY: tidegate_on_outage = 3;
+
+/// What counts as one node on Redis: one of TIDEGATE_NODE_*.
+pub type tidegate_node_scope = u64;
+/// What the environment variable TIDEGATE_NODE names, and otherwise the host.
+pub const TIDEGATE_NODE_DEFAULT: tidegate_node_scope = 0;
+/// All of a host's processes, which share one table and are exact among themselves.
+pub const TIDEGATE_NODE_HOST: tidegate_node_scope = 1;
+/// Each process, with a table of its own.
+pub const TIDEGATE_NODE_PROCESS: tidegate_node_scope = 2;
 
 /// A limiter's options. Start from TIDEGATE_OPTIONS_INIT; a field left at 0 or NULL has its
 /// default. Later versions only add fields at the end.
@@ -79,11 +88,12 @@ pub struct tidegate_options {
     /// repeats, and they start again a day after a ban has ended.
     pub bans_us: *const u64,
     pub ban_count: usize,
+    pub node: tidegate_node_scope,
 }
 
 const FIRST_SIZE: usize = offset_of!(tidegate_options, dry_run) + size_of::<u32>();
 // A later field placed in padding would be read from an older caller's unset bytes.
-const _: () = assert!(size_of::<tidegate_options>() == FIRST_SIZE + 5 * size_of::<u64>());
+const _: () = assert!(size_of::<tidegate_options>() == FIRST_SIZE + 6 * size_of::<u64>());
 
 /// The values of one option, each with its number in the header.
 pub(crate) struct Choices<T>(&'static str, [(u32, T); 3]);
@@ -172,6 +182,12 @@ pub(crate) unsafe fn apply(
     if options.on_outage != TIDEGATE_ON_OUTAGE_DEFAULT {
         builder = builder.on_outage(OUTAGE_POLICIES.value(options.on_outage)?);
     }
+    builder = match options.node {
+        TIDEGATE_NODE_DEFAULT => builder,
+        TIDEGATE_NODE_HOST => builder.node(NodeScope::Host),
+        TIDEGATE_NODE_PROCESS => builder.node(NodeScope::Process),
+        other => Err(Failure::invalid(format!("unknown node {other}; use a TIDEGATE_NODE_*")))?,
+    };
     if options.ban_us != 0 {
         builder = builder.ban(Duration::from_micros(options.ban_us));
     }
@@ -209,6 +225,7 @@ unsafe fn read_common<'a>(
         ("ban_us", options.ban_us != 0),
         ("bans_us", options.ban_count != 0),
         ("reveal_keys", options.reveal_keys != 0),
+        ("node", options.node != 0),
     ];
     if let Some((option, _)) = others.iter().find(|(_, is_set)| *is_set) {
         return Err(Failure::invalid(format!("{owner} has no option {option}")));

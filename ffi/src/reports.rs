@@ -14,8 +14,8 @@ use crate::options::{
     ALGORITHMS, MODES, OUTAGE_POLICIES, tidegate_algorithm, tidegate_mode, tidegate_on_outage,
 };
 
-/// A snapshot of one limiter in this process. Totals run from when it was made. Later versions
-/// only add fields at the end.
+/// A snapshot of one limiter on this node. Refusals are this process's own. Later versions only
+/// add fields at the end.
 #[repr(C)]
 pub struct tidegate_limiter_stats {
     /// Keys in the table, including lapsed ones whose room has not been needed yet.
@@ -44,6 +44,10 @@ pub struct tidegate_limiter_stats {
     pub refused: u64,
     /// The same, indexed by TIDEGATE_REASON_*.
     pub refused_by_reason: [u64; 8],
+    /// The live processes that are this node, this one included.
+    pub processes: u64,
+    /// On Redis, why this process is a node by itself and does not share its host's, or "".
+    pub alone_because: [c_char; 256],
 }
 
 /// Reads the limiter's health. `size` is sizeof *stats. It never waits for the store.
@@ -76,6 +80,8 @@ pub unsafe extern "C" fn tidegate_stats(
             last_error: inline_text(now.last_error.as_deref().unwrap_or_default()),
             refused: now.refused,
             refused_by_reason,
+            processes: now.processes,
+            alone_because: inline_text(now.alone_because.as_deref().unwrap_or_default()),
         };
         // SAFETY: the caller passes `size` writable bytes.
         unsafe { write_sized("stats", snapshot, stats, size, FIRST_SIZE) }

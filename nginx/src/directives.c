@@ -109,6 +109,15 @@ static char *read_choice(ngx_conf_t *cf, ngx_str_t *argument, ngx_str_t value,
                 words[2]);
 }
 
+static char *read_node(ngx_conf_t *cf, ngx_str_t *argument, ngx_str_t value,
+                       tidegate_node_scope *node) {
+    bool is_host = ngx_strcasecmp(value.data, (u_char *)"host") == 0;
+    if (!is_host && ngx_strcasecmp(value.data, (u_char *)"process") != 0)
+        return fail(cf, "invalid value \"%V\"; use host or process", argument);
+    *node = is_host ? TIDEGATE_NODE_HOST : TIDEGATE_NODE_PROCESS;
+    return NGX_CONF_OK;
+}
+
 static char *read_time(ngx_conf_t *cf, ngx_str_t *argument, ngx_str_t value, uint64_t *time_us) {
     ngx_int_t time = ngx_parse_time(&value, 0);
     if (time <= 0) return fail(cf, "invalid time \"%V\"; write it like 500ms or 2s", argument);
@@ -183,6 +192,8 @@ char *tg_read_zone(ngx_conf_t *cf, ngx_command_t *command, void *conf) {
             outcome = read_choice(cf, argument, value, &outage_policies, &options.on_outage);
         } else if (has_value(*argument, "algorithm=", &value)) {
             outcome = read_choice(cf, argument, value, &algorithms, &options.algorithm);
+        } else if (has_value(*argument, "node=", &value)) {
+            outcome = read_node(cf, argument, value, &options.node);
         } else if (has_value(*argument, "time_zone=", &value)) {
             options.time_zone = (const char *)value.data;
         } else if (has_value(*argument, "timeout=", &value)) {

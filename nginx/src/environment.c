@@ -8,6 +8,8 @@
 static const char *const READ_BY_LIBRARY[] = {
     /* Whether the platform freezes a process between requests. */
     "AWS_LAMBDA_FUNCTION_NAME", "FUNCTION_TARGET", "K_SERVICE", "VERCEL", "KUBERNETES_SERVICE_HOST",
+    /* Whether a host or a process is a node. */
+    "TIDEGATE_NODE",
     /* Which certificates the system trusts. */
     "SSL_CERT_FILE", "SSL_CERT_DIR"};
 

@@ -106,7 +106,12 @@ static ngx_int_t try_remote(ngx_cycle_t *cycle, tg_zone_t *zone, ngx_array_t *do
     for (ngx_uint_t i = 0; i < down->nelts; i++) {
         if (ngx_strcmp(((const char **)down->elts)[i], options.store) == 0) return NGX_OK;
     }
+    /* The trial never joins the workers' table, so the library does not read this for it. */
+    const char *node = options.node ? NULL : getenv("TIDEGATE_NODE");
+    if (node && *node && strcasecmp(node, "host") && strcasecmp(node, "process"))
+        return fail(cycle, zone, zone->defined, "TIDEGATE_NODE must be host or process");
     options.timeout_us = ngx_min(options.timeout_us, LONGEST_TRIAL);
+    options.node = TIDEGATE_NODE_PROCESS;
     tidegate_limiter *trial = tidegate_limiter_new(zone->rate, &options);
     if (!trial) return fail_in_library(cycle, zone);
     tidegate_limiter_stats stats;

@@ -48,7 +48,8 @@ def await_all_workers(server):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_two_servers_of_four_workers_share_one_limit(nginx, redis, used, mode):
-    servers = [nginx(shared(redis.url, f"mode={mode} timeout=60s"), workers=4) for _ in range(2)]
+    options = f"mode={mode} timeout=60s node=process"
+    servers = [nginx(shared(redis.url, options), workers=4) for _ in range(2)]
     for server in servers:
         await_all_workers(server.start())
     admitted, workers = 0, set()

@@ -174,7 +174,7 @@ def test_reloads_leak_nothing_in_the_master(nginx, redis, has_redis):
     until(lambda: all(map(operator.le, held(), [1, *before])), f"the master to hold {before}")
 
 
-def test_only_workers_are_nodes(nginx, redis, tidegate):
+def test_the_node_is_one_of_the_workers(nginx, redis, tidegate):
     cache = "proxy_cache_path cache keys_zone=cache:1m;"
     server = nginx(cache + limited(f"store={redis.url}"), workers=2).start()
     until(lambda: len(server.children()) == 4)
@@ -183,7 +183,7 @@ def test_only_workers_are_nodes(nginx, redis, tidegate):
         limiters = json.loads(tidegate("list", "--json", "--store", redis.url))["limiters"]
         return {node["pid"] for limiter in limiters for node in limiter["nodes"]}
 
-    until(lambda: nodes() == server.workers())
+    until(lambda: len(listed := nodes()) == 1 and listed < server.workers())
 
 
 def test_clients_that_leave_while_delayed_are_dropped_and_stay_counted(nginx):

@@ -98,7 +98,7 @@ impl Limiter {
     #[pyo3(signature = (
         rate, *, name = None, store = None, algorithm = None, mode = None, on_outage = None,
         sync_interval = None, timeout = None, max_keys = None, dry_run = false, clock = None,
-        time_zone = None, ban = None, reveal_keys = false,
+        time_zone = None, ban = None, reveal_keys = false, node = None,
     ))]
     #[expect(clippy::too_many_arguments)]
     fn new<'py>(
@@ -117,6 +117,7 @@ impl Limiter {
         time_zone: Option<&str>,
         ban: Option<&Bound<'py, PyAny>>,
         reveal_keys: bool,
+        node: Option<&str>,
     ) -> PyResult<Bound<'py, Self>> {
         let timeout = timeout.map(|seconds| duration("timeout", seconds)).transpose()?;
         let mut builder =
@@ -139,6 +140,7 @@ impl Limiter {
             max_keys => count("max_keys", max_keys)?.try_into().unwrap_or(usize::MAX),
             clock => &clock.get().0,
             time_zone => time_zone,
+            node => node.parse().map_err(exception)?,
         }
         if let Some(ban) = ban {
             builder = builder.bans(arguments::durations("ban", ban)?);
@@ -419,6 +421,7 @@ impl Limiter {
         }
         copy!(keys, evictions, connected, last_error, unsent, dropped);
         copy!(nodes, disagreeing_nodes, overshoot, would_refuse, refused);
+        copy!(processes, alone_because);
         let by_reason = Reason::ALL.map(|reason| (reason.as_str(), stats.refused_for(reason)));
         fields.set_item("refused_by_reason", by_reason.into_py_dict(py)?)?;
         fields.set_item("last_sync_age", stats.last_sync_age.map(|age| age.as_secs_f64()))?;

@@ -24,6 +24,9 @@ const HEADER: usize = 8;
 /// and after its value.
 type Entry = (String, String, Vec<u8>, Vec<u8>);
 
+/// The figures of a table, among those that are summed over the workers.
+const OF_THE_TABLE: [&str; 4] = ["evictions", "dropped", "overshoot", "unsent"];
+
 type Field = Box<dyn Fn(&Stats) -> Option<f64> + Send>;
 
 struct Series {
@@ -33,13 +36,14 @@ struct Series {
     after: Vec<u8>,
     /// For a counter, its growth in this process.
     total: Option<f64>,
-    /// Whether every worker sees the same growth, so that only one should count it.
-    is_shared: bool,
+    /// The level up to which growth has been counted, here or by another process.
+    last: f64,
+    /// Whether workers that share a table see the same figure, so that only one should add it.
+    is_the_tables: bool,
 }
 
 struct Watched {
     limiter: tidegate::Limiter,
-    last: Option<Stats>,
     series: Vec<Series>,
 }
 
@@ -78,19 +82,16 @@ impl Reporter {
         is_inherited: bool,
     ) -> PyResult<()> {
         let limiter = limiter.real().clone();
-        let is_shm = limiter.is_shared() && !limiter.is_remote();
         py.detach(|| {
-            let (mut report, mut series) = (lock(&self.0), Vec::new());
+            let (stats, mut report, mut series) = (limiter.stats(), lock(&self.0), Vec::new());
             for (kind, name, before, after) in entries {
                 let (field, total) = (field(&name)?, (kind == "counter").then_some(0.0));
-                let (file, is_shared) = (report.file(kind), is_shm && name == "evictions");
-                series.push(Series { file, field, before, after, total, is_shared });
+                let (file, is_the_tables) = (report.file(kind), OF_THE_TABLE.contains(&&*name));
+                let is_counted = is_inherited || is_the_tables && stats.processes > 1;
+                let last = field(&stats).filter(|_| is_counted).unwrap_or(0.0);
+                series.push(Series { file, field, before, after, total, last, is_the_tables });
             }
-            report.watched.push(Watched {
-                last: is_inherited.then(|| limiter.stats()),
-                limiter,
-                series,
-            });
+            report.watched.push(Watched { limiter, series });
             Ok(())
         })
     }
@@ -127,6 +128,7 @@ fn field(name: &str) -> PyResult<Field> {
         "connected" => |stats| Some(u8::from(stats.connected).into()),
         "unsent" => |stats| Some(stats.unsent as f64),
         "nodes" => |stats| Some(stats.nodes as f64),
+        "processes" => |stats| Some(stats.processes as f64),
         "disagreeing_nodes" => |stats| Some(stats.disagreeing_nodes as f64),
         "last_sync_age" => |stats| stats.last_sync_age.map(|age| age.as_secs_f64()),
         _ => return Err(PyValueError::new_err(format!("unknown field {name:?}"))),
@@ -145,19 +147,19 @@ impl Report {
     fn copy(&mut self) -> io::Result<()> {
         let is_first_worker = self.retire_dead_workers()?.iter().all(|id| *id >= self.id);
         let mut contents = vec![vec![0; HEADER]; self.files.len()];
-        for Watched { limiter, last, series } in &mut self.watched {
+        for Watched { limiter, series } in &mut self.watched {
             let stats = limiter.stats();
-            for Series { file, field, before, after, total, is_shared } in series {
+            let shares_table = stats.processes > 1 || limiter.is_shared() && !limiter.is_remote();
+            for Series { file, field, before, after, total, last, is_the_tables } in series {
                 let Some(level) = field(&stats) else { continue };
-                if let Some(total) = total
-                    && (is_first_worker || !*is_shared)
-                {
-                    *total += (level - last.as_ref().and_then(&*field).unwrap_or(0.0)).max(0.0);
+                let is_own = is_first_worker || !(*is_the_tables && shares_table);
+                if let Some(total) = total.as_mut().filter(|_| is_own) {
+                    *total += (level - *last).max(0.0);
                 }
-                let value = total.unwrap_or(level).to_ne_bytes();
+                *last = level;
+                let value = total.unwrap_or(if is_own { level } else { 0.0 }).to_ne_bytes();
                 contents[*file].extend(before.iter().chain(&value).chain(after.iter()));
             }
-            *last = Some(stats);
         }
         for ((kind, written), mut content) in self.files.iter_mut().zip(contents) {
             let length = (content.len() as i32).to_ne_bytes();

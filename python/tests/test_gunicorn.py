@@ -43,7 +43,7 @@ def most_announced(redis):
 
 def test_redis_admits_exactly_the_limit_and_later_workers_refuse(gunicorn, start_redis, preload):
     redis = start_redis()
-    server = gunicorn("5/366 days", store=redis.url, timeout=PATIENCE)
+    server = gunicorn("5/366 days", store=redis.url, timeout=PATIENCE, node="process")
     assert [server.get("/synced")[0] for _ in range(5)] == [200] * 5
     # Asking a worker whether it has heard would make it read the key for itself. A node whose read
     # of the stream is blocked has taken in every post.

@@ -16,9 +16,9 @@ from test_hosts import host  # noqa: F401
 PRELUDE = """
 import os, queue, sys, tempfile, threading, time, tidegate
 
-def outage():
+def outage(node=None):
     "Warns from one of the core's threads."
-    limiter = tidegate.Limiter("1000/day", name="api", store=DEAD, sync_interval=0.01)
+    limiter = tidegate.Limiter("1000/day", name="api", store=DEAD, sync_interval=0.01, node=node)
     limiter.allow("k")
     return limiter
 
@@ -154,7 +154,7 @@ def test_a_stuck_handler_holds_up_no_caller_fork_or_exit_and_the_excess_is_not_l
 
 def test_a_child_forked_in_an_outage_logs_its_own_lines():
     run("""
-        limiter, records = outage(), queue.Queue()
+        limiter, records = outage("process"), queue.Queue()
         handle(records.put)
         for _ in range(2):
             if os.fork() == 0:
@@ -191,7 +191,7 @@ def test_a_multiprocessing_child_logs_its_last_line():
     done = run("""
         import multiprocessing
         show()
-        limiter = tidegate.Limiter("1000/day", name="api", store=DEAD)
+        limiter = tidegate.Limiter("1000/day", name="api", store=DEAD, node="process")
         child = multiprocessing.get_context("fork").Process(target=limiter.check, args=["k", 12])
         child.start()
         child.join()

@@ -30,7 +30,7 @@ def test_the_str_of_a_rate_is_its_text(text):
 
 def test_known_usage_hears_of_other_nodes_and_answers_in_an_outage(start_redis):
     redis = start_redis()
-    options = {"name": "api", "store": redis.url, "timeout": PATIENCE}
+    options = {"name": "api", "store": redis.url, "timeout": PATIENCE, "node": "process"}
     with Limiter("100/366 days", **options) as here, Limiter("100/366 days", **options) as there:
         assert there.check("k", 100)
         until(lambda: here.known_usage("k")[0].used == 100, "the news")

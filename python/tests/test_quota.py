@@ -17,7 +17,8 @@ REDIS_MODES = ["eventual", "leased", "strict"]
 def build(request, redis_server, name, tmp_path):
     """Each call makes another node."""
     stores = {"memory": {}, "shm": {"store": f"shm://{tmp_path}"}}
-    store = stores.get(request.param, {"store": redis_server.url, "mode": request.param})
+    on_redis = {"store": redis_server.url, "mode": request.param, "node": "process"}
+    store = stores.get(request.param, on_redis)
     with contextlib.ExitStack() as built:
         yield lambda rate, **options: built.enter_context(
             Limiter(rate, **{"name": name, "timeout": PATIENCE, **store, **options})
@@ -101,7 +102,7 @@ def test_a_ban_holds_on_a_later_node_until_a_reset(build):
     assert [here.check("k").reason for _ in range(4)] == [None, None, "over_limit", "blocked"]
     here.flush(PATIENCE)
     late = build("2/366 days", ban=3600)
-    assert late.check("k").reason == "blocked" and 3500 < late.check("k").retry_after <= 3600
+    assert late.check("k").reason == "blocked" and 3500 < late.usage("k")[0].blocked_for <= 3600
     late.reset("k")
     until(lambda: here.peek("k"), "the reset")
 

@@ -46,7 +46,7 @@ class Status:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
-    """A snapshot of one limiter in this process. Totals run from when it was built."""
+    """A snapshot of one limiter on this node. Refusals are this process's own."""
 
     keys: int
     """Keys in the table, including lapsed ones whose room has not been needed yet."""
@@ -74,3 +74,7 @@ class Stats:
     """Requests that were refused, by any verb."""
     refused_by_reason: Mapping[str, int] = field(default_factory=dict, hash=False)
     """The same for each `Decision.reason`."""
+    processes: int = 1
+    """The live processes that are this node, this one included."""
+    alone_because: str | None = None
+    """On Redis, why this process is a node by itself and does not share its host's."""

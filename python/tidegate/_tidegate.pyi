@@ -305,6 +305,7 @@ class Limiter:
         time_zone: str | None = None,
         ban: _Time | Sequence[_Time] | None = None,
         reveal_keys: bool = False,
+        node: str | None = None,
     ) -> Self: ...
     def with_rate(self, rate: str) -> Limiter:
         """A limiter that shares this one's counts and options, and judges by another rate."""

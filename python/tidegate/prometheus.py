@@ -41,6 +41,7 @@ _METRICS = [
     ("connected", "gauge_livemin", "1 if the store is answering."),
     ("unsent", "gauge_livesum", "Admitted cost that the store has not confirmed."),
     ("nodes", "gauge_livemax", "Live nodes with this limiter's name."),
+    ("processes", "gauge_livemax", "Live processes that share this node."),
     ("disagreeing_nodes", "gauge_livemax", "Nodes whose rates differ."),
     ("last_sync_age", "gauge_livemax", "The time since the store last answered."),
 ]

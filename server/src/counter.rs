@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use tidegate::{Builder, Error, Limiter};
+use tidegate::{Builder, Error, Limiter, NodeScope};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
@@ -27,6 +27,7 @@ pub struct Common {
     pub sync_interval: Option<Duration>,
     pub max_keys: Option<usize>,
     pub reveal_keys: bool,
+    pub node: Option<NodeScope>,
 }
 
 impl Common {
@@ -35,6 +36,7 @@ impl Common {
         builder = self.timeout.into_iter().fold(builder, Builder::timeout);
         builder = self.sync_interval.into_iter().fold(builder, Builder::sync_interval);
         builder = self.max_keys.into_iter().fold(builder, Builder::max_keys);
+        builder = self.node.into_iter().fold(builder, Builder::node);
         builder.name(name).reveal_keys(self.reveal_keys).build()
     }
 }

@@ -19,9 +19,8 @@ def stored(redis):
 @pytest.mark.parametrize("mode", ["eventual", "leased", "strict"])
 def test_two_servers_share_one_limit_through_redis(serve, start_redis, mode):
     redis = start_redis()
-    first, second = (
-        serve(rules(rule("a", 10, {"mode": mode})), "--store", redis.url) for _ in "12"
-    )
+    text = rules(rule("a", 10, {"mode": mode}))
+    first, second = (serve(text, "--store", redis.url, "--node", "process") for _ in "12")
     assert first.admits("a=1", times=9) == 9
     until(lambda: remaining(second, "a=1") == 1, "the second server to know")
     assert second.admits("a=1") == 1

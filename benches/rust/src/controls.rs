@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use tidegate::admin::Admin;
-use tidegate::{Builder, Limiter, Reason};
+use tidegate::{Builder, Limiter, NodeScope, Reason};
 use tidegate_testkit::{Distant, PATIENCE, Redis, wait_until};
 
 use crate::keys::IPV4_TEXT;
@@ -128,12 +128,10 @@ fn overrides(store: &Store) {
     }
 }
 
-/// From before the operator's call. Limiters of one name in a process are separate nodes.
+/// From before the operator's call.
 fn reach(store: &Store) {
-    let (nodes, admin) = (
-        [(); 8].map(|()| store.limiter(OPEN, "reach").timeout(PATIENCE).build().unwrap()),
-        store.admin(),
-    );
+    let node = || store.limiter(OPEN, "reach").node(NodeScope::Process).timeout(PATIENCE);
+    let (nodes, admin) = ([(); 8].map(|()| node().build().unwrap()), store.admin());
     let time = |round| {
         let (key, began) = (format!("{} {round}", store.label), Instant::now());
         admin.block("reach", &key, HOUR).unwrap();

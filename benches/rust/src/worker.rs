@@ -20,6 +20,8 @@ impl Worker {
     /// `program` is another build of this one.
     pub fn start_program(program: &Path, arguments: &[&str]) -> Self {
         let mut command = Command::new(program);
+        // Each stands for a host. As a variable, it also suits a build that has no such option.
+        command.env("TIDEGATE_NODE", "process");
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = command
             .spawn()

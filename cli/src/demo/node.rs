@@ -8,7 +8,7 @@
 use std::io::{self, BufWriter, Write};
 use std::time::{Duration, Instant, SystemTime};
 
-use tidegate::{Limiter, Stats};
+use tidegate::{Limiter, NodeScope, Stats};
 
 use super::{Plan, sleep_until};
 use crate::Result;
@@ -73,8 +73,9 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result {
 
 fn join(options: &Options) -> Result<Limiter> {
     let store = std::env::var(STORE_VARIABLE)?;
-    let limiter =
-        options.plan.builder().name("tidegate-demo").store(store).max_keys(1000).build()?;
+    // Each process stands for a host.
+    let builder = options.plan.builder().node(NodeScope::Process);
+    let limiter = builder.name("tidegate-demo").store(store).max_keys(1000).build()?;
     let alone = !limiter.is_shared();
     let (started, mut has_connected) = (Instant::now(), false);
     loop {

@@ -254,7 +254,7 @@ fn is_frozen_between_requests() -> bool {
 fn node_from_environment() -> Result<NodeScope, Error> {
     let value = std::env::var_os("TIDEGATE_NODE").unwrap_or_default();
     match trim(&value.to_string_lossy()) {
-        "" => Ok(NodeScope::Process),
+        "" => Ok(NodeScope::Host),
         name => name.parse().map_err(|cause| Error::Invalid(format!("TIDEGATE_NODE: {cause}"))),
     }
 }

@@ -29,6 +29,7 @@ pub fn record(limiter: &Limiter) {
         ("tidegate_connected", "1 if the store is answering.", stats.connected.into()),
         ("tidegate_unsent", "Admitted cost that the store has not confirmed.", stats.unsent),
         ("tidegate_nodes", "Live nodes with this limiter's name.", stats.nodes),
+        ("tidegate_processes", "Live processes that share this node.", stats.processes),
         ("tidegate_disagreeing_nodes", "Nodes whose rates differ.", stats.disagreeing_nodes),
     ] {
         describe_gauge!(name, help);

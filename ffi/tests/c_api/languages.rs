@@ -5,9 +5,9 @@ use crate::running::{Running, command};
 use crate::stored;
 use crate::toolchain::{program, program_source, source};
 
-/// Each process spends 3 of 9 on two keys, spelled as its language would, and then sees both full.
+/// Each process spends 3 of 9 on two keys, spelled as its language would, and at once sees both full.
 #[test]
-fn rust_c_and_python_share_one_limit() {
+fn rust_c_and_python_are_one_node() {
     let redis = Redis::start();
     let python = source("../target/venv/bin/python");
     assert!(python.exists(), "{python:?} is missing; tests/run makes it and installs the package");
@@ -20,10 +20,16 @@ fn rust_c_and_python_share_one_limit() {
     for _ in 0..3 {
         assert!(limiter.allow("clé") && limiter.allow(42));
     }
-    limiter.flush(PATIENCE).unwrap();
 
-    others.iter_mut().for_each(|other| other.on("spent", || ()));
-    wait_until("Rust refuses", || !limiter.peek("clé", 1).allowed && !limiter.peek(42, 1).allowed);
+    let [c, python] = &mut others;
+    c.on("spent", || {
+        python.on("spent", || {
+            assert!(!limiter.peek("clé", 1).allowed && !limiter.peek(42, 1).allowed);
+            wait_until("all three are seen to run", || limiter.stats().processes == 3);
+            assert_eq!(limiter.stats().nodes, 1);
+        });
+    });
     others.into_iter().for_each(Running::succeeds);
+    limiter.flush(PATIENCE).unwrap();
     assert_eq!(stored(&redis, "shared"), 18);
 }

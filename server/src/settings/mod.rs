@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use axum::http::HeaderName;
 use clap::Parser;
+use tidegate::NodeScope;
 
 use self::environment::{flag, text};
 pub use self::listening::Address;
@@ -56,6 +57,9 @@ struct Arguments {
     /// Let `tidegate top` show the text of the most refused keys
     #[arg(long)]
     reveal_keys: bool,
+    /// What counts as one node on Redis: host or process [default: host]
+    #[arg(long, value_name = "SCOPE")]
+    node: Option<NodeScope>,
     /// How long to go on answering after SIGTERM has failed the health check
     #[arg(long, value_name = "TIME", default_value = "2s", value_parser = humantime::parse_duration)]
     drain: Duration,
@@ -90,6 +94,7 @@ impl Settings {
             sync_interval,
             max_keys,
             reveal_keys,
+            node,
             drain,
         } = Arguments::parse();
         let mut warnings = environment::unsupported();
@@ -115,7 +120,7 @@ impl Settings {
                 merge_domains: flag("MERGE_DOMAIN_CONFIG")?,
                 calendar_month: flag("USE_CALENDAR_MONTH_RATE_LIMIT")?,
             },
-            common: Common { store, timeout, sync_interval, max_keys, reveal_keys },
+            common: Common { store, timeout, sync_interval, max_keys, reveal_keys, node },
             behaviour: Behaviour { is_shadow, is_quota, spares_others, uses_prometheus, extras },
             grpc: address(grpc, ["GRPC_HOST", "GRPC_PORT"], 8081, is_public)?,
             http: address(http, ["HOST", "PORT"], 8080, is_public)?,

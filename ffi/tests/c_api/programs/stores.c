@@ -73,6 +73,7 @@ static void outage(void) {
     OK(tidegate_set_log_handler(count_warning, &warnings));
     tidegate_options options = shared("outage", store, TIDEGATE_MODE_DEFAULT);
     options.timeout_us = 0;
+    options.node = TIDEGATE_NODE_PROCESS;
     tidegate_limiter *limiter = make(QUOTA, options), *other = make("7/366 days", options);
     tidegate_limiter_settings settings;
     OK(tidegate_settings(limiter, &settings, sizeof settings));
@@ -80,7 +81,8 @@ static void outage(void) {
     tidegate_limiter_stats stats;
     WAIT_UNTIL((stats = stats_of(limiter),
                 stats.connected && stats.nodes == 2 && stats.disagreeing_nodes == 1));
-    EXPECT(stats.last_sync_age_us < PATIENCE);
+    EXPECT(stats.last_sync_age_us < PATIENCE && stats.processes == 1);
+    SAME(stats.alone_because, "node is set to process");
     tidegate_limiter_free(other);
 
     ask("freeze");
@@ -121,9 +123,9 @@ static void share(void) {
     tidegate_limiter *limiter = make("9/366 days", shared("shared", store, TIDEGATE_MODE_DEFAULT));
     for (int i = 0; i < 3; i++)
         EXPECT(tidegate_allow(limiter, KEY("cl\xc3\xa9")) && tidegate_allow(limiter, KEY("42")));
-    OK(tidegate_flush(limiter, PATIENCE));
     ask("spent");
-    WAIT_UNTIL(left(limiter, "cl\xc3\xa9") == 0 && left(limiter, "42") == 0);
+    EXPECT(left(limiter, "cl\xc3\xa9") == 0 && left(limiter, "42") == 0);
+    SAME(stats_of(limiter).alone_because, "");
     tidegate_limiter_free(limiter);
 }
 

@@ -1,0 +1,89 @@
+"""On Redis, an nginx's workers are one node."""
+
+import json
+import os
+import re
+import signal
+
+import pytest
+from nginx_server import receive
+from servers import until
+from test_fleet import await_all_workers, shared
+from test_lifecycle import upgrade
+
+
+def served_at_once(server, count, key="a"):
+    responses = list(map(receive, [server.send(f"/?key={key}") for _ in range(count)]))
+    assert len({response.getheader("X-Worker") for response in responses}) > 1
+    return sum(response.status == 200 for response in responses)
+
+
+@pytest.fixture
+def start(nginx, redis):
+    def with_four_workers(**settings):
+        server = nginx(shared(redis.url, **settings), workers=4).start()
+        await_all_workers(server)
+        return server
+
+    return with_four_workers
+
+
+def test_a_burst_is_held_as_by_limit_req_through_a_reload_and_an_upgrade(start, redis, tidegate):
+    server = start(use="burst=12 nodelay")
+    assert served_at_once(server, 80) == 13
+    assert server.admitted(5, "/?key=b") == server.admitted(5, "/?key=c") == 5
+    server.reload()
+    assert served_at_once(server, 80, "b") == 8
+    upgrade(server, server.folder / "nginx.pid")
+    assert served_at_once(server, 80, "c") == 8
+    for key in "abc":
+        status = ("status", key, "--name", "api", "--store", redis.url, "--json")
+        until(lambda status=status: json.loads(tidegate(*status))["rates"][0]["used"] == 13)
+
+
+def test_delays_are_spaced_among_the_workers(start):
+    server = start(use="burst=20; tidegate_req_dry_run on")
+    assert served_at_once(server, 18) == 18
+    excesses = re.findall(r"delaying request, dry run, excess: ([\d.]+)", server.log())
+    assert sorted(round(float(excess)) for excess in excesses) == list(range(1, 18))
+
+
+def test_remaining_falls_by_one_whichever_worker_answers(start):
+    server = start(use="burst=999 nodelay")
+    responses = [server.get("/?key=a") for _ in range(40)]
+    assert len({response.getheader("X-Worker") for response in responses}) > 1
+    remaining = [int(response.getheader("X-RateLimit-Remaining")) for response in responses]
+    assert remaining == list(range(999, 959, -1))
+
+
+def test_a_worker_that_starts_in_an_outage_knows_what_its_host_knows(start, redis):
+    server = start(options="", use="burst=12 nodelay")
+    assert server.admitted(10, "/?key=a") == 10
+    redis.stop()
+    _, *killed = sorted(until(server.workers), reverse=True)
+    for pid in killed:
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: (workers := server.workers()) and workers.isdisjoint(killed))
+    await_all_workers(server)
+    assert served_at_once(server, 80) == 3
+
+
+@pytest.mark.parametrize("by", ["parameter", "environment"])
+def test_each_worker_can_be_a_node(start, redis, tidegate, monkeypatch, by):
+    if by == "environment":
+        monkeypatch.setenv("TIDEGATE_NODE", "process")
+    server = start(options="timeout=60s node=process" if by == "parameter" else "timeout=60s")
+
+    def nodes():
+        limiters = json.loads(tidegate("list", "--json", "--store", redis.url))["limiters"]
+        return {node["pid"] for limiter in limiters for node in limiter["nodes"]}
+
+    until(lambda: nodes() == server.workers())
+
+
+def test_a_wrong_choice_of_node_fails_the_configuration(nginx, redis, monkeypatch):
+    status, errors = nginx(shared(redis.url, "node=worker")).run("-t")
+    assert status and "use host or process" in errors
+    monkeypatch.setenv("TIDEGATE_NODE", "worker")
+    status, errors = nginx(shared(redis.url)).run("-t")
+    assert status and "TIDEGATE_NODE must be host or process" in errors
