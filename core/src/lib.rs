@@ -40,7 +40,7 @@ pub use api::pacer::{self, Pacer};
 pub use api::reservation::Reservation;
 #[doc(hidden)]
 pub use api::sandbox;
-pub use api::together::{check_all, check_all_async};
+pub use api::together::{check_all, check_all_async, check_each_async};
 #[cfg(feature = "tower")]
 pub use api::tower;
 pub use base::clock::ManualClock;

@@ -1908,6 +1908,30 @@ enum tidegate_status tidegate_pace(const struct tidegate_decision *decision,
                                    struct tidegate_pacing *pacing);
 
 /**
+ * tidegate_check_all_async that also sets `each`, an array of `count`, to each request's own
+ * decision, for tidegate_pace. They mean nothing unless all were admitted. After TIDEGATE_PENDING,
+ * tidegate_pending_each gives them.
+ *
+ * Ownership: copies what it needs. Free *pending with tidegate_pending_free.
+ * Thread safety: any threads at once.
+ */
+enum tidegate_status tidegate_check_each_async(const struct tidegate_request *requests,
+                                               size_t count,
+                                               struct tidegate_decision *decision,
+                                               struct tidegate_decision *each,
+                                               struct tidegate_pending **pending);
+
+/**
+ * Sets up to `count` of the decisions of tidegate_check_each_async, once tidegate_pending_poll has
+ * returned TIDEGATE_OK. For any other call it sets none.
+ *
+ * Ownership: borrows its arguments. Thread safety: one thread at a time for each handle.
+ */
+enum tidegate_status tidegate_pending_each(struct tidegate_pending *pending,
+                                           struct tidegate_decision *each,
+                                           size_t count);
+
+/**
  * A descriptor that becomes readable when tidegate_pending_poll should be called. It is opened
  * at the first call, and suits poll, select and epoll, level- or edge-triggered. Returns -1 and
  * sets the last error on failure; the call goes on, and can still be polled.

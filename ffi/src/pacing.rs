@@ -3,8 +3,10 @@
 use std::mem::MaybeUninit;
 
 use crate::arguments::required;
+use crate::checks::{checks_of, tidegate_request};
 use crate::decision::tidegate_decision;
-use crate::error::{status, tidegate_status};
+use crate::error::{Failure, guard, status, tidegate_status};
+use crate::pending::{Call, answered, start_then, tidegate_pending};
 
 /// Where a request stands, if a bucket's use is a queue that is served at the bucket's rate.
 #[repr(C)]
@@ -42,4 +44,64 @@ pub extern "C" fn tidegate_pace(
         });
         Ok(())
     })
+}
+
+/// tidegate_check_all_async that also sets `each`, an array of `count`, to each request's own
+/// decision, for tidegate_pace. They mean nothing unless all were admitted. After TIDEGATE_PENDING,
+/// tidegate_pending_each gives them.
+///
+/// Ownership: copies what it needs. Free *pending with tidegate_pending_free.
+/// Thread safety: any threads at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tidegate_check_each_async(
+    requests: *const tidegate_request,
+    count: usize,
+    decision: Option<&mut MaybeUninit<tidegate_decision>>,
+    each: *mut tidegate_decision,
+    pending: Option<&mut MaybeUninit<*mut tidegate_pending>>,
+) -> tidegate_status {
+    let started = guard(|| {
+        // SAFETY: the caller passes `count` requests, and room for as many decisions.
+        let (checks, each) = unsafe { (checks_of(requests, count)?, room(each, count)?) };
+        let decision = required("decision", decision)?;
+        let call = || Call::CheckEach(tidegate::check_each_async(&checks), Vec::new());
+        start_then(call, Some(decision), pending, |call, _| copy_each(&call, each))
+    });
+    started.unwrap_or_else(|failure| failure)
+}
+
+/// Sets up to `count` of the decisions of tidegate_check_each_async, once tidegate_pending_poll has
+/// returned TIDEGATE_OK. For any other call it sets none.
+///
+/// Ownership: borrows its arguments. Thread safety: one thread at a time for each handle.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tidegate_pending_each(
+    pending: Option<&mut tidegate_pending>,
+    each: *mut tidegate_decision,
+    count: usize,
+) -> tidegate_status {
+    status(|| {
+        // SAFETY: the caller passes room for `count` decisions.
+        copy_each(answered(pending)?.0, unsafe { room(each, count) }?);
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `each` is null, or has room for `count` decisions during `'a`.
+unsafe fn room<'a>(
+    each: *mut tidegate_decision,
+    count: usize,
+) -> Result<&'a mut [MaybeUninit<tidegate_decision>], Failure> {
+    let each = required("each", std::ptr::NonNull::new(each))?;
+    // SAFETY: by the caller's promise.
+    Ok(unsafe { std::slice::from_raw_parts_mut(each.as_ptr().cast(), count) })
+}
+
+fn copy_each(call: &Call, each: &mut [MaybeUninit<tidegate_decision>]) {
+    if let Call::CheckEach(_, decisions) = call {
+        for (place, own) in each.iter_mut().zip(decisions) {
+            place.write((*own).into());
+        }
+    }
 }

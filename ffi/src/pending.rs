@@ -22,6 +22,8 @@ use crate::reports::name_of;
 
 pub(crate) enum Call {
     Check(Pending<Decision>),
+    /// With each request's own decision, once there is an answer.
+    CheckEach(Pending<(Decision, Vec<Decision>)>, Vec<Decision>),
     /// With its answer, until that is taken.
     Reserve(Box<(Pending<Reservation>, Option<Reservation>)>),
     Usage(Pending<Result<Vec<Status>, Error>>, Vec<Status>),
@@ -38,6 +40,10 @@ impl Call {
         let context = &mut Context::from_waker(waker);
         match self {
             Self::Check(call) => Pin::new(call).poll(context).map(|decision| Ok(Some(decision))),
+            Self::CheckEach(call, answer) => Pin::new(call).poll(context).map(|(all, each)| {
+                *answer = each;
+                Ok(Some(all))
+            }),
             Self::Reserve(both) => {
                 let (call, answer) = &mut **both;
                 Pin::new(call).poll(context).map(|made| Ok(Some(answer.insert(made).decision)))
@@ -272,7 +278,7 @@ pub extern "C" fn tidegate_pending_poll(
 ) -> tidegate_status {
     let polled = guard(|| {
         let pending = own(pending)?;
-        if matches!(*pending.call, Call::Check(_) | Call::Reserve(..)) {
+        if matches!(*pending.call, Call::Check(_) | Call::CheckEach(..) | Call::Reserve(..)) {
             required("decision", decision.as_ref())?;
         }
         pending.advance();

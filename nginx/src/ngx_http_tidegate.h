@@ -155,8 +155,9 @@ bool tg_watch(int fd, ngx_event_t *event);
 tg_wait_t *tg_new_wait(ngx_http_request_t *r);
 /* Takes the handle. */
 void tg_await_answer(tg_wait_t *wait, tidegate_pending *pending);
-/* Goes on waiting if it returns TIDEGATE_PENDING. */
-tidegate_status tg_take_answer(tg_wait_t *wait, tidegate_decision *decision);
+/* Goes on waiting if it returns TIDEGATE_PENDING. `each` is NULL, or for `count` zones' own. */
+tidegate_status tg_take_answer(tg_wait_t *wait, tidegate_decision *decision,
+                               tidegate_decision *each, size_t count);
 /* Ends the request if its client leaves meanwhile. */
 ngx_int_t tg_start_delay(tg_wait_t *wait, ngx_msec_t delay);
 /* NGX_AGAIN while the delay lasts. */

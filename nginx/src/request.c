@@ -4,7 +4,6 @@
  *   JOINING     a new worker has yet to hear from a zone's store
  *   CHECKING    the library charges all the zones or none, and describes the tightest
  *   BLAMING     of several zones, peeks find the first that refuses
- *   PACING      of several zones, peeks find the one that delays most
  *   DELAYING
  */
 
@@ -12,7 +11,7 @@
 
 #define JOINING_POLL_MS 2
 
-typedef enum { JOINING, CHECKING, BLAMING, PACING, DELAYING, DONE } stage_t;
+typedef enum { JOINING, CHECKING, BLAMING, DELAYING, DONE } stage_t;
 
 typedef struct {
     tg_limit_t *limit;
@@ -29,6 +28,8 @@ typedef struct {
     const char *status;
     tg_wait_t *wait;
     tidegate_decision decision;
+    /* Each check's own decision, if there are several and one may delay. */
+    tidegate_decision *each;
     /* The zone that refuses or delays, and the request's place in it. */
     tg_zone_t *cause;
     tidegate_pacing pacing;
@@ -96,6 +97,10 @@ static ngx_int_t read_check(ngx_http_request_t *r, tg_limit_t *limit, check_t *c
     return NGX_OK;
 }
 
+static bool may_delay(check_t *check) {
+    return check->limit->undelayed != TG_NODELAY && check->limit->zone->bucket_window_us;
+}
+
 /* NGX_DECLINED if every key is empty, which leaves the request to be checked after a redirect. */
 static ngx_int_t new_state(ngx_http_request_t *r, ngx_array_t *limits, state_t **made) {
     size_t size = sizeof(state_t) + limits->nelts * sizeof(check_t);
@@ -110,6 +115,11 @@ static ngx_int_t new_state(ngx_http_request_t *r, ngx_array_t *limits, state_t *
         state->count += read == NGX_OK;
     }
     if (!state->count) return NGX_DECLINED;
+    for (ngx_uint_t i = 0; state->count > 1 && i < state->count && !state->each; i++) {
+        if (!may_delay(&state->checks[i])) continue;
+        state->each = ngx_pcalloc(r->pool, state->count * sizeof *state->each);
+        if (!state->each) return NGX_ERROR;
+    }
     cleanup->handler = mark_state;
     *made = state;
     return NGX_OK;
@@ -153,6 +163,8 @@ static tidegate_status start_check(state_t *state, tidegate_decision *decision,
         requests[i] = (tidegate_request){limiter_of(state, check), check->key.data, check->key.len,
                                          check->cost};
     }
+    if (state->each)
+        return tidegate_check_each_async(requests, state->count, decision, state->each, pending);
     if (state->count > 1)
         return tidegate_check_all_async(requests, state->count, decision, pending);
     /* This call is the quicker, and most checks need no other. */
@@ -167,12 +179,11 @@ static bool is_refused(const tidegate_decision *decision) {
     return decision->reason != TIDEGATE_REASON_NONE;
 }
 
-/* After an admission, the cost is in the count already. */
 static tidegate_status start_peek(state_t *state, tidegate_decision *decision,
                                   tidegate_pending **pending) {
     check_t *check = &state->checks[state->next];
     return tidegate_peek_async(limiter_of(state, check), check->key.data, check->key.len,
-                               state->stage == BLAMING ? check->cost : 0, decision, pending);
+                               check->cost, decision, pending);
 }
 
 /* Starts the stage's call, or takes the answer of the one that was started. */
@@ -180,7 +191,7 @@ static ngx_int_t ask(state_t *state, tidegate_decision *decision) {
     tidegate_pending *pending = NULL;
     tidegate_status status;
     if (state->wait && state->wait->pending) {
-        status = tg_take_answer(state->wait, decision);
+        status = tg_take_answer(state->wait, decision, state->each, state->count);
     } else {
         status = (state->stage == CHECKING ? start_check : start_peek)(state, decision, &pending);
     }
@@ -203,10 +214,6 @@ static ngx_int_t ask(state_t *state, tidegate_decision *decision) {
 static bool describes_bucket(check_t *check, const tidegate_decision *decision) {
     return decision->window_us == check->limit->zone->bucket_window_us &&
            decision->reason != TIDEGATE_REASON_STORE_UNREACHABLE;
-}
-
-static bool may_delay(check_t *check) {
-    return check->limit->undelayed != TG_NODELAY && check->limit->zone->bucket_window_us;
 }
 
 static void note_refusal(state_t *state, check_t *check, const tidegate_decision *decision) {
@@ -234,17 +241,6 @@ static void note_delay(state_t *state, check_t *check, const tidegate_decision *
         state->cause = check->limit->zone;
         state->pacing = pacing;
     }
-}
-
-static ngx_int_t find_delay(state_t *state) {
-    for (; state->next < state->count; state->next++) {
-        check_t *check = &state->checks[state->next];
-        tidegate_decision own = state->decision;
-        ngx_int_t asked = state->count > 1 && may_delay(check) ? ask(state, &own) : NGX_OK;
-        if (asked != NGX_OK) return asked;
-        note_delay(state, check, &own);
-    }
-    return NGX_OK;
 }
 
 static ngx_int_t find_refuser(state_t *state) {
@@ -308,6 +304,8 @@ static ngx_int_t refuse(state_t *state, tg_loc_conf_t *conf) {
 }
 
 static ngx_int_t admit(state_t *state, tg_loc_conf_t *conf) {
+    for (ngx_uint_t i = 0; i < state->count; i++)
+        note_delay(state, &state->checks[i], state->each ? &state->each[i] : &state->decision);
     bool is_dry_run = conf->dry_run;
     ngx_msec_t delay = state->pacing.delay_us / TIDEGATE_MILLISECOND;
     if (!delay) {
@@ -341,20 +339,16 @@ static ngx_int_t advance(state_t *state, tg_loc_conf_t *conf) {
         if ((step = ask(state, decision)) != NGX_OK) return step;
         bool is_only_reported = is_refused(decision) && decision->allowed;
         if (!is_only_reported && add_headers(state, conf) != NGX_OK) return NGX_ERROR;
-        state->stage = is_refused(decision) ? BLAMING : PACING;
+        if (!is_refused(decision)) return admit(state, conf);
+        state->stage = BLAMING;
     }
     if (state->stage == BLAMING) {
         if ((step = find_refuser(state)) != NGX_OK) return step;
         step = refuse(state, conf);
         /* Beside a zone that is suspended, the others have charged the request and may delay it. */
         if (!decision->allowed) return step;
-        state->stage = PACING;
-        state->next = 0;
         state->pacing = (tidegate_pacing){0};
-    }
-    if (state->stage == PACING) {
-        step = find_delay(state);
-        return step == NGX_OK ? admit(state, conf) : step;
+        return admit(state, conf);
     }
     step = tg_end_delay(state->wait);
     return step == NGX_OK ? NGX_DECLINED : step;

@@ -96,8 +96,10 @@ void tg_await_answer(tg_wait_t *wait, tidegate_pending *pending) {
     poll_later(wait);
 }
 
-tidegate_status tg_take_answer(tg_wait_t *wait, tidegate_decision *decision) {
+tidegate_status tg_take_answer(tg_wait_t *wait, tidegate_decision *decision,
+                               tidegate_decision *each, size_t count) {
     tidegate_status status = tidegate_pending_poll(wait->pending, decision);
+    if (status == TIDEGATE_OK && each) status = tidegate_pending_each(wait->pending, each, count);
     if (status == TIDEGATE_PENDING) {
         poll_later(wait);
     } else {

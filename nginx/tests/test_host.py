@@ -87,3 +87,16 @@ def test_a_wrong_choice_of_node_fails_the_configuration(nginx, redis, monkeypatc
     monkeypatch.setenv("TIDEGATE_NODE", "worker")
     status, errors = nginx(shared(redis.url)).run("-t")
     assert status and "TIDEGATE_NODE must be host or process" in errors
+
+
+@pytest.mark.parametrize("mode", ["eventual", "strict"])
+def test_delays_are_spaced_in_a_location_of_two_zones(start, redis, mode):
+    options = f"mode={mode} timeout=60s"
+    other = f"tidegate_req_zone $arg_key zone=other:1m rate=1r/m store={redis.url} {options}"
+    use = "burst=99; tidegate_req zone=other burst=30; tidegate_req_dry_run on"
+    server = start(options=f"{options}; {other}", use=use)
+    with redis.frozen():
+        waiting = [server.send("/?key=a") for _ in range(25)]
+    assert [receive(connection).status for connection in waiting] == [200] * 25
+    excesses = re.findall(r'excess: ([\d.]+), by zone "api"', server.log())
+    assert sorted(round(float(excess)) for excess in excesses) == list(range(1, 25))

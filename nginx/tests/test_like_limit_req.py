@@ -167,8 +167,7 @@ async def play(server, location, key, schedule):
 @pytest.mark.parametrize("mode", [None, "eventual", "strict"])
 def test_seeded_schedules_get_the_same_statuses_and_delays(nginx, redis, mode):
     store = f"store={redis.url} mode={mode} timeout=60s" if mode else ""
-    # Where a check waits, simultaneous requests share a delay in a location of several zones.
-    locations = [(shape,) for shape in SHAPES] + (PAIRS if mode in (None, "eventual") else [])
+    locations = [(shape,) for shape in SHAPES] + PAIRS
     zones, blocks = [], []
     for module, options in [("limit", ""), ("tidegate", store)]:
         for number, shapes in enumerate(locations):

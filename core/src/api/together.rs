@@ -29,7 +29,7 @@ use crate::store::task;
 /// ```
 pub fn check_all<K: Key>(checks: &[(&Limiter, K, u64)]) -> Decision {
     attempt_all(checks)
-        .unwrap_or_else(|| check_all_by(checks, slowest(checks).map(Limiter::deadline)))
+        .unwrap_or_else(|| check_all_by(checks, slowest(checks).map(Limiter::deadline), &mut []))
 }
 
 /// The first attempt, for limiters of one rate that never wait, admit nothing anyway and ban nobody.
@@ -113,7 +113,12 @@ fn whole_cost<L: Borrow<Limiter>, K: Key>(checks: &[(L, K, u64)], number: usize)
     Some(same.fold(0, |sum: u64, (.., cost)| sum.saturating_add(*cost))).filter(|sum| sum > cost)
 }
 
-fn check_all_by<K: Key>(checks: &[(&Limiter, K, u64)], deadline: Option<Instant>) -> Decision {
+/// Notes each entry's own decision in `each`, unless that is empty.
+fn check_all_by<K: Key>(
+    checks: &[(&Limiter, K, u64)],
+    deadline: Option<Instant>,
+    each: &mut [Decision],
+) -> Decision {
     /// Only a longer list allocates.
     const ON_STACK: usize = 8;
     if checks.is_empty() {
@@ -126,7 +131,11 @@ fn check_all_by<K: Key>(checks: &[(&Limiter, K, u64)], deadline: Option<Instant>
         let (limiter, key, _) = &checks[number];
         key.with_bytes(|key| {
             let mut request = limiter.request(key, cost, intent);
-            (limiter.decide(&mut request, deadline), request.receipts)
+            let decision = limiter.decide(&mut request, deadline);
+            if let Some(own) = each.get_mut(number) {
+                *own = decision;
+            }
+            (decision, request.receipts)
         })
     })
 }
@@ -136,22 +145,45 @@ pub fn check_all_async<K: Key>(checks: &[(&Limiter, K, u64)]) -> Pending<Decisio
     let Some(slow) = slowest(checks) else {
         return Pending::ready(check_all(checks));
     };
+    let asked = ask_all(owned(checks), slow.deadline());
+    task::start(async move { asked.await.0 }, unanswered)
+}
+
+/// [`check_all_async`] that also gives each entry's own decision, if all were admitted. A later
+/// peek would include the requests that came meanwhile.
+#[doc(hidden)]
+pub fn check_each_async<K: Key>(
+    checks: &[(&Limiter, K, u64)],
+) -> Pending<(Decision, Vec<Decision>)> {
+    let Some(slow) = slowest(checks) else {
+        let mut each = vec![Decision::UNLIMITED; checks.len()];
+        return Pending::ready((check_all_by(checks, None, &mut each), each));
+    };
+    task::start(ask_all(owned(checks), slow.deadline()), || (unanswered(), Vec::new()))
+}
+
+fn owned<K: Key>(checks: &[(&Limiter, K, u64)]) -> Vec<(Limiter, Vec<u8>, u64)> {
     let own = |(limiter, key, cost): &(&Limiter, K, u64)| {
         ((*limiter).clone(), key.with_bytes(<[u8]>::to_vec), *cost)
     };
-    let owned: Vec<_> = checks.iter().map(own).collect();
-    let deadline = slow.deadline();
-    let check = async move {
-        let mut receipts = vec![None; owned.len()];
-        check_list!(&owned[..], receipts, |number, cost, intent| {
-            let (limiter, key, _) = &owned[number];
-            let mut request = limiter.request(key, cost, intent);
-            let decision = match limiter.try_decide(&mut request) {
-                Some(decision) => decision,
-                None => limiter.ask(&mut request, deadline).await,
-            };
-            (decision, request.receipts)
-        })
-    };
-    task::start(check, unanswered)
+    checks.iter().map(own).collect()
+}
+
+async fn ask_all(
+    owned: Vec<(Limiter, Vec<u8>, u64)>,
+    deadline: Instant,
+) -> (Decision, Vec<Decision>) {
+    let mut receipts = vec![None; owned.len()];
+    let mut each = vec![Decision::UNLIMITED; owned.len()];
+    let tightest = check_list!(&owned[..], receipts, |number, cost, intent| {
+        let (limiter, key, _) = &owned[number];
+        let mut request = limiter.request(key, cost, intent);
+        let decision = match limiter.try_decide(&mut request) {
+            Some(decision) => decision,
+            None => limiter.ask(&mut request, deadline).await,
+        };
+        each[number] = decision;
+        (decision, request.receipts)
+    });
+    (tightest, each)
 }
