@@ -42,11 +42,11 @@ BEFORE = {
 
 ASGI = """
     import asyncio
-    def get(path):
+    def get(path, method="GET"):
         sent = []
         async def send(message):
             sent.append(message)
-        scope = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": []}
+        scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": []}
         asyncio.run(app({**scope, "client": ("192.0.2.1", 1)}, None, send))
         return sent[0]["status"], dict(sent[0]["headers"]).get(b"x-ratelimit-limit")
 """
@@ -73,7 +73,24 @@ AFTER = {
         assert printed.getvalue() == "exported\\n" and quota.check("acme").remaining == 998
     """,
     "Admin(": """assert printed.getvalue() == "api [80]\\n" """,
-    "app.add_middleware": ASGI
+    "RateLimit(limiter)": ASGI
+    + """
+    assert [get("/search") for _ in range(6)] == [(200, b"5")] * 5 + [(429, b"5")]
+    """,
+    "GET /reports": ASGI
+    + """
+    assert [get("/reports/1") for _ in range(6)] == [(404, b"5")] * 5 + [(429, b"5")]
+    assert [get("/health")[1], get("/other")[1]] == [None, b"600"]
+    """,
+    "Route(failures": ASGI
+    + """
+    from fastapi import Response
+    statuses = [200] * 30 + [401] * 20
+    answers = iter(statuses)
+    app.post("/login")(lambda: Response(status_code=next(answers)))
+    assert [get("/login", "POST")[0] for _ in range(51)] == [*statuses, 429]
+    """,
+    "RateLimit(exports)": ASGI
     + """
     assert [get("/export") for _ in range(6)] == [(200, b"5")] * 5 + [(429, b"5")]
     assert [get("/health")[1], get("/static/a.css")[1], get("/other")[1]] == [None, None, b"600"]
@@ -168,7 +185,7 @@ def steady(rate, **options):
 
 
 def blocks():
-    for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]:
+    for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]:
         text = page.read_text(encoding="utf-8")
         for block in BLOCK.finditer(text):
             line = text.count("\n", 0, block.start(1))

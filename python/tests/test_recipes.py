@@ -1,4 +1,4 @@
-"""The code of docs/recipes.md does what the page says."""
+"""The recipes in docs/guides do what their pages say."""
 
 import asyncio
 import functools
@@ -14,20 +14,21 @@ from servers import PATIENCE, until
 from test_docs import BLOCK, ROOT, with_redis
 
 
-def node(heading, url, timeout=PATIENCE, clock=None):
-    """Runs a recipe on a clock that stands still, so that no window ends in mid-test."""
-    section = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").split(f"## {heading}\n")[1]
+def node(function, url, timeout=PATIENCE, clock=None):
+    """Runs the recipe that defines `function`. Its clock stands still, so no window ends."""
+    guides = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/guides/*.md"))
+    (recipe,) = (block for block in BLOCK.findall(guides) if f"def {function}(" in block)
     clock = clock or tidegate.ManualClock(1e9)
     limiter = functools.partial(tidegate.Limiter, timeout=timeout, clock=clock)
     names = {}
     with mock.patch("tidegate.Limiter", limiter):
-        exec(with_redis(BLOCK.search(section)[1], url), names)
+        exec(with_redis(recipe, url), names)
     return SimpleNamespace(**names)
 
 
 def test_abuse_is_limited_across_nodes_and_through_an_outage(start_redis):
     redis = start_redis()
-    here, there = node("Abuse", redis.url), node("Abuse", redis.url)
+    here, there = node("admit", redis.url), node("admit", redis.url)
     with here.per_client, here.searches, there.per_client, there.searches:
         assert sum(here.admit("a", "/search").allowed for _ in range(30)) == 10
         assert sum(here.admit("a", "/").allowed for _ in range(80)) == 50
@@ -39,7 +40,7 @@ def test_abuse_is_limited_across_nodes_and_through_an_outage(start_redis):
 
 def test_billing_settles_to_what_was_used(start_redis):
     redis = start_redis()
-    recipe = node("Billing", redis.url)
+    recipe = node("complete", redis.url)
     with recipe.tokens:
         assert recipe.complete("acme", 500, lambda: ("short", 120)) == "short"
         assert recipe.complete("acme", 500, lambda: ("long", 900)) == "long"
@@ -52,7 +53,7 @@ def test_billing_settles_to_what_was_used(start_redis):
 
 
 def guess_five_times_at_once(url):
-    recipe, start = node("Logins", url), threading.Barrier(5)
+    recipe, start = node("log_in", url), threading.Barrier(5)
 
     def guess(account):
         start.wait()
@@ -71,7 +72,7 @@ def test_twenty_guesses_at_once_try_five_passwords(start_redis):
 
 def test_a_login_frees_the_account_on_every_node(start_redis):
     redis = start_redis()
-    here, there = node("Logins", redis.url), node("Logins", redis.url)
+    here, there = node("log_in", redis.url), node("log_in", redis.url)
 
     def success_while_the_other_node_refuses():
         assert there.log_in("ada", pytest.fail) == "locked"
@@ -85,7 +86,7 @@ def test_a_login_frees_the_account_on_every_node(start_redis):
 
 def test_five_failures_just_before_a_windows_edge_lock_for_the_hour(start_redis):
     clock = tidegate.ManualClock(900 * 2_000_000 - 1)
-    recipe = node("Logins", start_redis().url, clock=clock)
+    recipe = node("log_in", start_redis().url, clock=clock)
     with recipe.attempts:
         assert [recipe.log_in("ada", lambda: False) for _ in range(5)] == ["wrong password"] * 5
         for seconds in (2, 3500):
@@ -97,7 +98,7 @@ def test_five_failures_just_before_a_windows_edge_lock_for_the_hour(start_redis)
 
 def test_eleven_calls_that_are_told_to_retry_pause_for_two_seconds(start_redis):
     clock = tidegate.ManualClock(1e9)
-    recipe, sent = node("Calling a partner's API", start_redis().url, clock=clock), []
+    recipe, sent = node("call_partner", start_redis().url, clock=clock), []
 
     async def main():
         all_in_flight = asyncio.Event()
@@ -120,6 +121,6 @@ def test_eleven_calls_that_are_told_to_retry_pause_for_two_seconds(start_redis):
 
 def test_no_password_is_tried_without_redis(start_redis):
     redis = start_redis()
-    recipe = node("Logins", redis.url, timeout=0.25)
+    recipe = node("log_in", redis.url, timeout=0.25)
     with redis.frozen():
         assert recipe.log_in("ada", pytest.fail) == "unavailable"
