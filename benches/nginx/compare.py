@@ -103,6 +103,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7, help="at least 2")
     parser.add_argument("--seconds", type=int, default=2, help="of load on a server in a round")
     parser.add_argument("--zone", default="", help="more parameters for the zone on Redis")
+    parser.add_argument("--hosts", type=int, default=2, help="on Redis; all but one are idle")
     options = parser.parse_args()
 
     with contextlib.ExitStack() as running:
@@ -129,6 +130,13 @@ def main() -> None:
             if variant.options:
                 until(lambda n=number: next(redis.client.scan_iter(f"*:zone{n}:b:*", 1000), None))
             runs.append((variant, server, worker))
+        # The size of the fleet decides how early a node sends its counts.
+        other = Variant("", "tidegate", f"{variants[-1].options} node=process")
+        for host in range(1, options.hosts):
+            http = other.configuration(f"zone{len(variants) - 1}")
+            server = Nginx(folder / f"host{host}", f'"{options.module}"', http)
+            running.callback(server.stop)
+            server.start()
 
         for _ in range(options.rounds):
             for variant, server, worker in random.sample(runs, len(runs)):

@@ -61,8 +61,6 @@ class Server:
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         self._channels = []
         with self._log.open("w") as log:
-            # Servers on this machine stand for a fleet.
-            env = {"TIDEGATE_NODE": "process", **env}
             self.process = subprocess.Popen(
                 list(map(str, command)), env=env, cwd=folder, stderr=log
             )
