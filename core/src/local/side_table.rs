@@ -26,6 +26,18 @@ pub(super) const LISTED_PARTS: u64 = 1 << 63;
 /// Names a subject's first entry. Any other number names a further part.
 pub(super) const HEAD: u64 = 0;
 
+/// Their product is one, so [`scatter`] by one undoes it by the other.
+const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
+const GATHER: u64 = 0xf1de_83e1_9937_733d;
+
+/// A listed part's subject can be a network's address. Those differ in few bits, and would crowd into
+/// one run of the index.
+#[inline(always)]
+fn scatter(word: u64, by: u64) -> u64 {
+    let fold = |word: u64| word ^ word >> 32;
+    fold(fold(fold(word).wrapping_mul(by)).wrapping_mul(by))
+}
+
 pub(crate) struct SideTable {
     pub(super) table: Table,
     pub(crate) clock: Clock,
@@ -79,7 +91,8 @@ impl SideTable {
 
     #[inline(always)]
     fn place(&self, subject: Digest, part: u64) -> u64 {
-        subject.0 as u64 ^ self.mask((subject.0 >> 64) as u64, part)
+        let masked = subject.0 as u64 ^ self.mask((subject.0 >> 64) as u64, part);
+        if part < LISTED_PARTS { masked } else { scatter(masked, SCATTER) }
     }
 
     /// The entry's state, or zero if there is none.
@@ -151,12 +164,34 @@ impl SideTable {
     fn read(&self, mut entry: Entry, part_of: impl Fn(State) -> u64) -> Option<(Digest, State)> {
         let (high, place) = (entry.extra(), entry.fingerprint());
         entry.reload().is_present().then(|| {
-            let low = place ^ self.mask(high, part_of(entry.state()));
+            let part = part_of(entry.state());
+            let masked = if part < LISTED_PARTS { place } else { scatter(place, GATHER) };
+            let low = masked ^ self.mask(high, part);
             (Digest(u128::from(high) << 64 | u128::from(low)), entry.state())
         })
     }
 
     pub(super) fn heads(&self) -> impl Iterator<Item = (Digest, State)> {
         (0..self.table.len()).filter_map(|slot| self.head_at(slot))
+    }
+}
+
+#[cfg(all(test, not(tidegate_loom)))]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::Limiter;
+
+    #[test]
+    fn neighbouring_networks_are_placed_far_apart() {
+        let (_, settings) = Limiter::builder("1/day").check().unwrap();
+        let side = SideTable::private(&settings.private_tables(None).unwrap().tables[0], 16);
+        let side = side.unwrap();
+        let place = |network: u128| side.place(Digest(0xffff << 32 | network << 8), LISTED_PARTS);
+        for shift in [0, 16, 32, 48] {
+            let bits: HashSet<_> = (0..1000).map(|it| (place(it) >> shift) as u16).collect();
+            assert!(bits.len() > 900, "{} differ from bit {shift}", bits.len());
+        }
     }
 }
