@@ -101,7 +101,7 @@ impl Pacer {
         name: Option<&str>,
         store: Option<&Bound<'py, PyString>>,
         on_outage: Option<&str>,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = crate::arguments::seconds_or_none)] timeout: Option<f64>,
         in_flight: Option<&Object<'py>>,
     ) -> PyResult<Bound<'py, Self>> {
         let py = limits.py();
@@ -154,7 +154,7 @@ impl Pacer {
         key: Option<&Object<'py>>,
         priority: Option<Object<'py>>,
         tenant: Option<Object<'py>>,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = crate::arguments::seconds_or_none)] timeout: Option<f64>,
         costs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Ticket> {
         let (py, core) = (this.py(), this.get().core());
@@ -176,7 +176,7 @@ impl Pacer {
         key: Option<&Object<'py>>,
         priority: Option<Object<'py>>,
         tenant: Option<Object<'py>>,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = crate::arguments::seconds_or_none)] timeout: Option<f64>,
         costs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PendingTicket>> {
         let py = this.py();
@@ -204,7 +204,11 @@ impl Pacer {
 
     /// Returns when the store has all that tickets have reported, or raises `StoreError`.
     #[pyo3(signature = (timeout = 5.0))]
-    fn flush(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
+    fn flush(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = crate::arguments::seconds)] timeout: f64,
+    ) -> PyResult<()> {
         let (core, timeout) = (self.core().clone(), duration("timeout", timeout)?);
         let bound = if core.is_shared() { timeout } else { Duration::ZERO };
         blocking::run(py, bound, move || core.flush(timeout))?.map_err(exception)

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import socket
 import time
+from datetime import timedelta
 
 import aiohttp
 import anthropic
@@ -95,7 +96,7 @@ def test_a_stream_is_not_delayed_and_one_that_is_abandoned_frees_its_place(
     stream = creator(api, provider, pacer)(stream=True)
     next(iter(stream))
     with pytest.raises(TimeoutError):
-        pacer.acquire(timeout=0.01)
+        pacer.acquire(timeout=timedelta(milliseconds=10))
     if ending == "close":
         stream.close()
     del stream

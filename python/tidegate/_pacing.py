@@ -4,6 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any, Literal, TypeAlias
 
 from tidegate._tidegate import Pacer, Ticket
@@ -39,7 +40,9 @@ def pacing(
 class Policy:
     """A transport's options."""
 
-    def __init__(self, pacer: Pacer, key: KeyOf, cost: CostOf, timeout: float | None) -> None:
+    def __init__(
+        self, pacer: Pacer, key: KeyOf, cost: CostOf, timeout: float | timedelta | None
+    ) -> None:
         if not isinstance(pacer, Pacer):
             raise TypeError(f"pacer must be a tidegate.Pacer, not {type(pacer).__name__}")
         self.pacer, self._key, self._cost, self._timeout = pacer, key, cost, timeout

@@ -215,7 +215,7 @@ class Pacer:
         name: str | None = None,
         store: str | None = None,
         on_outage: Literal["local", "divide", "deny"] | None = None,
-        timeout: float | None = None,
+        timeout: _Time | None = None,
         in_flight: int | None = None,
     ) -> Self: ...
     def acquire(
@@ -224,7 +224,7 @@ class Pacer:
         *,
         priority: Literal["high", "normal", "low"] | None = None,
         tenant: _Key | None = None,
-        timeout: float | None = None,
+        timeout: _Time | None = None,
         **costs: int,
     ) -> Ticket:
         """Waits until every cost fits, and charges them together, or raises `TimeoutError`."""
@@ -234,12 +234,12 @@ class Pacer:
         *,
         priority: Literal["high", "normal", "low"] | None = None,
         tenant: _Key | None = None,
-        timeout: float | None = None,
+        timeout: _Time | None = None,
         **costs: int,
     ) -> _PendingTicket: ...
     def estimate(self, path: str, body: bytes) -> dict[str, int]:
         """If the pacer counts tokens and this is a call to OpenAI or Anthropic, their estimate."""
-    def flush(self, timeout: float = 5.0) -> None:
+    def flush(self, timeout: _Time = 5.0) -> None:
         """Returns when the store has all that tickets have reported, or raises `StoreError`."""
     def _after_fork(self) -> None: ...
     @property

@@ -1,5 +1,6 @@
 """Middleware that paces a session of aiohttp 3.12 or later."""
 
+from datetime import timedelta
 from typing import Any
 
 from aiohttp import (
@@ -22,7 +23,7 @@ def paced(
     *,
     key: _pacing.KeyOf = None,
     cost: _pacing.CostOf = None,
-    timeout: float | None = None,
+    timeout: float | timedelta | None = None,
 ) -> ClientMiddlewareType:
     """For `ClientSession(middlewares=[...])`. Makes each request wait for `pacer`, and shows the
     pacer each response.

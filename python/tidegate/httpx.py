@@ -4,6 +4,7 @@ import contextlib
 import sys
 import zlib
 from collections.abc import AsyncIterator, Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from tidegate import _pacing
@@ -32,7 +33,7 @@ class _Paced(_Base):  # type: ignore[misc]
         *,
         key: _pacing.KeyOf = None,
         cost: _pacing.CostOf = None,
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
     ) -> None:
         self._policy = _pacing.Policy(pacer, key, cost, timeout)
         self._transport = transport

@@ -1,6 +1,7 @@
 """An adapter that paces a session of `requests`."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 from requests import PreparedRequest, Response
@@ -26,7 +27,7 @@ class PacedAdapter(HTTPAdapter):
         *,
         key: _pacing.KeyOf = None,
         cost: _pacing.CostOf = None,
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
