@@ -52,5 +52,7 @@ pub use base::{platform::is_linux, thread::without_signals};
 pub use limit::decision::{Decision, Reason};
 pub use limit::options::{Algorithm, Mode, NodeScope, OnOutage};
 pub use limit::rate::{Rate, UNLIMITED};
+#[doc(hidden)]
+pub use local::paced_rates::note_paced_rate;
 pub use store::inspect::Status;
 pub use store::stats::Stats;

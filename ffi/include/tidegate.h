@@ -814,6 +814,10 @@ typedef struct tidegate_limiter_stats {
      * On Redis, why this process is a node by itself and does not share its host's, or "".
      */
     char alone_because[256];
+    /**
+     * Whether Redis is answering, and yet updates have been due for over a second.
+     */
+    bool behind;
 } tidegate_limiter_stats;
 
 /**
@@ -1899,6 +1903,9 @@ void tidegate_ticket_free(struct tidegate_ticket *ticket);
  * How long to hold a request so that a key's requests go on at its rate. `decision` must describe
  * a token bucket. `charged` is the part of its use that is the request's own: its cost, or 0 if it
  * was refused. A request with at most `undelayed` cost ahead of it has no delay.
+ *
+ * Once it has been given an admission, this process's limiters with that rate send all their cost
+ * promptly, even when they are past their share of Redis.
  *
  * Ownership: borrows its arguments. Thread safety: any threads at once.
  */

@@ -1,6 +1,7 @@
 //! Reading a bucket as a queue, for servers that delay a burst in place of serving it at once.
 
 use std::mem::MaybeUninit;
+use std::time::Duration;
 
 use crate::arguments::required;
 use crate::checks::{checks_of, tidegate_request};
@@ -21,6 +22,9 @@ pub struct tidegate_pacing {
 /// a token bucket. `charged` is the part of its use that is the request's own: its cost, or 0 if it
 /// was refused. A request with at most `undelayed` cost ahead of it has no delay.
 ///
+/// Once it has been given an admission, this process's limiters with that rate send all their cost
+/// promptly, even when they are past their share of Redis.
+///
 /// Ownership: borrows its arguments. Thread safety: any threads at once.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_pace(
@@ -31,6 +35,9 @@ pub extern "C" fn tidegate_pace(
 ) -> tidegate_status {
     status(|| {
         let decision = required("decision", decision)?;
+        if decision.allowed {
+            tidegate::note_paced_rate(decision.limit, Duration::from_micros(decision.window_us));
+        }
         let (limit, window) = (u128::from(decision.limit), u128::from(decision.window_us));
         // In parts of a cost: 1 is `window` parts, and `limit` parts drain each microsecond.
         // `reset_after_us` was rounded up, which alone must not make a queue.

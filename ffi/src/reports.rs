@@ -48,6 +48,8 @@ pub struct tidegate_limiter_stats {
     pub processes: u64,
     /// On Redis, why this process is a node by itself and does not share its host's, or "".
     pub alone_because: [c_char; 256],
+    /// Whether Redis is answering, and yet updates have been due for over a second.
+    pub behind: bool,
 }
 
 /// Reads the limiter's health. `size` is sizeof *stats. It never waits for the store.
@@ -82,6 +84,7 @@ pub unsafe extern "C" fn tidegate_stats(
             refused_by_reason,
             processes: now.processes,
             alone_because: inline_text(now.alone_because.as_deref().unwrap_or_default()),
+            behind: now.behind,
         };
         // SAFETY: the caller passes `size` writable bytes.
         unsafe { write_sized("stats", snapshot, stats, size, FIRST_SIZE) }

@@ -419,7 +419,7 @@ impl Limiter {
         macro_rules! copy {
             ($($field:ident),+) => { $(fields.set_item(stringify!($field), &stats.$field)?;)+ };
         }
-        copy!(keys, evictions, connected, last_error, unsent, dropped);
+        copy!(keys, evictions, connected, last_error, unsent, behind, dropped);
         copy!(nodes, disagreeing_nodes, overshoot, would_refuse, refused);
         copy!(processes, alone_because);
         let by_reason = Reason::ALL.map(|reason| (reason.as_str(), stats.refused_for(reason)));

@@ -127,6 +127,7 @@ fn field(name: &str) -> PyResult<Field> {
         "keys" => |stats| Some(stats.keys as f64),
         "connected" => |stats| Some(u8::from(stats.connected).into()),
         "unsent" => |stats| Some(stats.unsent as f64),
+        "behind" => |stats| Some(u8::from(stats.behind).into()),
         "nodes" => |stats| Some(stats.nodes as f64),
         "processes" => |stats| Some(stats.processes as f64),
         "disagreeing_nodes" => |stats| Some(stats.disagreeing_nodes as f64),

@@ -60,6 +60,8 @@ class Stats:
     """Seconds since the store last answered, if it ever has."""
     unsent: int
     """Cost admitted here that the store has not yet confirmed."""
+    behind: bool = False
+    """Whether Redis is answering, and yet updates have been due for over a second."""
     dropped: int
     """Cost admitted here that will never reach the store."""
     nodes: int

@@ -40,6 +40,7 @@ _METRICS = [
     ("keys", "gauge_livemax", "Keys in the table."),
     ("connected", "gauge_livemin", "1 if the store is answering."),
     ("unsent", "gauge_livesum", "Admitted cost that the store has not confirmed."),
+    ("behind", "gauge_livemax", "1 if the store is answering, but too slowly."),
     ("nodes", "gauge_livemax", "Live nodes with this limiter's name."),
     ("processes", "gauge_livemax", "Live processes that share this node."),
     ("disagreeing_nodes", "gauge_livemax", "Nodes whose rates differ."),

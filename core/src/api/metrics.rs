@@ -28,6 +28,7 @@ pub fn record(limiter: &Limiter) {
         ("tidegate_keys", "Keys in the table.", stats.keys),
         ("tidegate_connected", "1 if the store is answering.", stats.connected.into()),
         ("tidegate_unsent", "Admitted cost that the store has not confirmed.", stats.unsent),
+        ("tidegate_behind", "1 if the store is answering, but too slowly.", stats.behind.into()),
         ("tidegate_nodes", "Live nodes with this limiter's name.", stats.nodes),
         ("tidegate_processes", "Live processes that share this node.", stats.processes),
         ("tidegate_disagreeing_nodes", "Nodes whose rates differ.", stats.disagreeing_nodes),

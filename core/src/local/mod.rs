@@ -18,6 +18,7 @@ pub(crate) mod holders;
 pub(crate) mod journal;
 mod leasing;
 pub(crate) mod outcome;
+pub(crate) mod paced_rates;
 mod prefix_list;
 pub(crate) mod rate_set;
 pub(crate) mod rate_table;

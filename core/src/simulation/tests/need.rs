@@ -180,6 +180,17 @@ fn a_flush_sends_all_and_usage_and_wait_send_their_own_key() {
 }
 
 #[test]
+fn nothing_waits_at_a_rate_by_which_requests_are_delayed() {
+    // No other test has these rates, which matters because the note is for the whole process.
+    let [mut delayed, mut other] = ["1013/hour", "1019/hour"].map(|it| busy(it, TokenBucket, 2));
+    delayed.check_and_wait(0, 0, 20);
+    crate::note_paced_rate(1013, std::time::Duration::from_secs(3600));
+    delayed.check_and_wait(0, 1, 20);
+    other.check_and_wait(0, 0, 20);
+    assert_eq!([delayed.stored(0), delayed.stored(1), other.stored(0)], [20, 20, 0]);
+}
+
+#[test]
 fn nodes_that_close_together_keep_to_a_fifth_of_the_store() {
     const KEYS: usize = 4000;
     let mut fleet = busy("1000/hour", FixedWindow, 4);

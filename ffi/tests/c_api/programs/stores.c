@@ -95,7 +95,7 @@ static void outage(void) {
 
     ask("thaw");
     OK(tidegate_flush(limiter, PATIENCE));
-    WAIT_UNTIL((stats = stats_of(limiter), stats.connected && stats.unsent == 0));
+    WAIT_UNTIL((stats = stats_of(limiter), stats.connected && !stats.behind && stats.unsent == 0));
     EXPECT(stats.dropped == 0 && stats.overshoot == 0);
     tidegate_limiter_free(limiter);
 }

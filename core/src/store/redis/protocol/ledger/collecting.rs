@@ -13,6 +13,7 @@ use super::state::{Ledger, allowance};
 use crate::base::bits::ones;
 use crate::base::clock::{Micros, SECOND};
 use crate::local::exchange::{Mark, Visited};
+use crate::local::paced_rates::is_paced_rate;
 use crate::store::redis::protocol::backlog::{Priority, Slot};
 use crate::store::redis::protocol::traffic::Context;
 
@@ -247,6 +248,9 @@ impl Ledger {
         now: Micros,
     ) -> bool {
         let signals = self.table.signals();
+        if self.table.is_bucket() && is_paced_rate(rule.limit(), rule.length()) {
+            signals.note_pacing();
+        }
         let is_prompt = self.config.checks_wait
             || self.config.interval > LONGEST_PERIOD
             || signals.is_paced()
