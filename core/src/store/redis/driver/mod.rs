@@ -1,14 +1,8 @@
 //! The Redis store: the protocol's node, driven over real connections.
 
 mod attendant;
-#[cfg(test)]
-mod conformance;
-#[cfg(test)]
-mod control_conformance;
 mod control_packing;
 mod evictions;
-#[cfg(test)]
-mod fuzz;
 mod guest;
 mod identity;
 mod inspector;

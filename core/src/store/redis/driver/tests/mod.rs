@@ -1,4 +1,8 @@
-//! Faults that only code inside the crate can cause.
+//! Faults that only code inside the crate can cause, and the scripts beside their model.
+
+mod conformance;
+mod control_conformance;
+mod fuzz;
 
 use std::time::Duration;
 
