@@ -483,7 +483,8 @@ impl RateTable {
     }
 
     pub(crate) fn evictions(&self) -> u64 {
-        self.table.evictions()
+        let heard_of = self.feed.as_ref().map_or(0, |feed| feed.remote_usage.evictions());
+        self.table.evictions() + heard_of
     }
 }
 

@@ -66,7 +66,13 @@ fn the_fleet_recovers_and_rests(scenario: &Scenario, history: &History) {
         let stats = &node.stats;
         assert!(stats.connected && stats.nodes == nodes && stats.unsent == 0, "{stats:?}");
         assert!(node.holds_no_credit, "{node:?}");
-        assert!(stats.dropped == 0 || scenario.evicts(), "{stats:?}");
+        // A stall that is too short to be an outage can hold cost back past a short window.
+        let is_brief = |(rate, algorithm): &(Rate, Algorithm)| {
+            *algorithm != Algorithm::TokenBucket && rate.window < 2 * scenario.interval
+        };
+        let may_lapse =
+            !scenario.storm.is_empty() && scenario.settings().rates.iter().any(is_brief);
+        assert!(stats.dropped == 0 || scenario.evicts() || may_lapse, "{stats:?}");
     }
     // Rounds, reviews of leases, and a heartbeat with its probe and its reading of the time.
     let each_second = SECOND / scenario.interval + 8 + 8;

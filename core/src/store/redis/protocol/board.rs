@@ -11,6 +11,7 @@ use crate::base::atomic::AtomicU128;
 use crate::base::clock::Micros;
 use crate::base::digest::TAGS;
 use crate::base::region::{Atomics, Many};
+use crate::local::paced_rates::is_paced_rate;
 use crate::local::rate_set::RateSet;
 use crate::store::stats::Stats;
 
@@ -161,6 +162,10 @@ impl Board {
     /// Once one process has callers that wait for their turn, it holds for all.
     pub(crate) fn share_pacing(&self, rate_set: &RateSet) {
         let signals = rate_set.tables[0].signals();
+        let mut buckets = rate_set.tables.iter().filter(|table| table.is_bucket());
+        if buckets.any(|table| is_paced_rate(table.rate().limit(), table.window())) {
+            signals.note_pacing();
+        }
         match self.is_paced.load(Relaxed) {
             0 if signals.is_paced() => self.is_paced.store(1, Relaxed),
             0 => {}

@@ -6,7 +6,7 @@
 //! Credit that is to go back is first suspended: it cannot be spent, but it shows until the store
 //! has it, so that no check is refused for want of it. Only the store knows if a reset voided it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -31,6 +31,8 @@ pub(crate) const CREDIT_RETURNS: Micros = LIFETIME + GRACE;
 const HORIZON: Micros = 500 * MILLISECOND;
 /// A grant is at most this many times what was spent of the last.
 const GROWTH: u64 = 8;
+/// The most books that one poll reviews. A refund waits for the books while it does.
+const BOOKS_PER_POLL: usize = 512;
 
 /// One key's lease, from this node's side.
 #[derive(Debug)]
@@ -55,8 +57,6 @@ struct Book {
     deferred: Vec<Entry>,
     /// The number of the last ask that kept no credit and has ended, or any from before the book.
     emptied_by: u64,
-    /// A flush waits for the credit to go back.
-    is_awaited: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,14 +79,23 @@ struct Books {
     by_slot: BTreeMap<usize, Book>,
     /// The slot of each key's book.
     homes: BTreeMap<Digest, usize>,
+    /// The books that hold credit or have an ask out, each as its `emptied_by` and its slot.
+    unsettled: BTreeSet<(u64, usize)>,
+    /// A flush waits for the credit of each book that has not been emptied by this number.
+    recalled_by: u64,
     /// Refunds for the sync machine to send.
     owed: Vec<Entry>,
     next_review: Micros,
+    /// The slot at which the review that is under way goes on.
+    review_from: Option<usize>,
 }
 
 impl Books {
-    fn is_home(&self, index: usize, digest: Digest) -> bool {
-        self.by_slot.get(&index).is_some_and(|book| book.digest == digest)
+    fn remove(&mut self, index: usize) -> Option<Book> {
+        let book = self.by_slot.remove(&index)?;
+        self.homes.remove(&book.digest);
+        self.unsettled.remove(&(book.emptied_by, index));
+        Some(book)
     }
 }
 
@@ -119,14 +128,17 @@ impl Leases {
         let now = self.table.clock.now();
         // The store keeps one lease for a node and a key, so a book that an eviction left behind
         // would settle this one's credit.
-        let former = books.homes.insert(digest, index).filter(|former| *former != index);
-        if let Some(former) = former.filter(|former| books.is_home(*former, digest))
-            && let Some(book) = books.by_slot.remove(&former)
-        {
-            self.table.credits().update(former, book.owner, |_| Credit::default());
+        let home = books.homes.get(&digest).copied();
+        if home != Some(index) {
+            if let Some(former) = home
+                && let Some(book) = books.remove(former)
+            {
+                self.table.credits().update(former, book.owner, |_| Credit::default());
+            }
+            books.remove(index);
+            books.homes.insert(digest, index);
         }
-        let known = books.by_slot.remove(&index).filter(|book| book.digest == digest);
-        let book = books.by_slot.entry(index).or_insert(known.unwrap_or(Book {
+        let book = books.by_slot.entry(index).or_insert_with(|| Book {
             digest,
             owner,
             own,
@@ -138,8 +150,7 @@ impl Leases {
             seen: (0, now),
             deferred: Vec::new(),
             emptied_by: self.asks.load(Relaxed),
-            is_awaited: false,
-        }));
+        });
         if let Some(number) = book.asking {
             // The ask that is out may bring credit that this rate would not grant.
             if switches && book.own != own {
@@ -197,6 +208,7 @@ impl Leases {
         };
         (book.asking, book.held, book.asked_at) = (Some(lease.number), keep, at);
         book.moves_credit = lease.want > 0 || in_hand > 0;
+        books.unsettled.insert((book.emptied_by, index));
         Ask {
             digest: book.digest,
             at,
@@ -223,15 +235,18 @@ impl Leases {
         let is_this_ask = |book: &&mut Book| book.asking == Some(lease.number);
         let Some(book) = books.by_slot.get_mut(&index).filter(is_this_ask) else { return false };
         let (has_crossed, was_awaited) =
-            (has_crossed || !book.deferred.is_empty(), book.is_awaited);
+            (has_crossed || !book.deferred.is_empty(), book.emptied_by < books.recalled_by);
         book.asking = None;
         books.owed.append(&mut book.deferred);
+        books.unsettled.remove(&(book.emptied_by, index));
         if lease.keep == 0 {
             book.emptied_by = lease.number;
         }
-        book.is_awaited &= book.recall.is_some();
-        if book.is_awaited {
-            books.next_review = 0;
+        if answer.map_or(book.held > 0, |it| it.granted > 0 || it.kept && book.held > 0) {
+            books.unsettled.insert((book.emptied_by, index));
+            if book.emptied_by < books.recalled_by {
+                books.next_review = 0;
+            }
         }
         // What the ask gave back is gone, whether or not it arrived.
         let kept = |credit: Credit| Credit { amount: credit.amount.min(book.held), ..credit };
@@ -348,23 +363,16 @@ impl Leases {
         }
     }
 
-    /// Has all credit go back at the next [`Self::poll`]. Returns a number for [`Self::has_returned`].
+    /// Has all credit go back in the next review. Returns a number for [`Self::has_returned`].
     pub(crate) fn recall_all(&self) -> u64 {
-        let books = &mut *lock(&self.books);
-        for (index, book) in &mut books.by_slot {
-            if book.held > 0 || book.asking.is_some() {
-                self.recall_from(*index, book, Recall::ByRefund);
-                book.is_awaited = true;
-            }
-        }
-        books.next_review = 0;
-        self.asks.fetch_add(1, Relaxed) + 1
+        let mut books = lock(&self.books);
+        (books.recalled_by, books.next_review) = (self.asks.fetch_add(1, Relaxed) + 1, 0);
+        books.recalled_by
     }
 
     /// Whether the credit of that recall has gone back. Checks may have taken more since.
     pub(crate) fn has_returned(&self, recall: u64) -> bool {
-        let holds_none = |book: &Book| book.held == 0 && book.asking.is_none();
-        lock(&self.books).by_slot.values().all(|it| it.emptied_by >= recall || holds_none(it))
+        lock(&self.books).unsettled.first().is_none_or(|(emptied_by, _)| *emptied_by >= recall)
     }
 
     fn recall_from(&self, index: usize, book: &mut Book, cause: Recall) {
@@ -373,7 +381,8 @@ impl Leases {
     }
 
     /// The asks to make in the background: renewals, and returns of credit that lies unused.
-    /// Call it when its credits wake the thread and every `REVIEW_EVERY`. With `closing`, all credit goes back.
+    /// Call it when its credits wake the thread, every `REVIEW_EVERY`, and soon again while it
+    /// [is reviewing](Self::is_reviewing). With `closing`, all credit goes back.
     pub(crate) fn poll(&self, closing: bool) -> Vec<(usize, Ask)> {
         self.table.credits().notify.arm();
         let (books, now) = (&mut *lock(&self.books), self.table.clock.now());
@@ -381,25 +390,11 @@ impl Leases {
         self.table.credits().drain_running_low(self.table.slots(), |index| {
             due.insert(index, true);
         });
-        if closing || now >= books.next_review {
-            books.next_review = now + Self::REVIEW_EVERY / 2;
-            books.by_slot.retain(|index, book| {
-                let credit = self.table.credits().get(*index, book.owner);
-                if credit.amount != book.seen.0 {
-                    book.seen = (credit.amount, now);
-                }
-                let unused_for = now.saturating_sub(book.seen.1);
-                let age = self.table.clock.unix(now).saturating_sub(book.asked_at);
-                if book.held > 0 && (closing || book.is_awaited || unused_for >= HORIZON) {
-                    due.insert(*index, false);
-                } else if book.held > 0 && (age >= LIFETIME / 2 || now >= credit.deadline) {
-                    due.insert(*index, true);
-                }
-                book.asking.is_some() || book.held > 0 || unused_for < LIFETIME
-            });
-            let mut homes = std::mem::take(&mut books.homes);
-            homes.retain(|digest, index| books.is_home(*index, *digest));
-            books.homes = homes;
+        if books.review_from.is_none() && (closing || now >= books.next_review) {
+            (books.review_from, books.next_review) = (Some(0), now + Self::REVIEW_EVERY / 2);
+        }
+        if let Some(first) = books.review_from {
+            books.review_from = self.review(books, (first, closing), &mut due);
         }
         let down = self.table.signals().down();
         let mut asks = Vec::new();
@@ -407,11 +402,50 @@ impl Leases {
             let is_free = |book: &Book| book.asking.is_none() && down >> book.digest.tag() & 1 == 0;
             let Some(book) = books.by_slot.get(&index) else { continue };
             if is_free(book) && !(closing && renews) {
-                let renews = renews && book.recall.is_none();
+                let is_awaited = book.held > 0 && book.emptied_by < books.recalled_by;
+                let renews = renews && book.recall.is_none() && !is_awaited;
                 asks.push((index, self.ask(books, index, 0, renews, renews)));
             }
         }
         asks
+    }
+
+    /// Looks at some books from this slot on, and drops the idle ones. Adds those that need an ask to
+    /// `due`, with whether that is a renewal. Returns the slot to go on from, if there are more.
+    fn review(
+        &self,
+        books: &mut Books,
+        (first, closing): (usize, bool),
+        due: &mut BTreeMap<usize, bool>,
+    ) -> Option<usize> {
+        let (now, mut idle) = (self.table.clock.now(), Vec::new());
+        let mut rest = books.by_slot.range_mut(first..);
+        for (index, book) in rest.by_ref().take(BOOKS_PER_POLL) {
+            let credit = self.table.credits().get(*index, book.owner);
+            if credit.amount != book.seen.0 {
+                book.seen = (credit.amount, now);
+            }
+            let unused_for = now.saturating_sub(book.seen.1);
+            let age = self.table.clock.unix(now).saturating_sub(book.asked_at);
+            if book.held == 0 {
+                idle.extend((book.asking.is_none() && unused_for >= LIFETIME).then_some(*index));
+            } else if closing || book.emptied_by < books.recalled_by || unused_for >= HORIZON {
+                due.insert(*index, false);
+            } else if age >= LIFETIME / 2 || now >= credit.deadline {
+                due.insert(*index, true);
+            }
+        }
+        let next = rest.next().map(|(index, _)| *index);
+        for index in idle {
+            books.remove(index);
+        }
+        next
+    }
+
+    /// Whether a review has books left, or another is wanted at once.
+    pub(crate) fn is_reviewing(&self) -> bool {
+        let books = lock(&self.books);
+        books.review_from.is_some() || books.next_review == 0
     }
 
     /// Credit from a window that has ended, and refunds that waited for an ask.
@@ -429,6 +463,6 @@ impl Leases {
 
     /// Whether no credit is held and no ask is out.
     pub(crate) fn is_settled(&self) -> bool {
-        lock(&self.books).by_slot.values().all(|book| book.held == 0 && book.asking.is_none())
+        lock(&self.books).unsettled.is_empty()
     }
 }

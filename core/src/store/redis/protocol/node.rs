@@ -25,7 +25,7 @@ use super::outbox::Rank;
 use super::roll::Roll;
 use super::store_clock::StoreClock;
 use super::syncer::Syncer;
-use super::traffic::{Context, Traffic};
+use super::traffic::{Context, PAUSE, Traffic};
 use super::waiters::{Topic, Waiters};
 use crate::base::clock::{Micros, SECOND};
 use crate::base::digest::Digest;
@@ -428,6 +428,9 @@ impl Node {
             for (table, leases) in all.iter().enumerate() {
                 let renew = |(slot, ask)| Output::Renew(Renewal { member, table, slot, ask });
                 outputs.extend(leases.poll(*is_closing).into_iter().map(renew));
+                if leases.is_reviewing() {
+                    self.review_at = now + PAUSE;
+                }
             }
             *is_closing || all.iter().any(|leases| !leases.is_empty())
         });
@@ -691,10 +694,11 @@ impl Node {
             let ledger = &mut member.ledgers_mut()[usize::from(id.table)];
             if notice.news != News::Joined {
                 let cx = &mut Context::new(syncer.backlog(), &mut self.traffic, now);
-                if prepared.insert(id) {
-                    ledger.prepare_to_hear(cx);
-                }
+                let wants_pass = prepared.insert(id) && !ledger.prepare_to_hear(cx);
                 ledger.hear(notice, cx);
+                if wants_pass {
+                    syncer.collect_from(id.member);
+                }
             } else if store_now.abs_diff(notice.usage.at) < period {
                 let signals = ledger.table().signals();
                 signals.set_nodes(signals.nodes().max(notice.usage.count as u32));

@@ -141,11 +141,11 @@ impl Shard {
             && backlog.oldest_round(self.tags) >= round
     }
 
-    fn delay(&self, is_behind: bool, now: Micros) -> Delay {
+    fn delay(&self, now: Micros) -> Delay {
         let since_outage = self.recovered_at.map(|at| now - at + self.config.interval);
         let outage_after = if self.is_down { 0 } else { since_outage.unwrap_or(Micros::MAX) };
         let late_after = outage_after.min(2 * self.config.interval + self.config.timeout);
-        Delay { late_after, outage_after, is_behind }
+        Delay { late_after, outage_after }
     }
 
     /// Starts the batches that there is call for and room for. Returns whether that queued cost for
@@ -153,7 +153,7 @@ impl Shard {
     pub(super) fn build(
         &mut self,
         members: &mut Members,
-        (pace, dice, is_behind): (&mut Pace, &mut fastrand::Rng, bool),
+        (pace, dice): (&mut Pace, &mut fastrand::Rng),
         cx: &mut Context,
     ) -> bool {
         // Sending a batch again after the store has forgotten its number could count it twice.
@@ -174,7 +174,7 @@ impl Shard {
                 free,
                 tags: 0,
                 oldest: Round::MAX,
-                delay: self.delay(is_behind, cx.now),
+                delay: self.delay(cx.now),
             };
             self.fill(&mut filling, members, (pace, dice), cx);
             let Filling { mut updates, oldest, .. } = filling;
@@ -290,7 +290,7 @@ impl Shard {
 
     /// The attempts to make now, each with its lane.
     pub(super) fn poll(&mut self, now: Micros, mut send: impl FnMut(usize, u64, Call)) {
-        let late_after = self.delay(false, now).late_after;
+        let late_after = self.delay(now).late_after;
         for (number, lane) in self.lanes.iter_mut().enumerate() {
             let Some(pending) = lane.pending.as_ref().filter(|_| lane.channel.is_ready(now)) else {
                 continue;

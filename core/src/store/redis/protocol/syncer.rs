@@ -17,13 +17,10 @@ use super::member::Members;
 use super::messages::{Call, Label, MemberId, Report};
 use super::pace::Pace;
 use super::shard::Shard;
-use super::traffic::{Context, Traffic};
+use super::traffic::{Context, PAUSE, Traffic};
 use crate::base::clock::Micros;
 use crate::base::digest::{Digest, TAGS};
 use crate::local::signals::ALL_TAGS;
-
-/// When a poll leaves work undone, callers get the node for this long before the next.
-const PAUSE: Micros = 100;
 
 /// A busy node visits a limiter for this many calm rounds, which costs less than to be woken by it.
 const CALM_ROUNDS: u8 = 6;
@@ -168,9 +165,15 @@ impl Syncer {
     pub(super) fn do_chores(&mut self, members: &mut Members, now: Micros) {
         self.probe_next();
         let round = std::mem::replace(&mut self.round_at_chores, self.backlog.round());
-        let is_behind = self.backlog.oldest_round(!self.down()) < round && self.has_joined();
+        let mut is_behind = self.backlog.oldest_round(!self.down()) < round && self.has_joined();
+        for &id in &self.members {
+            members
+                .ledgers(id)
+                .iter_mut()
+                .for_each(|it| is_behind |= it.take_has_lapsed_in_queue());
+        }
         if let Some(line) = self.health.set_behind(is_behind, self.backlog.len(ALL_TAGS), now) {
-            members.announce(self.active.keys().copied(), |_| Some(line.clone()));
+            members.announce(self.members(), |_| Some(line.clone()));
         }
     }
 
@@ -320,10 +323,8 @@ impl Syncer {
         for id in &self.closing {
             members.ledgers(*id).iter_mut().for_each(|ledger| ledger.release_in_turn(cx));
         }
-        let is_behind = self.health.is_behind();
-        let mut build = |shard: &mut Shard| {
-            shard.build(members, (&mut self.pace, &mut self.dice, is_behind), cx)
-        };
+        let mut build =
+            |shard: &mut Shard| shard.build(members, (&mut self.pace, &mut self.dice), cx);
         while self.shards.iter_mut().fold(false, |again, shard| again | build(shard)) {}
         cx.slots_left == 0
     }

@@ -11,6 +11,9 @@ use crate::base::clock::{MILLISECOND, Micros};
 /// The most slots that one poll looks at. Callers wait for the node while it polls.
 pub(super) const SLOTS_PER_POLL: usize = 2048;
 
+/// When a poll leaves work undone, callers get the node for this long before the next.
+pub(super) const PAUSE: Micros = 100;
+
 /// What a call costs the store, in updates.
 pub(super) const UPDATES_PER_CALL: f64 = 8.0;
 

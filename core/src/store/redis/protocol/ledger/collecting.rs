@@ -15,7 +15,7 @@ use crate::base::clock::{Micros, SECOND};
 use crate::local::exchange::{Mark, Visited};
 use crate::local::paced_rates::is_paced_rate;
 use crate::store::redis::protocol::backlog::{Priority, Slot};
-use crate::store::redis::protocol::traffic::Context;
+use crate::store::redis::protocol::traffic::{Context, SLOTS_PER_POLL};
 
 /// Cost in a longer window never lapses, and is stored within a minute: it is owed once it has waited
 /// this long, and every waiting key is looked at within the longest period.
@@ -25,6 +25,9 @@ const LONGEST_PERIOD: Micros = 10 * SECOND;
 
 /// News of a reset or of an unpaid refund is expected within this.
 const NEWS_DELAY: Micros = SECOND / 4;
+
+/// A new key costs far less to note than a slot does to look at.
+const ARRIVALS_PER_HEARING: usize = 4 * SLOTS_PER_POLL;
 
 /// What an update is taken to cost the store, where that is bulk work.
 const STORE_TIME_PER_UPDATE: Micros = 7;
@@ -54,7 +57,9 @@ impl Ledger {
     /// Goes on with the passes that are wanted. False if there is more to do.
     pub(crate) fn collect(&mut self, cx: &mut Context) -> bool {
         self.passes.has_found |= self.adopt_posts(cx.backlog);
-        while let Some((stage, release)) = self.passes.current.or_else(|| self.begin_pass(cx.now)) {
+        while self.hear_kept_notices(cx)
+            && let Some((stage, release)) = self.passes.current.or_else(|| self.begin_pass(cx.now))
+        {
             let next = self.advance(stage, release, cx);
             self.passes.current = next.map(|stage| (stage, release));
             if next.is_none() {
@@ -63,7 +68,7 @@ impl Ledger {
                 return false;
             }
         }
-        true
+        self.kept_notices.is_empty()
     }
 
     fn begin_pass(&mut self, now: Micros) -> Option<(Stage, Release)> {
@@ -156,10 +161,13 @@ impl Ledger {
         self.drain(Mark::Urgent, 0, true, cx).is_some() || cx.slots_left < before || has_posts
     }
 
-    /// Makes every key in the table known by its digest, so that notices find it.
-    pub(crate) fn prepare_to_hear(&mut self, cx: &mut Context) {
-        cx.slots_left = usize::MAX;
-        self.drain(Mark::Arrived, 0, false, cx);
+    /// Makes the table's new keys known by their digests, so that notices find them. False if there
+    /// are too many for one input, and then it wants a pass.
+    pub(crate) fn prepare_to_hear(&mut self, cx: &mut Context) -> bool {
+        cx.slots_left = ARRIVALS_PER_HEARING;
+        let is_prepared = self.drain(Mark::Arrived, 0, false, cx).is_none();
+        self.awaited_pass = (!is_prepared).then(|| self.want_pass(Release::AsRoomAllows));
+        is_prepared
     }
 
     /// Waiting keys are looked at in turn, all of them once in a period: their cost may have lapsed,

@@ -52,12 +52,12 @@ impl Ledger {
         if is_reset {
             self.void_credit(key);
         }
+        // What a node admits by asking is in no batch, so there it gets an equal share.
+        if let Some(key) = key.filter(|_| !self.config.checks_wait) {
+            self.keys[key.slot()].served.add(&table, entry, report);
+        }
         if let Some(usage) = self.adjustments.after(entry.digest, report.usage, table.is_bucket()) {
             if let Some(mut key) = key {
-                // What a node admits by asking is in no batch, so there it gets an equal share.
-                if !self.config.checks_wait {
-                    self.keys[key.slot()].served.add(&table, entry, report);
-                }
                 if self.learn(&mut key, usage, merge, cx.now) {
                     self.hurry(key.slot(), cx);
                 } else if self.keys.is_waiting(key.slot()) {
@@ -118,6 +118,49 @@ impl Ledger {
 
     /// Takes in another node's notice, or a record. [`Self::prepare_to_hear`] comes first.
     pub(crate) fn hear(&mut self, notice: &Notice, cx: &mut Context) {
+        // A key that the directory lacks has no waiting cost, so an unpaid refund means nothing to it.
+        if notice.news == News::Unpaid {
+            return self.apply(notice, cx);
+        }
+        let notice = self.merge_with_kept(*notice);
+        if let Some(pass) = self.awaited_pass
+            && self.directory.find(&self.table, notice.digest).is_none()
+        {
+            self.kept_notices.insert((pass, notice.digest), notice);
+        }
+        self.apply(&notice, cx);
+    }
+
+    /// A key's kept notice must not undo a later one, so the later takes its place.
+    fn merge_with_kept(&mut self, mut notice: Notice) -> Notice {
+        let first = self.kept_notices.first_key_value().map_or(u64::MAX, |((pass, _), _)| *pass);
+        let last = self.kept_notices.last_key_value().map_or(0, |((pass, _), _)| *pass);
+        for pass in first..=last {
+            if let Some(kept) = self.kept_notices.remove(&(pass, notice.digest)) {
+                notice.news = notice.news.max(kept.news);
+            }
+        }
+        notice
+    }
+
+    /// Applies again the kept notices whose pass has ended. False if there was no time for all.
+    pub(super) fn hear_kept_notices(&mut self, cx: &mut Context) -> bool {
+        while let Some((&(pass, digest), &notice)) = self.kept_notices.first_key_value()
+            && self.has_finished(pass)
+        {
+            if cx.slots_left == 0 {
+                return false;
+            }
+            cx.slots_left -= 1;
+            self.kept_notices.pop_first();
+            if self.directory.find(&self.table, digest).is_some() {
+                self.apply(&notice, cx);
+            }
+        }
+        true
+    }
+
+    fn apply(&mut self, notice: &Notice, cx: &mut Context) {
         if self.is_deposed() {
             return;
         }

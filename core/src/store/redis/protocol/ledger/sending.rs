@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::keys::{HOT, HURRIED, OWED, QUEUED, REFUSED, REREAD, REWEIGHED};
 use super::state::{Ledger, MAX_UPDATES};
-use crate::base::clock::Micros;
+use crate::base::clock::{MILLISECOND, Micros};
 use crate::limit::options::OnOutage;
 use crate::limit::quota::Quota;
 use crate::limit::state::Taken;
@@ -18,6 +18,9 @@ use crate::store::redis::protocol::traffic::Context;
 /// What a restore is taken to cost the store, with its record.
 const STORE_TIME_PER_RESTORE: Micros = 20;
 
+/// Cost that lapses after this long in the backlog was held up by the store, and counts as dropped.
+const LONG_QUEUE: Micros = 100 * MILLISECOND;
+
 /// What has held up a shard's cost.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Delay {
@@ -25,7 +28,6 @@ pub(crate) struct Delay {
     pub late_after: Micros,
     /// Cost that is older than this met an outage.
     pub outage_after: Micros,
-    pub is_behind: bool,
 }
 
 /// Which of a table's keys are being restored.
@@ -67,8 +69,11 @@ impl Ledger {
             self.undivide(slot, age, &mut taken.unsent);
         }
         let Taken { digest, unsent, own } = taken;
-        if delay.is_behind && !met_outage && !has_waited && age > self.table.window() {
-            self.totals.dropped += seen.saturating_sub(self.cost_of(unsent));
+        let has_queued = age > self.table.window().max(self.config.interval + LONG_QUEUE);
+        if has_queued && !met_outage && !has_waited && !self.table.is_bucket() {
+            let lapsed = seen.saturating_sub(unsent.cost + unsent.usage.extra);
+            self.totals.dropped += lapsed;
+            self.has_lapsed_in_queue |= lapsed > 0;
         }
         let reads = unsent.cost == 0 && (rereads || unsent.usage.extra > 0);
         let read = reads.then_some(Entry { digest, at: unsent.usage.at, own, change: read });
@@ -81,9 +86,10 @@ impl Ledger {
         }
     }
 
-    /// With what a window has from the one before.
-    fn cost_of(&self, unsent: Unsent) -> u64 {
-        unsent.cost + if self.table.is_bucket() { 0 } else { unsent.usage.extra }
+    /// Whether cost that may not wait has lapsed in the backlog since the last call. Such cost
+    /// leaves the backlog at once, so the age of what is there would not show that the node is behind.
+    pub(crate) fn take_has_lapsed_in_queue(&mut self) -> bool {
+        std::mem::take(&mut self.has_lapsed_in_queue)
     }
 
     fn take_unsent(&mut self, slot: usize) -> Option<(Taken, Option<CellId>)> {

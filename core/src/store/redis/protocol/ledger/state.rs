@@ -16,7 +16,7 @@ use crate::local::journal::CellId;
 use crate::local::rate_table::RateTable;
 use crate::store::redis::protocol::config::Config;
 use crate::store::redis::protocol::leases::Leases;
-use crate::store::redis::protocol::messages::{CounterId, LedgerId, Terms};
+use crate::store::redis::protocol::messages::{CounterId, LedgerId, Notice, Terms};
 use crate::store::redis::protocol::traffic::SLOTS_PER_POLL;
 
 /// With this many updates outside the table, a refund or a reset fails.
@@ -50,9 +50,14 @@ pub(crate) struct Ledger {
     pub(super) table: Arc<RateTable>,
     pub(super) leases: Option<Arc<Leases>>,
     pub(super) directory: Directory,
+    /// While the directory lacks some new keys, the pass that will have added them.
+    pub(super) awaited_pass: Option<u64>,
+    /// The notices that may be of those keys, by the pass that each waits for.
+    pub(super) kept_notices: BTreeMap<(u64, Digest), Notice>,
     pub(super) keys: Keys,
     /// How many keys are owed.
     pub(super) owed: usize,
+    pub(super) has_lapsed_in_queue: bool,
     pub(super) passes: Passes,
     /// By slot, the reading of the table's clock at which the key's shadow will have drained.
     pub(super) shadows: Vec<Micros>,
@@ -97,8 +102,11 @@ impl Ledger {
             table,
             leases,
             directory: Directory::default(),
+            awaited_pass: None,
+            kept_notices: BTreeMap::new(),
             keys: Keys::default(),
             owed: 0,
+            has_lapsed_in_queue: false,
             passes: Passes::new(now),
             shadows: Vec::new(),
             cost_waits_somewhere: false,
