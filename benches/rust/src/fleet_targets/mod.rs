@@ -7,6 +7,7 @@ mod limiters;
 mod many_keys;
 mod new_node;
 mod strict;
+mod sync;
 mod waiters;
 
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ use tidegate::Algorithm;
 use crate::timing::table;
 use figure::Figure;
 pub use job::serve;
+use sync::traffic::Spread;
 
 /// Measures what a fleet on Redis costs and knows.
 #[derive(Parser)]
@@ -27,7 +29,8 @@ struct Options {
     /// This program built against release 0.1.0, as the peer of `strict/loopback`
     #[arg(long, value_name = "PROGRAM")]
     released: Option<PathBuf>,
-    /// The algorithms of `many-keys`, `new-node` and `outage-flood` [default: all]
+    /// The algorithms of `many-keys`, `new-node`, `outage-flood`, `sync/update` and
+    /// `sync/distant/throughput` [default: all]
     #[arg(long, value_delimiter = ',')]
     algorithms: Vec<Algorithm>,
     /// Print the rows' names and run nothing
@@ -37,7 +40,7 @@ struct Options {
 
 type Measure = fn(&Options) -> Vec<Figure>;
 
-const ROWS: [(&str, Measure); 10] = [
+const ROWS: [(&str, Measure); 22] = [
     ("limiters/idle", |_| limiters::idle()),
     ("limiters/build/thousand", |_| limiters::build(1_000, 1.0)),
     ("limiters/build/ten-thousand", |_| limiters::build(10_000, 10.0)),
@@ -48,6 +51,22 @@ const ROWS: [(&str, Measure); 10] = [
     ("outage-flood", |options| flood::measure(&options.algorithms)),
     ("waiters/queue", |_| waiters::queue()),
     ("waiters/four-processes", |_| waiters::four_processes()),
+    ("sync/update", |options| {
+        options.algorithms.iter().copied().flat_map(sync::update::measure).collect()
+    }),
+    ("sync/memory", |_| sync::update::memory()),
+    ("sync/load/buckets", |_| sync::traffic::load(Algorithm::TokenBucket, Spread::Even)),
+    ("sync/load/zipf", |_| sync::traffic::load(Algorithm::TokenBucket, Spread::Zipf)),
+    ("sync/load/windows", |_| sync::traffic::load(Algorithm::FixedWindow, Spread::Even)),
+    ("sync/flooder", |_| sync::traffic::flooder()),
+    ("sync/distant/throughput", |options| {
+        options.algorithms.iter().copied().map(sync::distant::throughput).collect()
+    }),
+    ("sync/distant/small-limits", |_| sync::distant::small_limits()),
+    ("sync/distant/short-windows", |_| sync::distant::short_windows()),
+    ("sync/distant/usage-and-close", |_| sync::distant::usage_and_close()),
+    ("sync/deploy", |_| sync::deploy::measure()),
+    ("sync/locks", |_| sync::locks::measure()),
 ];
 
 pub fn run(arguments: &[&str]) {

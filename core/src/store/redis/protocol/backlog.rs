@@ -176,10 +176,10 @@ impl Backlog {
         if is_empty && hurried.iter().all(VecDeque::is_empty) {
             self.hot &= !(1 << tag);
         }
-        // A flood leaves long queues behind.
+        // A flood leaves long queues behind. One that only shrank would pin the heap where it lies.
         if regular.is_empty() && regular.capacity() > 256 {
-            regular.shrink_to(128);
-            hurried.iter_mut().for_each(|queue| queue.shrink_to(128));
+            *regular = VecDeque::new();
+            hurried.iter_mut().for_each(VecDeque::shrink_to_fit);
         }
         popped
     }

@@ -7,7 +7,7 @@
 -- Returns the epoch, five numbers for each entry, and the cause of each entry that failed.
 local READ, ADD, ADD_LATE, REFUND, RESET, RESTORE, UNDO, SWITCH, OFFSET = 0, 1, 2, 3, 4, 5, 6, 7, 8
 local IS_NEWS, IS_SHORT, HAS_FAILED = 1, 2, 4
-local UNPAID_LASTS = '5000'
+local UNPAID_LASTS, type = '5000', type
 local sequence, writes, memory, follows_store = unpack('<dddd', ARGV[1])
 local now, stepped_back, kind, base, window, slack
 
@@ -43,6 +43,8 @@ end
 local change, at, age, cost, count, extra, limit, burst, own, ends, length, digest
 local key, key_before, credit, mark, unpaid, note, near_page, full_page
 local scratch, refunded = {}, 0
+-- A new counter's time to live as text, and what was left of its window when that was worked out.
+local life, life_for
 
 -- A bucket's use, which held at `since`, with the entry's cost on top as it stands at `at` or `since`,
 -- whichever is later. Cost that is late adds only what the node saw left of it.
@@ -208,8 +210,9 @@ local function add_to_plain_window()
   end
   local total = try('INCRBY', key, texts[cost] or text(cost))
   if type(total) ~= 'number' then return end
-  if total == cost and try('PEXPIRE', key, text(ceil((ends + slack - now) / 1000))) ~= 1 then
-    return undo_increment(key, cost)
+  if total == cost then
+    if ends - now ~= life_for then life_for, life = ends - now, text(ceil((ends + slack - now) / 1000)) end
+    if try('PEXPIRE', key, life) ~= 1 then return undo_increment(key, cost) end
   end
   return at, total, previous, total, total - cost, ends + slack
 end
@@ -264,7 +267,7 @@ end
 for section = 3, #ARGV do
   local entries, position, tags, first_page = ARGV[section], nil, nil, last_key
   now, stepped_back, kind, base, window, slack, tags, position = unpack('<ddddddd', entries)
-  last_key = last_key + 2 * tags
+  last_key, life_for = last_key + 2 * tags, nil
   if (kind == BUCKET or kind == MONTH) and follows_store == 1 then read_clock(now, stepped_back) end
   local add_plainly, size = kind == BUCKET and add_to_plain_bucket or add_to_plain_window, #entries
   while position <= size do

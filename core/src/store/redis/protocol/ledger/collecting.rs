@@ -224,8 +224,8 @@ impl Ledger {
         let visited = table.visit(slot, is_waiting && self.cost_may_lapse());
         let unsent = visited.as_ref().map_or(0, |it| it.rule.unsent(it.state));
         let seen = self.keys.see(slot, unsent);
-        if unsent == 0 && !is_owed {
-            self.keys.set_waiting(slot, false);
+        if unsent == 0 && !is_owed && self.keys.set_waiting(slot, false) {
+            self.drained.remove(&slot);
         }
         let Some(visited) = visited else { return };
         let fresh = visited.found.saturating_sub(seen);

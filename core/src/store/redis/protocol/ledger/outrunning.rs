@@ -14,7 +14,7 @@
 //! nodes as any count does. One more such bucket says that some node has cost waiting. Without that
 //! there is nothing to hide, and nobody announces watches.
 
-use super::state::{Ledger, allowance};
+use super::state::{Ledger, MAX_UPDATES, allowance};
 use crate::base::digest::{Digest, TAGS};
 use crate::limit::quota::Quota;
 use crate::limit::rule::Rule;
@@ -104,8 +104,9 @@ impl Ledger {
         let at = self.table.clock.unix(self.table.clock.now());
         let usage = Usage { at, count: 2 * (least + per_round), extra: 0 };
         self.table.note_remote_usage(digest, (usage, own), Merge::Raise, true);
-        // The store records only what is past a fifth, and a shorter watch needs no record.
-        if usage.count * 5 > rule.capacity() {
+        // The store records only what is past a fifth, and a shorter watch needs no record. In a long
+        // outage, watches must not take the room that refunds need.
+        if usage.count * 5 > rule.capacity() && self.updates < MAX_UPDATES / 2 {
             self.adjust(cx.backlog, Entry { digest, at, own, change: Change::Restore(usage) });
         } else {
             let notice = Notice { news: News::Raised, counter: self.counter, digest, usage, own };
