@@ -39,7 +39,7 @@ pub fn small_limits() -> Vec<Figure> {
     let nodes = four_nodes(&node(&link.url(), "5/day"));
     let mut admitted = 0;
     offer(56_000, 8, |number| {
-        nodes[number as usize % 4].allow(number);
+        _ = nodes[number as usize % 4].allow(number);
         let (client, round) = (number / 140 % CLIENTS, number / 140 / CLIENTS);
         if number % 140 == 0 {
             let node = &nodes[(client + round) as usize % 4];

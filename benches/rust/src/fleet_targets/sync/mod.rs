@@ -18,6 +18,8 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 /// Every node starts here.
 fn node(url: &str, rate: &str) -> Builder {
+    // Otherwise their warnings would go to stderr, among the figures.
+    crate::controls::silence_the_log();
     Limiter::builder(rate).name("api").store(url)
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tidegate::Algorithm;
 use tidegate_testkit::{Distant, Redis};
 
-use super::{ROUND_TRIP, four_nodes, node, offer};
+use super::{ROUND_TRIP, calls, four_nodes, node, offer};
 use crate::fleet_targets::Figure;
 use crate::timing::median;
 use crate::usage::redis_cpu_time;
@@ -56,19 +56,29 @@ pub fn load(algorithm: Algorithm, spread: Spread) -> Vec<Figure> {
     // A window's cost builds up for all of its minute, and a bucket's drains in a few seconds.
     let (warming, seconds) = if algorithm == Algorithm::TokenBucket { (5, 10) } else { (0, 60) };
     offer(PER_SECOND, warming, &mut request);
-    let before = redis_cpu_time(&redis);
+    let updates = || calls(&redis, "incrby") + calls(&redis, "hincrby");
+    let (before, updates_before) = (redis_cpu_time(&redis), updates());
     offer(PER_SECOND, seconds, &mut request);
     let share = (redis_cpu_time(&redis) - before).as_secs_f64() / seconds as f64;
+    let updates = (updates() - updates_before) / seconds;
     redis.kill();
     drop(nodes);
     let theirs = pipelined_script(spread) * PER_SECOND as f64;
     let is_judged = algorithm == Algorithm::TokenBucket && matches!(spread, Spread::Even);
-    vec![Figure::new(
-        format!("`{algorithm}`: Redis CPU, times a pipelined script for each request"),
-        format!("{:.2} ({:.1}% / {:.1}% of a core)", share / theirs, share * 100.0, theirs * 100.0),
-        if is_judged { "at most 0.15" } else { "" },
-        is_judged.then_some(share <= 0.15 * theirs),
-    )]
+    vec![
+        Figure::new(
+            format!("`{algorithm}`: Redis CPU, times a pipelined script for each request"),
+            format!(
+                "{:.2} ({:.1}% / {:.1}% of a core)",
+                share / theirs,
+                share * 100.0,
+                theirs * 100.0
+            ),
+            if is_judged { "at most 0.15" } else { "" },
+            is_judged.then_some(share <= 0.15 * theirs),
+        ),
+        Figure::new(format!("`{algorithm}`: updates a second"), updates, "", None),
+    ]
 }
 
 /// Each half second another client floods, with 1,000 requests a second to each node in turn. Returns
@@ -78,7 +88,7 @@ fn excess(url: &str, is_busy: bool) -> [f64; 2] {
     let (nodes, mut dice) = (four_nodes(&node(url, RATE)), fastrand::Rng::with_seed(3));
     let mut others = |_| {
         if is_busy {
-            nodes[dice.usize(..4)].allow(Spread::Even.key(&mut dice));
+            _ = nodes[dice.usize(..4)].allow(Spread::Even.key(&mut dice));
         }
     };
     offer(PER_SECOND, if is_busy { 3 } else { 0 }, &mut others);
