@@ -10,7 +10,7 @@ pub mod update;
 
 use std::time::{Duration, Instant};
 
-use tidegate::{Builder, Limiter};
+use tidegate::{Builder, Limiter, NodeScope};
 use tidegate_testkit::{Redis, wait_until};
 
 const ROUND_TRIP: Duration = Duration::from_millis(20);
@@ -20,7 +20,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 fn node(url: &str, rate: &str) -> Builder {
     // Otherwise their warnings would go to stderr, among the figures.
     crate::controls::silence_the_log();
-    Limiter::builder(rate).name("api").store(url)
+    Limiter::builder(rate).name("api").store(url).node(NodeScope::Process)
 }
 
 fn four_nodes(builder: &Builder) -> [Limiter; 4] {
