@@ -142,7 +142,7 @@ impl Unset {
         };
         let name = match scope {
             Scope::Named(name) => printable(name.as_bytes()),
-            Scope::All => "any limiter".into(),
+            _ => "any limiter".into(),
         };
         let mut notes = Vec::from_iter(controls.is_empty().then(|| match readings.as_deref() {
             None => format!("Nothing is set on {name}. To lift a block, an exemption or an override, give its key."),

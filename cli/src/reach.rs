@@ -103,7 +103,7 @@ pub fn of_networks_around(admin: &Admin, name: &str, named: &Named) -> Result<Ve
 fn limiters_of(admin: &Admin, scope: Scope) -> Result<Vec<Listing>> {
     Ok(match scope {
         Scope::Named(name) => vec![admin.find(name)?],
-        Scope::All => admin.list()?,
+        _ => admin.list()?,
     })
 }
 

@@ -14,7 +14,10 @@
 //! ```
 
 #![warn(missing_docs)]
-#![cfg_attr(tidegate_loom, allow(dead_code, unused_imports, reason = "the models use no store"))]
+#![cfg_attr(
+    any(tidegate_loom, not(all(feature = "http", feature = "redis", feature = "shm"))),
+    allow(dead_code, unused_imports, reason = "the layers below serve parts that are left out")
+)]
 
 mod api;
 mod base;
@@ -22,14 +25,15 @@ mod limit;
 mod local;
 #[cfg(all(test, tidegate_loom))]
 mod models;
-#[cfg(all(any(test, feature = "simulation"), not(tidegate_loom)))]
+#[cfg(all(any(test, feature = "simulation"), feature = "redis", not(tidegate_loom)))]
 pub mod simulation;
 mod store;
 mod table;
 
-#[cfg(not(tidegate_loom))]
+#[cfg(all(any(feature = "redis", feature = "shm"), not(tidegate_loom)))]
 pub use api::admin;
 pub use api::builder::Builder;
+#[cfg(feature = "http")]
 pub use api::http;
 pub use api::in_flight::{builder::InFlightBuilder, handle::InFlight, permit::Permit};
 pub use api::limiter::Limiter;

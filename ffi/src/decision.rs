@@ -76,10 +76,10 @@ impl tidegate_decision {
 pub(crate) fn reason_number(reason: Option<Reason>) -> tidegate_reason {
     match reason {
         None => TIDEGATE_REASON_NONE,
-        Some(Reason::OverLimit) => TIDEGATE_REASON_OVER_LIMIT,
         Some(Reason::NeverFits) => TIDEGATE_REASON_NEVER_FITS,
         Some(Reason::StoreUnreachable) => TIDEGATE_REASON_STORE_UNREACHABLE,
         Some(Reason::Blocked) => TIDEGATE_REASON_BLOCKED,
+        Some(_) => TIDEGATE_REASON_OVER_LIMIT,
     }
 }
 
@@ -106,7 +106,7 @@ pub extern "C" fn tidegate_reason_name(reason: tidegate_reason) -> *const c_char
         Ok(Some(Reason::NeverFits)) => c"never_fits",
         Ok(Some(Reason::StoreUnreachable)) => c"store_unreachable",
         Ok(Some(Reason::Blocked)) => c"blocked",
-        Err(_) => c"unknown",
+        _ => c"unknown",
     };
     name.as_ptr()
 }

@@ -55,7 +55,7 @@ impl From<tidegate::Error> for Failure {
     fn from(error: tidegate::Error) -> Self {
         match error {
             tidegate::Error::Invalid(message) => Self(TIDEGATE_INVALID, message),
-            tidegate::Error::Store(message) => Self(TIDEGATE_STORE_ERROR, message),
+            failure => Self(TIDEGATE_STORE_ERROR, failure.to_string()),
         }
     }
 }

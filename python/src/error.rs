@@ -13,6 +13,6 @@ pyo3::create_exception!(
 pub(crate) fn exception(error: tidegate::Error) -> PyErr {
     match error {
         tidegate::Error::Invalid(message) => PyValueError::new_err(message),
-        tidegate::Error::Store(message) => StoreError::new_err(message),
+        failure => StoreError::new_err(failure.to_string()),
     }
 }

@@ -34,7 +34,7 @@ impl RateLimitService for Service {
         }
         answer.map(Response::new).map_err(|error| match error {
             Error::Invalid(problem) => Status::invalid_argument(problem),
-            Error::Store(problem) => Status::unavailable(problem),
+            failure => Status::unavailable(failure.to_string()),
         })
     }
 }

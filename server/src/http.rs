@@ -82,7 +82,7 @@ async fn json(service: &Service, request: Request) -> Result<Response, Failure> 
     })?;
     let response = service.answer(&request, Duration::MAX).await.map_err(|error| match error {
         Error::Invalid(_) => (StatusCode::BAD_REQUEST, format!("{error}\n")),
-        Error::Store(_) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
     })?;
     let status = match response.overall_code() {
         Code::OverLimit => StatusCode::TOO_MANY_REQUESTS,

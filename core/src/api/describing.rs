@@ -5,6 +5,7 @@ use crate::base::url::Kind;
 
 impl Limiter {
     /// Whether other processes can share the counts, as on any store but `memory://`.
+    #[doc(hidden)]
     pub fn is_shared(&self) -> bool {
         self.shared
             .settings
@@ -15,6 +16,7 @@ impl Limiter {
 
     /// Whether the store is across a network, so that joining, flushing and leaving it take time.
     #[inline]
+    #[doc(hidden)]
     pub fn is_remote(&self) -> bool {
         self.first_table().is_synced()
     }

@@ -1,12 +1,13 @@
 //! What users call.
 
-#[cfg(not(tidegate_loom))]
+#[cfg(all(any(feature = "redis", feature = "shm"), not(tidegate_loom)))]
 pub mod admin;
 mod blocked;
 pub(crate) mod builder;
 mod checking;
 mod client_counts;
 mod describing;
+#[cfg(feature = "http")]
 pub mod http;
 pub(crate) mod in_flight;
 pub(crate) mod limiter;

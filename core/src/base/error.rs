@@ -4,6 +4,7 @@ use std::fmt;
 
 /// Why a call failed. The message names the cause and never holds a password.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Error {
     /// A setting or an argument is wrong, or the store does not offer the operation.
     Invalid(String),

@@ -7,6 +7,7 @@ use super::rate::UNLIMITED;
 
 /// Why a request was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Reason {
     /// The key has used too much for now.
     OverLimit,

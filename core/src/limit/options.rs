@@ -12,6 +12,7 @@ macro_rules! choice {
     ($(#[$doc:meta])* $option:literal $type:ident { $($(#[$variant_doc:meta])* $variant:ident $name:literal,)+ }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
         pub enum $type {
             $($(#[$variant_doc])* $variant,)+
         }

@@ -34,7 +34,11 @@ impl Zone {
         let zone = TimeZone::get(name).ok().filter(|zone| zone.iana_name().is_some());
         zone.map(Self).ok_or_else(|| {
             let name = quoted(name);
-            Error::Invalid(format!("unknown time_zone {name}; use an IANA name like Europe/Berlin"))
+            let advice = match jiff::tz::db().is_definitively_empty() {
+                true => "this system has no zone database, so turn on the cargo feature `tzdb`",
+                false => "use an IANA name like Europe/Berlin",
+            };
+            Error::Invalid(format!("unknown time_zone {name}; {advice}"))
         })
     }
 

@@ -9,6 +9,7 @@ pub(crate) mod check;
 pub(crate) mod controls;
 mod counting;
 pub(crate) mod credit;
+#[cfg(any(feature = "redis", feature = "gossip"))]
 pub(crate) mod directory;
 pub(crate) mod exchange;
 mod feed;

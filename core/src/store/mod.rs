@@ -10,10 +10,11 @@ pub(crate) mod open;
 #[cfg(all(feature = "pacer", not(tidegate_loom)))]
 pub(crate) mod pacer;
 pub(crate) mod permits;
+#[cfg(feature = "redis")]
 pub(crate) mod redis;
 pub(crate) mod sandbox;
 pub(crate) mod settings;
-#[cfg(not(tidegate_loom))]
+#[cfg(all(feature = "shm", not(tidegate_loom)))]
 pub(crate) mod shm;
 pub(crate) mod stats;
 pub(crate) mod task;

@@ -6,26 +6,34 @@ use std::sync::Arc;
 use super::gossip;
 use super::interface::Store;
 use super::memory;
+#[cfg(all(feature = "redis", not(tidegate_loom)))]
+use super::redis;
 use super::settings::Settings;
-#[cfg(not(tidegate_loom))]
-use super::{redis, shm};
+#[cfg(all(feature = "shm", not(tidegate_loom)))]
+use super::shm;
 use crate::base::error::Error;
 use crate::base::url::Kind;
 
 pub(crate) fn open(kind: Kind, settings: &Settings) -> Result<Arc<dyn Store>, Error> {
     match kind {
         Kind::Memory => memory::open(settings),
-        #[cfg(not(tidegate_loom))]
+        #[cfg(all(feature = "shm", not(tidegate_loom)))]
         Kind::SharedMemory => shm::open(settings),
-        #[cfg(tidegate_loom)]
-        Kind::SharedMemory | Kind::Redis => Err(Error::Invalid("the models use no store".into())),
-
-        #[cfg(not(tidegate_loom))]
+        #[cfg(all(feature = "redis", not(tidegate_loom)))]
         Kind::Redis => redis::driver::open(settings),
-
         #[cfg(feature = "gossip")]
         Kind::Gossip => gossip::open(settings),
-        #[cfg(not(feature = "gossip"))]
-        Kind::Gossip => Err(Error::Invalid("gossip:// needs the cargo feature `gossip`".into())),
+        #[allow(unreachable_patterns, reason = "with every feature")]
+        _ => Err(left_out(kind)),
     }
+}
+
+/// The error for a store that this build does not have.
+pub(crate) fn left_out(kind: Kind) -> Error {
+    let (store, feature) = match kind {
+        Kind::Redis => ("Redis", "redis"),
+        Kind::Gossip => ("gossip://", "gossip"),
+        Kind::Memory | Kind::SharedMemory => ("shm://", "shm"),
+    };
+    Error::Invalid(format!("{store} needs the cargo feature `{feature}`"))
 }

@@ -53,6 +53,7 @@ pub fn each_algorithm_gives_back_by_its_formula(stage: &Stage) {
             Algorithm::TokenBucket => [12, 6, 9, 12],
             Algorithm::FixedWindow => [12, 0, 12, 12],
             Algorithm::SlidingWindow => [12, 0, 3, 12],
+            _ => unreachable!(),
         };
         assert_eq!(admitted, expected);
     }

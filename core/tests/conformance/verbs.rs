@@ -66,6 +66,7 @@ pub fn charge_goes_over_the_limit(stage: &Stage) {
             Algorithm::TokenBucket => 5,
             Algorithm::FixedWindow => 10,
             Algorithm::SlidingWindow => 0,
+            _ => unreachable!(),
         };
         assert_eq!(passes(&node, "k", 20), left);
     }

@@ -93,6 +93,7 @@ impl<'e> Reference<'e> {
                 let Range { start, end } = self.rate.span(self.now);
                 self.previous * (end - self.now) / (end - start) + self.current
             }
+            _ => unreachable!(),
         }
     }
 
@@ -126,6 +127,7 @@ impl<'e> Reference<'e> {
             Algorithm::TokenBucket => (self.current + cost * window).min(MOST_IN_A_BUCKET * window),
             Algorithm::FixedWindow => (self.current + cost).min(MOST_IN_A_FIXED_WINDOW),
             Algorithm::SlidingWindow => (self.current + cost).min(MOST_IN_A_SLIDING_WINDOW),
+            _ => unreachable!(),
         };
     }
 

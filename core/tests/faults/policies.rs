@@ -26,6 +26,7 @@ fn each_policy_admits_its_part_and_the_backlog_lands_once() {
         OnOutage::Local => (101, Reason::OverLimit),
         OnOutage::Divide => (51, Reason::OverLimit),
         OnOutage::Deny => (0, Reason::StoreUnreachable),
+        _ => unreachable!(),
     };
 
     redis.freeze();

@@ -21,6 +21,7 @@ const LOGGED_CLIENTS: usize = 20;
 
 /// The limiters that a change is for.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Scope<'n> {
     /// The one of this name.
     Named(&'n str),
@@ -34,6 +35,7 @@ pub struct Digest<'d>(pub &'d str);
 
 /// Either, for a caller that learns which as it runs.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum KeyOrDigest<'c> {
     /// The key's bytes.
     Key(&'c [u8]),

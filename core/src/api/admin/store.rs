@@ -9,7 +9,11 @@ use crate::base::process::PerProcess;
 use crate::base::text::{quoted, trim};
 use crate::base::url::Kind;
 use crate::store::inspect::{Inspect, Listing};
-use crate::store::{redis, shm};
+use crate::store::open::left_out;
+#[cfg(feature = "redis")]
+use crate::store::redis;
+#[cfg(feature = "shm")]
+use crate::store::shm;
 
 /// A view of a Redis or `shm://` store. It is not a node, and does not count as one. One made
 /// before a fork works in the child.
@@ -65,12 +69,16 @@ impl Admin {
             return Ok(&**inspector);
         }
         let inspector: Box<dyn Inspect> = match Kind::of(&self.url)? {
+            #[cfg(feature = "redis")]
             Kind::Redis => Box::new(redis::driver::Inspector::open(&self.url, self.timeout)?),
+            #[cfg(feature = "shm")]
             Kind::SharedMemory => Box::new(shm::Inspector::open(&self.url, self.timeout)?),
             Kind::Memory | Kind::Gossip => return Err(Error::Invalid(
                 "this store keeps its counts inside its nodes; only Redis and shm:// can be inspected"
                     .into(),
             )),
+            #[allow(unreachable_patterns, reason = "with every feature")]
+            kind => return Err(left_out(kind)),
         };
         Ok(&**self.inspector.get_or_init(|| inspector))
     }

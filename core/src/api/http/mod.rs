@@ -2,7 +2,7 @@
 //!
 //! [`TrustedProxies::client_key`] says whom a request is counted against. [`status`], [`message`]
 //! and [`HeaderStyle::write`] turn the decision into a response. None of them allocates.
-//! [`RouteMap`] chooses a limit by method and path, and [`message_for`] names it in a refusal.
+//! [`message_for`] names the limit in a refusal.
 //!
 //! ```
 //! use tidegate::http::{self, HeaderStyle, TrustedProxies};
@@ -37,20 +37,27 @@ mod stores;
 mod tests;
 
 pub use address::{ClientKey, Ipv6Prefix, parse_address};
+#[doc(hidden)]
 pub use in_flight::refusal_of;
+#[doc(hidden)]
 pub use methods::Methods;
+#[doc(hidden)]
 pub use paths::Paths;
 pub use proxies::TrustedProxies;
 pub use request_key::RequestKey;
 #[cfg(feature = "tower")]
 pub(crate) use response::Value;
-pub use response::{
-    Header, HeaderStyle, is_tighter_than_shown, message, message_for, retry_after, status,
-};
+#[doc(hidden)]
+pub use response::is_tighter_than_shown;
+pub use response::{Header, HeaderStyle, message, message_for, retry_after, status};
+#[doc(hidden)]
 pub use route_map::{RouteMap, Routed};
+#[doc(hidden)]
 pub use stacking::{Bill, Charge};
+#[doc(hidden)]
 pub use stores::{require_in_flight_store, require_store};
 
+#[doc(hidden)]
 pub use crate::base::key_prefix::PREFLIGHT_PREFIX;
 
 /// The key that the application chose, or `None` if it is empty or blank. Such a request is

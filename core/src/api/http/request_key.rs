@@ -9,6 +9,7 @@ use crate::base::key_prefix::{PREFLIGHT_PREFIX, on_route};
 
 /// A client's key or one that the application chose. Two are equal if their bytes are.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum RequestKey {
     /// The default key.
     Client(ClientKey),

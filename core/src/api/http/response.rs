@@ -61,6 +61,7 @@ pub fn retry_after(decision: &Decision) -> Option<u64> {
 
 /// A header that a decision can set. Times are whole seconds from now, rounded up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Header {
     /// `X-RateLimit-Limit`: the cost admitted per window.
     Limit,
@@ -126,6 +127,7 @@ pub(crate) enum Value<'a> {
 
 /// Which headers describe the limit. A refusal has `Retry-After` in every style.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum HeaderStyle {
     /// `X-RateLimit-Limit`, `-Remaining` and `-Reset`. Written `x-ratelimit`.
     #[default]

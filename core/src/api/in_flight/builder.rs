@@ -9,8 +9,11 @@ use crate::base::error::Error;
 use crate::base::process::random;
 use crate::base::url::Kind;
 use crate::limit::options::{Mode, OnOutage};
-#[cfg(not(tidegate_loom))]
-use crate::store::{redis, shm};
+use crate::store::open::left_out;
+#[cfg(all(feature = "redis", not(tidegate_loom)))]
+use crate::store::redis;
+#[cfg(all(feature = "shm", not(tidegate_loom)))]
+use crate::store::shm;
 
 impl InFlight {
     /// At most `limit` holders for each key, in this process alone.
@@ -74,14 +77,14 @@ impl InFlightBuilder {
                         .into(),
                 ));
             }
-            #[cfg(not(tidegate_loom))]
+            #[cfg(all(feature = "shm", not(tidegate_loom)))]
             Kind::SharedMemory => {
                 shm::permits::open(&settings).map(|(store, seed)| (Some(store), seed))?
             }
-            #[cfg(not(tidegate_loom))]
+            #[cfg(all(feature = "redis", not(tidegate_loom)))]
             Kind::Redis => (Some(redis::driver::permits::open(&settings)?), random()?),
-            #[cfg(tidegate_loom)]
-            _ => return Err(Error::Invalid("the models use no store".into())),
+            #[allow(unreachable_patterns, reason = "with every feature")]
+            _ => return Err(left_out(kind)),
         };
         InFlight::over(store, (kind, settings), limit)
     }

@@ -14,6 +14,7 @@ use crate::limit::schedule::entry::Lane;
 
 /// A higher priority goes first, in whichever process it waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Priority {
     /// For calls that someone is waiting for.
     High,
