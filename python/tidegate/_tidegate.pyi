@@ -17,6 +17,7 @@ __all__ = [
     "ROUTE_VERDICTS",
     "Admin",
     "Bell",
+    "Bridge",
     "Claim",
     "Decision",
     "Entrance",
