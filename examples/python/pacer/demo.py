@@ -1,4 +1,4 @@
-"""Four processes share a provider's allowance through a pacer. It takes about a minute.
+"""Four processes share a provider's allowance through a pacer. It takes three minutes.
 
     pip install httpx2
     python examples/python/pacer/demo.py [redis://127.0.0.1]
@@ -112,11 +112,19 @@ def be_a_stranger(provider: Provider, bursts: int, start: float) -> None:
 
 def use_allowances(run: Callable[..., Any], store: str, wrap: Wrapper = paced) -> list[str]:
     """For each trial, the part of its allowance that the fleet used, and its 429s."""
+    # A few at a time, so that a small machine keeps up.
+    batches = [TRIALS[first : first + len(KINDS)] for first in range(0, len(TRIALS), len(KINDS))]
+    return [cell for batch in batches for cell in run_trials(batch, run, store, wrap)]
+
+
+def run_trials(
+    trials: list[Trial], run: Callable[..., Any], store: str, wrap: Wrapper
+) -> list[str]:
     start, cells = time.time() + 3, []
     with contextlib.ExitStack() as running:
         providers = {
             it: running.enter_context(Provider(it.kind, WINDOW, **SCARCE[it.scarce]))
-            for it in TRIALS
+            for it in trials
         }
         for trial, provider in providers.items():
             if bursts := {"steady": 100, "bursts": 2}.get(trial.stranger):

@@ -1,6 +1,7 @@
 //! One process's side of one key: its calls that wait, and what it has yet to tell the fleet.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::Instant;
@@ -17,6 +18,8 @@ use crate::store::pacer::turn::Replica;
 pub(super) struct KeyQueue {
     pub config: Arc<Config>,
     pub key: Digest,
+    /// When this process first had an answer from the partner, on the monotonic clock.
+    pub first_answer: AtomicU64,
     made_in: u64,
     state: Mutex<State>,
 }
@@ -84,7 +87,13 @@ impl KeyQueue {
         let mut knowledge = Box::<Knowledge>::default();
         knowledge.replica.schedule.adopt(&config.terms);
         let state = Mutex::new(State { idle: Some(knowledge), ..State::default() });
-        Self { config, key: Digest::of(key), made_in: epoch(), state }
+        Self {
+            config,
+            key: Digest::of(key),
+            first_answer: u64::MAX.into(),
+            made_in: epoch(),
+            state,
+        }
     }
 
     /// `None` in a forked child, which must leave its parent's calls alone.

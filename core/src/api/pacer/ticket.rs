@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use super::driver::request_turn;
@@ -15,6 +16,9 @@ use crate::limit::schedule::entry::{Costs, Grant, Lane, Report};
 
 /// News that is not urgent waits this long, to share a turn with other news.
 const LINGER: Duration = Duration::from_millis(30);
+
+/// In microseconds.
+const LONGEST_CONNECTING: f64 = 1e6;
 
 /// Permission to make one call. It holds a place in flight until it is dropped or released. Left
 /// unsettled, its estimate stands. In a forked child it does nothing.
@@ -63,7 +67,20 @@ impl Ticket {
             mark.in_window -= if status == 429 { self.costs[rate] as f64 } else { 0.0 };
             reports.push(Report::Heard { rate, at: self.grant.at, mark, allowance });
         }
+        reports.extend(self.allow_for_connecting(clock.latency));
         self.report(reports, heard.pause.is_some());
+    }
+
+    /// A process's first calls have to connect, and so reach the partner later than the rest. Logged
+    /// when they were admitted, they would lapse here while a sliding log there still holds them.
+    fn allow_for_connecting(&mut self, latency: f64) -> Option<Report> {
+        if self.admitted > self.queue.first_answer.fetch_min(monotonic(), Relaxed) {
+            return None;
+        }
+        let windows = self.queue.config.terms.iter().map(|terms| terms.window / 2.0);
+        let at = self.grant.at;
+        self.grant.at += windows.fold(latency.min(LONGEST_CONNECTING), f64::min);
+        Some(Report::Delayed { at, until: self.grant.at, costs: self.costs })
     }
 
     /// Makes these the call's costs, and leaves the others as they were estimated. It never waits.

@@ -80,6 +80,12 @@ pub(crate) enum Report {
     Paused {
         length: f64,
     },
+    /// The call that was admitted `at` may have reached the partner as late as `until`.
+    Delayed {
+        at: f64,
+        until: f64,
+        costs: Costs,
+    },
     /// Cost that the process admitted by itself this long ago, in an outage.
     Spent {
         rate: usize,

@@ -15,7 +15,7 @@ use super::entry::{Allowance, Mark, Terms};
 /// Calls reach the partner after varying delays, so the log keeps them this part of a window more.
 const MARGIN: f64 = 1.0 / 80.0;
 
-/// Beside another user of the allowance, this part of the limit is left unspent.
+/// Beside another user of the allowance, up to this part of the limit is left unspent.
 const SPARE: f64 = 1.0 / 60.0;
 
 /// The log joins the calls of this part of a window.
@@ -209,7 +209,7 @@ impl Meter {
         match self.log.back_mut() {
             _ if amount == 0.0 => {}
             Some(last) if now < self.slice_started + self.terms.window * SLICE => {
-                *last = Slice { at: now, amount: last.amount + amount };
+                *last = Slice { at: now.max(last.at), amount: last.amount + amount };
             }
             _ => {
                 self.slice_started = now;
@@ -223,6 +223,7 @@ impl Meter {
         let (place, slice) = (self.log.partition_point(|it| it.at < at), self.terms.window * SLICE);
         self.logged += amount;
         match self.log.get_mut(place) {
+            _ if amount == 0.0 => {}
             Some(next) if next.at < at + slice => next.amount += amount,
             _ => self.log.insert(place, Slice { at, amount }),
         }
@@ -239,14 +240,21 @@ impl Meter {
             let more = change.min(self.terms.limit);
             self.pay(more, now);
             self.record(more, now);
-        } else if at + self.span() > now {
-            let place = self.log.partition_point(|slice| slice.at < at);
-            let Some(slice) = self.log.get_mut(place) else { return };
-            let less = slice.amount.min(-change);
-            slice.amount -= less;
-            self.logged -= less;
+        } else {
+            let less = self.unrecord(-change, at, now);
             self.refund(less, now);
         }
+    }
+
+    /// Takes up to `amount` of the call that went `at` out of the log. Returns how much it took.
+    pub fn unrecord(&mut self, amount: f64, at: f64, now: f64) -> f64 {
+        let (place, has_lapsed) =
+            (self.log.partition_point(|it| it.at < at), at + self.span() <= now);
+        let Some(slice) = self.log.get_mut(place).filter(|_| !has_lapsed) else { return 0.0 };
+        let taken = slice.amount.min(amount);
+        slice.amount -= taken;
+        self.logged -= taken;
+        taken
     }
 
     fn logged_between(&self, start: f64, end: f64) -> f64 {
@@ -275,7 +283,7 @@ impl Meter {
             return;
         }
         // The limit that the user gave may be far above the partner's.
-        let spare = limit.min((in_window + remaining) * 1.5) * SPARE;
+        let spare = limit.min((in_window + remaining) * 1.2) * SPARE;
         let room = in_window + remaining - spare;
         let budget = remaining - spare - (self.logged_between(at, f64::MAX) - in_slice).max(0.0);
         // The partner's reset may count from when it answered.

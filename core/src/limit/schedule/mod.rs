@@ -310,6 +310,12 @@ impl Schedule {
                     meter.hear(allowance, at, mark, now);
                 }
             }
+            Report::Delayed { at, until, costs } => {
+                for (meter, cost) in self.meters.iter_mut().zip(costs) {
+                    let moved = meter.unrecord(cost as f64, at, now);
+                    meter.record_late(moved, until);
+                }
+            }
             Report::Paused { length } => {
                 self.paused_until = self.paused_until.max(now + length);
                 self.unreserve(|_| true);

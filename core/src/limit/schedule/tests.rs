@@ -113,6 +113,9 @@ fn run(kind: Kind, rounding: f64, latency: f64, parts: u32) -> Outcome {
             mark.in_window -= if fits { 0.0 } else { cost };
             let heard = Report::Heard { rate: 0, at: grant.at, mark, allowance };
             answers.push((now + if fits { latency * (0.5 + random.f64()) } else { 0.0 }, heard));
+            let delayed =
+                Report::Delayed { at: grant.at, until: now, costs: costs(cost as u64, 0) };
+            answers.extend((grant.at < WINDOW / 40.0).then_some((now + latency, delayed)));
             answers.extend((!fits).then_some((now, Report::Paused { length: SECOND })));
         }
         entry.reports = answers.extract_if(.., |(at, _)| *at <= now).map(|(_, it)| it).collect();
@@ -122,7 +125,9 @@ fn run(kind: Kind, rounding: f64, latency: f64, parts: u32) -> Outcome {
         }
         for (id, grant) in schedule.apply(&entry, now) {
             let want = entry.wants.extract_if(.., |want| want.id == id).next().unwrap();
-            sent.push((now + random.f64() * WINDOW / 200.0, want.costs[0] as f64, grant));
+            // The first calls have to connect.
+            let delay = (random.f64() * WINDOW / 200.0).max(WINDOW / 40.0 - now);
+            sent.push((now + delay, want.costs[0] as f64, grant));
         }
     }
     outcome
