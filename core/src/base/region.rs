@@ -81,6 +81,13 @@ impl Region {
         unsafe { Self::new(NonNull::new(pages.as_mut_ptr()).unwrap(), len, true, Arc::new(pages)) }
     }
 
+    /// The same memory, as a later process finds it.
+    #[cfg(all(test, not(tidegate_loom)))]
+    pub(crate) fn attach(self: &Arc<Self>) -> Arc<Self> {
+        // SAFETY: they are this region's bytes, and the new one keeps it alive.
+        unsafe { Self::new(self.start, self.len, false, self.clone()) }
+    }
+
     /// The start of the next part of this size, if there is room for it.
     pub(crate) fn carve(&self, bytes: usize) -> Option<NonNull<u8>> {
         let is_large = bytes > SMALL_PART;

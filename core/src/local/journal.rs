@@ -38,8 +38,9 @@ use crate::table::column::Column;
 use crate::table::marks::Marks;
 
 /// The cells for takes, which are enough for a full batch under every tag, and those for posts.
-const TAKES: Range<usize> = 0..if cfg!(tidegate_loom) { 64 } else { 20_480 };
-const POSTS: Range<usize> = TAKES.end..TAKES.end + if cfg!(tidegate_loom) { 64 } else { 65_536 };
+/// loom makes every atomic anew for each schedule, so there the two share a few.
+const TAKES: Range<usize> = 0..if cfg!(tidegate_loom) { 7 } else { 20_480 };
+const POSTS: Range<usize> = if cfg!(tidegate_loom) { TAKES } else { TAKES.end..TAKES.end + 65_536 };
 
 const FREE: u128 = 0;
 const TAKING: u128 = 1;
@@ -224,11 +225,11 @@ impl Journal {
     /// The cell's state, what it holds, and the flag of a take. `None` if it is free or changes hands.
     fn read(&self, index: usize) -> Option<(u128, Found, bool)> {
         let cell = self.cells.get(index)?;
-        let state = cell.state.load();
+        let state = Some(cell.state.load()).filter(|state| state & SENT != FREE)?;
         let [low, high, own, cost, at, count, extra, about, made_at, number] =
             cell.words.0.each_ref().map(|word| word.load(Acquire));
         let (id, after) = (CellId::of(index, state), cell.state.load());
-        if state & SENT == FREE || after & SENT == FREE || CellId::of(index, after) != id {
+        if after & SENT == FREE || CellId::of(index, after) != id {
             return None;
         }
         let taken = Taken {
@@ -301,9 +302,13 @@ impl Journal {
 
     /// Puts a posted cell in a batch. False if it has gone another way.
     pub(crate) fn claim(&self, cell: CellId, label: Label) -> bool {
-        let sent = cell.state(SENT) | label.pack();
-        // A take can be two updates, and is then claimed twice.
-        self.swap(cell, cell.state(POSTED), sent) || self.swap(cell, sent, sent)
+        self.swap(cell, cell.state(POSTED), cell.state(SENT) | label.pack())
+    }
+
+    /// Whether the cell is still in this batch.
+    pub(crate) fn is_in(&self, cell: CellId, label: Label) -> bool {
+        let found = self.cells.get(cell.index as usize);
+        found.is_some_and(|it| it.state.load() == cell.state(SENT) | label.pack())
     }
 
     /// The store has the batch, or never will.

@@ -50,9 +50,9 @@ impl Marks {
     }
 
     /// For a set that hands out places: any thread may mark one, and no two get the same. The bounds
-    /// must be multiples of 64.
+    /// are rounded out to multiples of 64.
     pub(crate) fn mark_first_unmarked(&self, slots: Range<usize>) -> Option<usize> {
-        (slots.start / 64..slots.end / 64).find_map(|number| {
+        (slots.start / 64..slots.end.div_ceil(64)).find_map(|number| {
             let add = |bits: u64| (bits != u64::MAX).then(|| bits | (bits + 1));
             let bits = self.0.get(number)?.fetch_update(AcqRel, Acquire, add).ok()?;
             Some(number * 64 + bits.trailing_ones() as usize)

@@ -68,17 +68,18 @@ impl Host {
             ))
         };
         let limiters = (0..limiters).map(add).collect::<Result<_, Error>>()?;
+        Ok(Self::of(id, (node, limiters), clock, now))
+    }
+
+    /// `clock` reads zero, and `started` is the true time at which it does.
+    pub(super) fn of(
+        id: u64,
+        (node, limiters): (Node, Vec<Handle>),
+        clock: NodeClock,
+        started: Micros,
+    ) -> Self {
         let (outputs, asks) = Default::default();
-        Ok(Self {
-            id,
-            limiters,
-            node: node.into(),
-            outputs,
-            asks,
-            clock,
-            started: now,
-            now: now.into(),
-        })
+        Self { id, limiters, node: node.into(), outputs, asks, clock, started, now: started.into() }
     }
 
     pub(crate) fn verbs(self: &Rc<Self>, limiter: usize) -> Verbs<Runner> {

@@ -4,6 +4,8 @@ mod bucket;
 mod clock;
 mod controls;
 mod counters;
+#[cfg(test)]
+mod handover;
 mod host;
 mod marks;
 mod model;
@@ -225,6 +227,15 @@ impl RedisFleet {
         }
     }
 
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Wake(at) => self.wake(at),
+            Event::Arrive(trip) => self.arrive(trip),
+            Event::Return(trip, response) => self.end_trip(&trip, response),
+            Event::Unblock(number) => self.unblock(number),
+        }
+    }
+
     /// The sync thread's turn.
     fn wake(&mut self, at: Address) {
         let now = self.now();
@@ -288,12 +299,7 @@ impl RedisFleet {
 impl Fleet for RedisFleet {
     fn run_until(&mut self, time: Micros) {
         while let Some(event) = self.timeline.next_until(time) {
-            match event {
-                Event::Wake(at) => self.wake(at),
-                Event::Arrive(trip) => self.arrive(trip),
-                Event::Return(trip, response) => self.end_trip(&trip, response),
-                Event::Unblock(number) => self.unblock(number),
-            }
+            self.handle(event);
         }
     }
 

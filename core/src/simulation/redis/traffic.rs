@@ -22,7 +22,7 @@ pub(super) enum Response {
 
 #[derive(Clone)]
 pub(super) struct Trip {
-    from: Address,
+    pub from: Address,
     primary: usize,
     message: Rc<Message>,
     /// Present while the sender is still waiting.

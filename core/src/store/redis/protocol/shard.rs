@@ -186,9 +186,7 @@ impl Shard {
                 cx.backlog.push_update(stray, oldest.min(cx.backlog.round() - 1));
             }
             let label = self.next_label(number, cx.traffic.name);
-            updates.retain(|it| {
-                members.ledger(it.ledger).is_some_and(|ledger| ledger.claim(it, label))
-            });
+            let updates = claim(&updates, label, members, cx);
             if updates.is_empty() && !(self.probes && self.pending().next().is_none()) {
                 break;
             }
@@ -295,7 +293,7 @@ impl Shard {
             let Some(pending) = lane.pending.as_ref().filter(|_| lane.channel.is_ready(now)) else {
                 continue;
             };
-            let call = match pending.is_inherited {
+            let call = match pending.is_inherited || pending.is_overtaken() {
                 true => Call::Fence(pending.label),
                 false => Call::Batch(Batch {
                     label: pending.label,
@@ -419,6 +417,17 @@ impl Shard {
     }
 }
 
+/// Returns the updates that may go in the batch with this label. A take can be two, which go together.
+fn claim(updates: &[Update], label: Label, members: &mut Members, cx: &mut Context) -> Vec<Update> {
+    let mut claimed = Vec::with_capacity(updates.len());
+    for alike in updates.chunk_by(|a, b| (a.ledger, a.cell) == (b.ledger, b.cell)) {
+        if members.ledger(alike[0].ledger).is_some_and(|ledger| ledger.claim(alike, label, cx)) {
+            claimed.extend_from_slice(alike);
+        }
+    }
+    claimed
+}
+
 impl Pending {
     fn new(
         (mut updates, label): (Vec<Update>, Label),
@@ -442,6 +451,15 @@ impl Pending {
             built_at: now,
             in_doubt_since: None,
         }
+    }
+
+    /// Whether another leader has settled any of its cells. That one's fence may have expired since.
+    fn is_overtaken(&self) -> bool {
+        let by_table = self.updates.chunk_by(|a, b| a.ledger == b.ledger).zip(&self.tables);
+        let mut journals = by_table.filter_map(|(updates, (_, it))| Some((updates, it.journal()?)));
+        journals.any(|(updates, journal)| {
+            updates.iter().filter_map(|it| it.cell).any(|cell| !journal.is_in(cell, self.label))
+        })
     }
 
     /// For a batch that the store has not applied, and never will.

@@ -326,7 +326,13 @@ impl Syncer {
         let mut build =
             |shard: &mut Shard| shard.build(members, (&mut self.pace, &mut self.dice), cx);
         while self.shards.iter_mut().fold(false, |again, shard| again | build(shard)) {}
-        cx.slots_left == 0
+        let (outrun, mut in_doubt) = (std::mem::take(&mut cx.outrun), Vec::new());
+        for id in &outrun {
+            in_doubt.extend(members.ledger(*id).map(|it| it.inherit(cx)).unwrap_or_default());
+        }
+        let has_more = cx.slots_left == 0 || !outrun.is_empty();
+        self.inherit(in_doubt, members, now);
+        has_more
     }
 
     /// Has checks wake the node for urgent keys, if that could be acted on. While the budget is low

@@ -1,10 +1,12 @@
 //! What all of a node's limiters share on the way to the store, so that the fleet's load there stays
 //! bounded.
 
+use std::collections::BTreeSet;
+
 use super::backlog::Backlog;
 use super::budget::Budget;
 use super::channel::Channel;
-use super::messages::{BULK_PARTS, Call};
+use super::messages::{BULK_PARTS, Call, LedgerId};
 use super::outbox::Outbox;
 use crate::base::clock::{MILLISECOND, Micros};
 
@@ -34,11 +36,13 @@ pub(super) struct Context<'a> {
     /// How many more slots it may look at.
     pub slots_left: usize,
     pub now: Micros,
+    /// The ledgers that have found a cell of theirs in a deposed leader's batch.
+    pub outrun: BTreeSet<LedgerId>,
 }
 
 impl<'a> Context<'a> {
     pub(super) fn new(backlog: &'a mut Backlog, traffic: &'a mut Traffic, now: Micros) -> Self {
-        Self { backlog, traffic, slots_left: SLOTS_PER_POLL, now }
+        Self { backlog, traffic, slots_left: SLOTS_PER_POLL, now, outrun: BTreeSet::new() }
     }
 }
 

@@ -44,14 +44,17 @@ impl Adjustments {
         self.made += 1;
     }
 
-    /// The store has answered the key's oldest, or it was dropped.
+    /// The store has answered the key's oldest, or it was dropped. On a host it can be a later one,
+    /// which another leader has sent.
     pub(crate) fn settle(&mut self, entry: &Entry) {
         self.note_landed(entry.digest);
         let Some(mut key) = self.by_key.remove(&entry.digest) else { return };
         key.numbers.start += 1;
         match entry.change {
-            Change::Refund(cost) if key.others == 0 => key.refunded -= cost,
-            _ => key.others -= 1,
+            Change::Refund(cost) if key.others == 0 => {
+                key.refunded = key.refunded.saturating_sub(cost)
+            }
+            _ => key.others = key.others.saturating_sub(1),
         }
         if !key.numbers.is_empty() {
             self.by_key.insert(entry.digest, key);
@@ -96,5 +99,22 @@ impl Adjustments {
 
     pub(crate) fn has_any(&self, digest: Digest) -> bool {
         self.by_key.contains_key(&digest)
+    }
+}
+
+#[cfg(all(test, not(tidegate_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn they_can_be_settled_out_of_order() {
+        let entry = |change| Entry { digest: Digest(1), at: 0, own: None, change };
+        let (mut adjustments, changes) =
+            (Adjustments::default(), [Change::Reset, Change::Refund(1)]);
+        for change in changes {
+            adjustments.add(&entry(change), Span { number: 0, start: 0, end: 1 });
+        }
+        changes.into_iter().rev().for_each(|change| adjustments.settle(&entry(change)));
+        assert!(!adjustments.has_any(Digest(1)));
     }
 }

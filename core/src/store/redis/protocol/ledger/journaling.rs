@@ -95,13 +95,17 @@ impl Ledger {
         vec![self.wrap(entry, Origin::Adjustment, Some(*cell))]
     }
 
-    /// Puts an update in the batch with this label. False if another leader has it, and it is gone
-    /// from here.
-    pub(crate) fn claim(&mut self, update: &Update, label: Label) -> bool {
-        let cell = self.journal().zip(update.cell);
+    /// Puts the updates of one cell in the batch with this label. False if another leader has the
+    /// cell, and they are gone from here.
+    pub(crate) fn claim(&mut self, updates: &[Update], label: Label, cx: &mut Context) -> bool {
+        let cell = self.journal().zip(updates[0].cell);
         let is_claimed = cell.is_none_or(|(journal, cell)| journal.claim(cell, label));
         if !is_claimed {
-            self.unwrap(update, None);
+            updates.iter().for_each(|update| self.unwrap(update, None));
+            // That leader may be gone already, and a scan passes over the cells that this one holds.
+            if !self.is_deposed() {
+                cx.outrun.insert(self.id);
+            }
         }
         is_claimed
     }
