@@ -11,6 +11,12 @@ impl RateTable {
         self.feed.as_ref()?.journal.as_ref()
     }
 
+    /// loom's atomics cannot be in a region, so a model's journal is on the heap.
+    #[cfg(all(test, tidegate_loom))]
+    pub(crate) fn add_journal(&mut self) {
+        self.feed.as_mut().unwrap().journal = Journal::within(None);
+    }
+
     /// Leads the table from now on, unless a later term does, and ends any take that was under way.
     pub(crate) fn take_over(&self, term: u64) {
         if let Some((found, flag)) = self.journal().and_then(|journal| journal.take_over(term)) {
@@ -54,7 +60,13 @@ impl RateTable {
 
     /// Moves the cell's cost out of its slot, and posts the cell. False if a refund or a reset has
     /// taken that cost since, and the cell is free again. `None` if another leads by now.
-    fn finish_take(&self, found: &Found, flag: bool, term: u64, is_named: bool) -> Option<bool> {
+    pub(crate) fn finish_take(
+        &self,
+        found: &Found,
+        flag: bool,
+        term: u64,
+        is_named: bool,
+    ) -> Option<bool> {
         let (journal, cell) = (self.journal()?, found.cell);
         let has_left = self.move_out(found, flag, term, is_named)?;
         // Once the gate names no cell, no later leader will move this one's cost.
@@ -63,7 +75,7 @@ impl RateTable {
     }
 
     /// Returns whether the cell's cost has left its slot. `is_named` says that the gate has the cell.
-    pub(crate) fn move_out(
+    fn move_out(
         &self,
         Found { cell, record, .. }: &Found,
         flag: bool,

@@ -6,6 +6,7 @@
 mod blocking;
 mod checking;
 mod flushing;
+mod handing_over;
 mod holding;
 mod indexing;
 mod inserting;

@@ -40,7 +40,7 @@ fn holding(credit: u32) -> Arc<Leases> {
 /// Returns how many of the tries were admitted.
 fn spend(leases: &Leases, key: &str, tries: usize) -> u32 {
     let check = Request::new(key.as_bytes(), 1, Intent::Check).check(0, &leases.table);
-    let decide = |_| check.decide_from_credit(Intent::Check);
+    let decide = |_| check.decide_from_credit(key.as_bytes(), Intent::Check);
     (0..tries).filter_map(decide).filter(|(decision, _)| decision.allowed).count() as u32
 }
 
