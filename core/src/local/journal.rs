@@ -287,11 +287,14 @@ impl Journal {
 
     /// The cells that hold a change to this key.
     pub(crate) fn cells_of(&self, digest: Digest) -> impl Iterator<Item = CellId> {
+        // Any other take has left its cost in the slot, and never ends if its taker has died.
+        let named = self.head.gate.load() << 64 >> 64;
         let may_match = move |index: &usize| {
             self.cells.get(*index).is_some_and(|it| it.words.0[0].load(Acquire) == digest.0 as u64)
         };
         let read = self.used.iter(POSTS.end).filter(may_match).filter_map(|index| self.read(index));
-        read.map(|(_, found, _)| found.cell)
+        read.filter(move |(state, found, _)| *state != TAKING || named == gate(0, Some(found.cell)))
+            .map(|(_, found, _)| found.cell)
     }
 
     /// Whether the store has yet to answer the cell's change.

@@ -304,3 +304,20 @@ fn a_leader_that_was_stopped_for_longer_than_a_fence_lasts_sends_nothing_again()
     machine.wait(SECOND);
     machine.assert_exact();
 }
+
+#[test]
+fn a_take_that_its_leader_had_only_begun_holds_up_no_reset() {
+    let mut machine = Machine::with_two(FixedWindow);
+    machine.check(0, 0);
+    let table = machine.fleet.host(0).unwrap().limiters[0].rate_set.tables[0].clone();
+    assert!(table.begin_take(table.find(&key_of(0)).unwrap().slot()).unwrap().1.is_some());
+    machine.kill(0);
+    machine.take_over(1);
+    machine.settle(1);
+    machine.assert_exact();
+    machine.fleet.run(1, async |host| {
+        host.verbs(0).reset(&key_of(0), host.uptime() + SECOND).await.unwrap()
+    });
+    machine.settle(2);
+    assert_eq!((machine.stored()[0], machine.fleet.waiting_checks()), (0, 0));
+}
