@@ -107,6 +107,24 @@ fn a_follower_refunds_resets_blocks_and_flushes_through_its_leader() {
 }
 
 #[test]
+fn a_followers_reset_is_not_undone_by_a_ban_that_its_leader_sends_later() {
+    let redis = Redis::start();
+    let builder =
+        on_host(&redis.url(), "1/366 days").max_keys(100_000).ban(Duration::from_secs(3600));
+    let [leader, follower] = [(); 2].map(|()| joined(builder.clone()));
+    redis.freeze();
+    assert!((0..10_000_u64).all(|key| follower.allow(key) && !follower.allow(key)));
+    let reset = follower.reset_async(9_000);
+    redis.thaw();
+    finish(reset).unwrap();
+    flush(&leader);
+    let admin = tidegate::admin::Admin::open(&redis.url(), PATIENCE).unwrap();
+    let is_banned = |key: u64| !admin.status("api", key).unwrap()[0].blocked_for.is_zero();
+    assert_eq!([8_999, 9_000, 9_999].map(is_banned), [true, false, true]);
+    assert!(leader.allow(9_000));
+}
+
+#[test]
 fn the_last_to_close_sends_all_and_ends_the_table() {
     let redis = Redis::start();
     let builder = on_host(&redis.url(), PLENTY).sync_interval(Duration::from_secs(3600));

@@ -2,7 +2,6 @@
 
 use super::ask::strict_ask;
 use super::control_sync::Place;
-use super::ledger::Release;
 use super::messages::{Change, Entry};
 use super::node::Node;
 use super::verbs::{Driver, Verbs};
@@ -113,10 +112,6 @@ impl<D: Driver> Verbs<D> {
             blocked_until() == 0 && !self.is_down(|| digest) && !self.is_down(|| EVERY_KEY);
         let early = is_early.then(|| self.order(Action::Lift, digest, 0)).transpose()?;
         self.reset_counts(key, deadline).await?;
-        if self.0.handle().board.is_some() && early.is_none() && !self.is_down(|| EVERY_KEY) {
-            // The host's leader may have yet to send the ban, which must not follow its lifting.
-            self.flush_counts(Release::AsRoomAllows, |_| deadline).await?;
-        }
         // Otherwise the counts go first, or a node that had yet to hear of them would ban it again.
         let place = match (early, blocked_until()) {
             (Some(place), _) => place,
