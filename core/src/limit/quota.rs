@@ -19,8 +19,9 @@ impl Quota {
     /// such word, as it has room for a limit that no count reaches.
     pub(crate) const UNLIMITED_BUCKET: Self = Self(u32::MAX as u64);
 
-    /// What stands for that where a cost must be judged. Its burst tells it from `4294967295/minute`.
-    pub(crate) const WIDEST_BUCKET: Self = Self(u64::MAX - (1 << 32));
+    /// What stands for that where a cost must be judged. Its burst tells it from `4294967295/minute`,
+    /// and [`Self::of`] refuses the one rate that would give this word.
+    pub(crate) const WIDEST_BUCKET: Self = Self(4_294_967_001 << 32 | u32::MAX as u64);
 
     /// An error if the algorithm cannot apply the rate.
     #[inline]
@@ -38,9 +39,14 @@ impl Quota {
                 "goes over 4294967295, which needs fixed_window"
             }
             Algorithm::SlidingWindow => return Ok(Self(rate.limit)),
-            Algorithm::TokenBucket => {
-                return Ok(Self::bucket(rate.limit as u32, rate.burst() as u32));
-            }
+            Algorithm::TokenBucket => match Self::bucket(rate.limit as u32, rate.burst() as u32) {
+                Self::WIDEST_BUCKET => {
+                    return Err(Error::Invalid(format!(
+                        "`{rate}` stands for `unlimited` in a store; choose another burst"
+                    )));
+                }
+                quota => return Ok(quota),
+            },
         };
         Err(Error::Invalid(format!("`{rate}` {fault}, not {algorithm}")))
     }

@@ -143,6 +143,7 @@ fn a_table_of_any_size_is_shared_and_fills_up() {
     let redis = Redis::start();
     for max_keys in [1, 100, 14_000, 14_600, 1_000_000, 100_000_000] {
         let builder = on_host(&redis.url(), "9/366 days; 9/365 days burst 9").max_keys(max_keys);
+        let builder = builder.sync_interval(Duration::from_secs(3600));
         let [first, second] = [(); 2].map(|()| joined(builder.clone()));
         let keys = 2 * max_keys.min(10_000) as u64;
         (0..keys).for_each(|key| _ = first.peek(key, 1).allowed && first.allow(key));

@@ -280,7 +280,8 @@ impl<D: Driver> Verbs<D> {
         let (rate_set, digest) = (self.rate_set(), Digest::of(request.key));
         if !self.0.handle().config.checks_wait {
             rate_set.tables[0].signals().note_pacing();
-            self.send_unsent(request.key);
+            // Or the reply to an earlier batch could come after the answer, and take its place.
+            self.send_all_of(request.key);
         }
         if self.0.handle().leases.is_empty() {
             let before = self.prepare(request, digest, deadline).await?;
