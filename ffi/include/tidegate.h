@@ -1,5 +1,5 @@
 /*
- * Tidegate: a rate limiter for fleets of servers. The manual is docs/c.md.
+ * Tidegate: a rate limiter for fleets of servers. The manual is docs/reference/c.md.
  *
  * - A call that fails sets tidegate_last_error() and writes none of its outputs.
  * - No pointer may be NULL unless the function says so. A NULL is an error, not a crash.

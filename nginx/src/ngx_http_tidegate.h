@@ -1,5 +1,5 @@
 /*
- * limit_req over libtidegate. The manual is docs/nginx.md.
+ * limit_req over libtidegate. The manual is docs/reference/nginx.md.
  *
  *   module.c      what nginx loads: the directives' table, inheritance and hooks
  *   directives.c  reading tidegate_req_zone and tidegate_req

@@ -121,7 +121,7 @@ class Nginx:
 
     @property
     def private_store(self):
-        """As docs/nginx.md gives it."""
+        """As docs/reference/nginx.md gives it."""
         return "shm:///dev/shm/tidegate" + re.sub(r"[^a-zA-Z0-9.]", "-", f"{self.folder}/nginx.pid")
 
     def connect(self):

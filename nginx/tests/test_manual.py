@@ -1,4 +1,4 @@
-"""The examples of docs/nginx.md, with the test's addresses and paths in place of theirs."""
+"""The manual's nginx examples, with the test's addresses and paths in place of theirs."""
 
 import re
 import shlex
@@ -8,9 +8,10 @@ from pathlib import Path
 from servers import free_port
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/nginx.md").read_text()
-FIRST, LOAD, PLANS = re.findall(r"```nginx\n(.*?)```", PAGE, re.DOTALL)
-INSTALL, OPERATE = re.findall(r"```bash\n(.*?)```", PAGE, re.DOTALL)
+GUIDE = (ROOT / "docs/guides/use-nginx.md").read_text()
+PAGES = GUIDE + (ROOT / "docs/reference/nginx.md").read_text()
+LOAD, FIRST, PLANS = re.findall(r"```nginx\n(.*?)```", PAGES, re.DOTALL)
+INSTALL, OPERATE = re.findall(r"```bash\n(.*?)```", PAGES, re.DOTALL)
 
 
 def local(example, store):

@@ -34,7 +34,7 @@ def replace_workers(server):
 
 
 def most_announced(redis):
-    """The highest use that a notice has told the fleet of. docs/format.md has the layout."""
+    """The highest use that a notice has told the fleet of. See docs/internals/format.md."""
     posts = redis.client.xrange("tidegate:1:{14}:!news")
     bodies = [next(iter(fields.values())) for _, fields in posts]
     notices = [notice for body in bodies for notice in struct.iter_unpack(">B32xQ16x", body)]

@@ -11,7 +11,7 @@ fn the_manual_has_every_argument() {
     assert!(arguments.len() >= 5, "{help}");
     for argument in arguments {
         assert!(
-            include_str!("../../docs/server.md").contains(&format!("`{argument}")),
+            include_str!("../../docs/reference/server.md").contains(&format!("`{argument}")),
             "{argument}"
         );
     }

@@ -1,4 +1,4 @@
-"""The examples of docs/server.md, with the test's own ports and Redis."""
+"""The manual's examples for the service, with the test's own ports and Redis."""
 
 import re
 import shlex
@@ -8,8 +8,9 @@ import pytest
 from program import run, until
 from protocol import ROOT
 
-PAGE = (ROOT / "docs/server.md").read_text()
-BLOCKS = re.findall(r"^```\w+\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+GUIDE = (ROOT / "docs/guides/use-envoy.md").read_text()
+PAGE = (ROOT / "docs/reference/server.md").read_text()
+BLOCKS = re.findall(r"^```\w+\n(.*?)^```", GUIDE + PAGE, re.MULTILINE | re.DOTALL)
 RULES, FIRST_STEPS, ENVOY, *_, BLOCKING = BLOCKS
 
 

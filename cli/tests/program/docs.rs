@@ -105,11 +105,12 @@ fn the_operating_page_sees_frees_and_changes_a_limit() {
 }
 
 #[test]
-fn the_operating_page_plays_an_incident_and_leaves_nothing_behind() {
+fn the_guide_plays_an_incident_and_leaves_nothing_behind() {
     let shell = Shell::new();
     let store = format!("shm://{}/store", shell.0.path().display());
     let api = Limiter::builder("60/minute").name("api").store(&store).build().unwrap();
-    let script = format!("export TIDEGATE_STORE={store}\n{}", example("operating-sh-2", &[]));
+    let script =
+        format!("export TIDEGATE_STORE={store}\n{}", example("handle-an-incident-sh-1", &[]));
     let output = shell.run(&script);
     assert!(output.contains("all limiters: block 198.51.100.0/24 until"), "{output}");
     assert_eq!(output.matches("Lifted: ").count(), 3, "{output}");
@@ -145,12 +146,12 @@ fn admitted(output: &str, label: &str) -> i64 {
 #[test]
 fn the_accuracy_page_simulates_each_store_and_draws_its_chart() {
     let shell = Shell::new();
-    fs::create_dir(shell.0.path().join("docs")).unwrap();
+    fs::create_dir_all(shell.0.path().join("docs/reference")).unwrap();
     let output = shell.run(&example("accuracy-sh-1", &[]));
     assert_eq!(admitted(&output, "redis strict"), 200, "{output}");
     assert_eq!(admitted(&output, "memory (each alone)"), 2000, "{output}");
     assert!((200..210).contains(&admitted(&output, "gossip every 100ms")), "{output}");
-    let chart = fs::read_to_string(shell.0.path().join("docs/accuracy.svg")).unwrap();
+    let chart = fs::read_to_string(shell.0.path().join("docs/reference/accuracy.svg")).unwrap();
     assert!(chart.contains(">redis strict<"), "{chart}");
 }
 

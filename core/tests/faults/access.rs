@@ -49,7 +49,7 @@ fn use_everything(url: &str) {
 
 /// The words of the manual's `ACL SETUSER` line that has `word`.
 fn documented(word: &str) -> Vec<&'static str> {
-    let mut lines = include_str!("../../../docs/redis.md").lines();
+    let mut lines = include_str!("../../../docs/reference/redis.md").lines();
     let line = lines.find(|line| line.starts_with("ACL SETUSER") && line.contains(word));
     line.expect("the line is in the manual").split(' ').collect()
 }

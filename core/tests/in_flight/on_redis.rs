@@ -95,7 +95,7 @@ fn permits_outlast_a_failover() {
 
 #[test]
 fn the_smallest_acl_is_enough_and_a_wrong_password_fails_the_build() {
-    let (redis, page) = (Redis::start(), include_str!("../../../docs/redis.md"));
+    let (redis, page) = (Redis::start(), include_str!("../../../docs/reference/redis.md"));
     let rule = page.lines().find(|line| line.starts_with("ACL SETUSER tidegate on")).unwrap();
     redis.query::<()>(&rule.split(' ').collect::<Vec<_>>());
     let url = |password| format!("redis://tidegate:{password}@127.0.0.1:{}", redis.port());

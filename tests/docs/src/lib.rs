@@ -16,7 +16,9 @@ pub fn checkout() -> PathBuf {
 }
 
 pub fn examples() -> Vec<Example> {
-    let manual = fs::read_dir(checkout().join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let folders = ["docs", "docs/guides", "docs/reference", "docs/internals"];
+    let entries = folders.into_iter().flat_map(|it| fs::read_dir(checkout().join(it)).unwrap());
+    let manual = entries.map(|entry| entry.unwrap().path());
     let pages = manual.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     pages.chain([checkout().join("README.md")]).flat_map(|page| examples_of(&page)).collect()
 }

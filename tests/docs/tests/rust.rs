@@ -104,7 +104,7 @@ fn a_layer_around_a_router_counts_all_but_the_exempt_path() {
     let redis = Redis::start();
     let store = redis.url();
     let server = Server::start(|listener| async move {
-        include!(concat!(env!("OUT_DIR"), "/http-rust-1.rs"));
+        include!(concat!(env!("OUT_DIR"), "/protect-a-web-service-rust-1.rs"));
         Ok(())
     });
     assert!(!server.get("/health").headers().contains_key("x-ratelimit-limit"));
@@ -122,7 +122,7 @@ fn a_route_has_its_own_limit_inside_that_of_the_router() -> Outcome {
     let (exports, everything) = (limiter("1/366 days")?, limiter("3/366 days")?);
     let export = async || "exported";
     let server = Server::start(|listener| async move {
-        include!(concat!(env!("OUT_DIR"), "/http-rust-2.rs"));
+        include!(concat!(env!("OUT_DIR"), "/http-rust-1.rs"));
         Ok(())
     });
     let statuses = ["/export", "/export", "/", "/"].map(|path| server.get(path).status().as_u16());

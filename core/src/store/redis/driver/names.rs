@@ -1,4 +1,5 @@
-//! The names of Redis keys, and the text of the roll of nodes. `docs/format.md` describes both.
+//! The names of Redis keys, and the text of the roll of nodes.
+//! `docs/internals/format.md` describes both.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
