@@ -203,14 +203,21 @@ impl Client<'_> {
                 Algorithm::FixedWindow => rate.window < 60 * SECOND || meets_an_edge,
                 Algorithm::SlidingWindow => rate.window < 60 * SECOND,
             };
-            let may_lapse = *algorithm != Algorithm::TokenBucket && rate.window < held_up
-                || scenario.may_wait(*rate) > 0 && waiting_cost_lapses;
+            let waiting = if waiting_cost_lapses { scenario.may_wait(*rate) } else { 0 };
+            let may_lapse = match algorithm {
+                Algorithm::TokenBucket => waiting > 0,
+                _ => rate.window < held_up,
+            };
+            // Each window can end with as much waiting as the fleet may have.
+            let began = || self.checks.iter().map(|check| check.verdict.began);
+            let span = began().max().unwrap_or(0) - began().min().unwrap_or(0);
+            let lapsed = (waiting * (span / rate.window + 2)) as i64;
             let is_sure = self.is_calm
                 || (!scenario.has_crash && self.is_always_placed_in_time())
                     && (scenario.mode == Mode::Eventual || scenario.on_outage == OnOutage::Deny);
             if is_sure && !may_lapse && self.keeps_its_data() && !scenario.evicts() {
                 self.judges("stored");
-                assert!(stored >= admitted, "never stored: {story}");
+                assert!(stored + lapsed >= admitted, "never stored: {story}");
             }
         }
     }
