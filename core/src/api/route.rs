@@ -79,9 +79,9 @@ impl<const FIRST: usize, const SECOND: usize, const SYNCED: bool> Route
             && let Some(second) =
                 table.check(fingerprint, limiter.own(1), cost).on(shapes[1], second)
             && let Some(is_sampled) = pass_controls(limiter, || Some(first.slot()), fingerprint)
-            && let Some(answer) = Attempt::admit_both([first, second], shapes, now, undo)
+            && let Some(answer) = Attempt::admit_both::<A>([first, second], shapes, now, undo)
         {
-            return limiter.conclude_quickly(answer, is_sampled, key, fingerprint);
+            return limiter.conclude_quickly(A::finish(answer), is_sampled, key, fingerprint);
         }
         SeveralRates::answer(limiter, key, fingerprint, cost)
     }

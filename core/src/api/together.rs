@@ -5,12 +5,16 @@ use std::time::Instant;
 
 use super::limiter::Limiter;
 use super::waiting::unanswered;
+use crate::base::clock::coarse_monotonic;
 use crate::base::future::Pending;
 use crate::base::key::Key;
 use crate::limit::decision::{Decision, Reason};
+use crate::limit::state::Receipt;
+use crate::local::attempt::Attempt;
 use crate::local::chain::Chain;
 use crate::local::outcome::{Answer, Intent, Verdict};
 use crate::local::rate_set::Receipts;
+use crate::local::rate_table::Shape;
 use crate::local::together::all_or_nothing;
 use crate::store::task;
 
@@ -28,11 +32,66 @@ use crate::store::task;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 pub fn check_all<K: Key>(checks: &[(&Limiter, K, u64)]) -> Decision {
-    attempt_all(checks)
-        .unwrap_or_else(|| check_all_by(checks, slowest(checks).map(Limiter::deadline), &mut []))
+    if let Some(decision) = admit_pair(checks).or_else(|| attempt_all(checks)) {
+        return decision;
+    }
+    check_all_by(checks, slowest(checks).map(Limiter::deadline), &mut [])
 }
 
-/// The first attempt, for limiters of one rate that never wait, admit nothing anyway and ban nobody.
+/// The key's fingerprint, if the limiter has one rate, never waits, admits nothing anyway and bans
+/// nobody, and no control bears on the key.
+#[inline(always)]
+fn plain_fingerprint(limiter: &Limiter, key: &impl Key) -> Option<u64> {
+    let fingerprint = key.fingerprint(&limiter.first.hasher);
+    let is_simple = limiter.shared.is_one_local_rate && limiter.shared.only_counts_refusals;
+    (is_simple && !limiter.needs_request(fingerprint)).then_some(fingerprint)
+}
+
+/// Two limiters, each with a fingerprint and a cost.
+type Pair<'l> = [(&'l Limiter, u64, u64); 2];
+type AdmitPair = fn(&Pair, &dyn Fn(Receipt)) -> Option<Decision>;
+
+/// The commonest case of [`attempt_all`], which would take half as long again: two that both admit.
+#[inline(always)]
+fn admit_pair<K: Key>(checks: &[(&Limiter, K, u64)]) -> Option<Decision> {
+    const fn after<const FIRST: usize, const SYNCED: bool>() -> [AdmitPair; 3] {
+        [admit_as::<FIRST, 0, SYNCED>, admit_as::<FIRST, 1, SYNCED>, admit_as::<FIRST, 2, SYNCED>]
+    }
+    const fn forms<const SYNCED: bool>() -> [[AdmitPair; 3]; 3] {
+        [after::<0, SYNCED>(), after::<1, SYNCED>(), after::<2, SYNCED>()]
+    }
+    let [(first, key, cost), (second, second_key, second_cost)] = checks else { return None };
+    let [ours, theirs] = [first.first.shape(), second.first.shape()];
+    let is_manual = |limiter: &Limiter| limiter.first.clock.manual().is_some();
+    if ours.is_synced != theirs.is_synced || is_manual(first) || is_manual(second) {
+        return None;
+    }
+    let pair = [
+        (*first, plain_fingerprint(first, key)?, *cost),
+        (*second, plain_fingerprint(second, second_key)?, *second_cost),
+    ];
+    let forms = &const { &[forms::<false>(), forms::<true>()] }[usize::from(ours.is_synced)];
+    let undo = |receipt| key.with_bytes(|key| first.undo(key, *cost, &[receipt]));
+    forms[ours.algorithm as usize][theirs.algorithm as usize](&pair, &undo)
+}
+
+fn admit_as<const FIRST: usize, const SECOND: usize, const SYNCED: bool>(
+    pair: &Pair,
+    undo: &dyn Fn(Receipt),
+) -> Option<Decision> {
+    let shapes = [Shape::of(FIRST, SYNCED), Shape::of(SECOND, SYNCED)];
+    let [(first, ours, cost), (second, theirs, second_cost)] = *pair;
+    let entries = (first.first.guess(shapes[0], ours)?, second.first.guess(shapes[1], theirs)?);
+    let now = coarse_monotonic();
+    let attempts = [
+        first.first_check(ours, cost).on(shapes[0], entries.0)?,
+        second.first_check(theirs, second_cost).on(shapes[1], entries.1)?,
+    ];
+    let tightest = Attempt::admit_both::<Decision>(attempts, shapes, now, undo)?;
+    Some(Decision::finish(tightest).named(pair[tightest.number() % 2].0.shared.name))
+}
+
+/// The first attempt, where each entry has a [`plain_fingerprint`].
 #[inline]
 fn attempt_all<K: Key>(checks: &[(&Limiter, K, u64)]) -> Option<Decision> {
     if checks.len() > Chain::MOST {
@@ -40,12 +99,7 @@ fn attempt_all<K: Key>(checks: &[(&Limiter, K, u64)]) -> Option<Decision> {
     }
     let mut chain = Chain::default();
     for (limiter, key, cost) in checks {
-        let fingerprint = key.fingerprint(&limiter.first.hasher);
-        let is_simple = limiter.shared.is_one_local_rate && limiter.shared.only_counts_refusals;
-        if !is_simple || limiter.needs_request(fingerprint) {
-            return None;
-        }
-        chain.add(limiter.first_check(fingerprint, *cost));
+        chain.add(limiter.first_check(plain_fingerprint(limiter, key)?, *cost));
     }
     let Some(tightest) = chain.attempt::<Decision>() else {
         for ((limiter, key, cost), receipt) in checks.iter().zip(chain.charged()) {

@@ -163,7 +163,7 @@ impl<'c> Attempt<'c> {
         shapes: [Shape; 2],
         now: Micros,
         undo: impl FnOnce(Receipt),
-    ) -> Option<A> {
+    ) -> Option<A::Draft> {
         let (answer, plan) = first.plan_admission::<A>(shapes[0], now)?;
         let (mut second_answer, second_plan) = second.plan_admission::<A>(shapes[1], now)?;
         if !first.write(shapes[0], &plan) {
@@ -176,7 +176,7 @@ impl<'c> Attempt<'c> {
             };
             second_answer = again;
         }
-        Some(A::finish(answer.tighter(second_answer)))
+        Some(answer.tighter(A::numbered(second_answer, 1)))
     }
 
     #[inline(always)]

@@ -126,6 +126,12 @@ impl RateTable {
         Hasher::new(seed).fingerprint(key)
     }
 
+    /// For a private table that is to hold a file's keys.
+    pub(crate) fn hashing_as_files_do(mut self) -> Self {
+        self.hasher = Hasher::new(self.seed);
+        self
+    }
+
     /// Puts in a key from a file of another format. False if there is no room.
     pub(crate) fn import(&self, fingerprint: u64, usage: Usage, is_refused: bool) -> bool {
         let now = self.clock.now();

@@ -81,3 +81,25 @@ fn a_window_shorter_than_a_tick_keeps_its_keys_in_a_small_table() {
         while read(ClockId::Monotonic) <= lapsed {}
     }
 }
+
+#[test]
+fn a_pair_is_charged_whole_or_not_at_all_and_reports_its_tighter() {
+    let build = |limit: u64, algorithm: Algorithm| {
+        let builder = Limiter::builder(&format!("{limit}/366 days"));
+        builder.name(limit.to_string()).algorithm(algorithm).build().unwrap()
+    };
+    for first in Algorithm::ALL {
+        for second in Algorithm::ALL {
+            let (wide, narrow) = (build(10, first), build(5, second));
+            for turn in 0..8 {
+                let mut both = [(&wide, "k", 1), (&narrow, "k", 1)];
+                both.rotate_left(turn % 2);
+                let it = tidegate::check_all(&both);
+                let expected = (turn < 5, 4_u64.saturating_sub(turn as u64), Some("5"));
+                assert_eq!((it.allowed, it.remaining, it.name), expected, "{first} {second}");
+            }
+            let twice = || tidegate::check_all(&[(&wide, "k", 2), (&wide, "k", 1)]).allowed;
+            assert_eq!((twice(), twice(), wide.peek("k", 1).remaining), (true, false, 2));
+        }
+    }
+}

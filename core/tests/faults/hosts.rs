@@ -6,7 +6,7 @@ use super::processes::{Fork, alone, fork, program, ready, say};
 use super::*;
 
 fn on_host(url: &str, rate: &str) -> Builder {
-    hasty(url, rate).timeout(PATIENCE).node(NodeScope::Host)
+    steady(url, rate).node(NodeScope::Host)
 }
 
 /// Numbers that forked children share.
@@ -90,7 +90,7 @@ fn a_worker_that_starts_in_an_outage_knows_what_its_host_knows() {
 fn a_follower_refunds_resets_blocks_and_flushes_through_its_leader() {
     let redis = Redis::start();
     let [leader, follower] = [(); 2].map(|()| joined(on_host(&redis.url(), TEN)));
-    let other_host = joined(hasty(&redis.url(), TEN).timeout(PATIENCE));
+    let other_host = joined(steady(&redis.url(), TEN));
     assert_eq!(admitted(&follower, "k", 11), 10);
     flush(&follower);
     assert_eq!(stored(&redis), 10);
@@ -111,6 +111,7 @@ fn a_followers_reset_is_not_undone_by_a_ban_that_its_leader_sends_later() {
     let redis = Redis::start();
     let builder =
         on_host(&redis.url(), "1/366 days").max_keys(100_000).ban(Duration::from_secs(3600));
+    let builder = builder.sync_interval(Duration::from_secs(3600));
     let [leader, follower] = [(); 2].map(|()| joined(builder.clone()));
     redis.freeze();
     assert!((0..10_000_u64).all(|key| follower.allow(key) && !follower.allow(key)));
@@ -184,6 +185,7 @@ fn no_count_is_lost_or_doubled_when_processes_are_killed_and_stopped() {
         let proxy = Proxy::start(&redis);
         let builder =
             on_host(&proxy.url(), PLENTY).max_keys(1 << 20).timeout(Duration::from_secs(1));
+        let builder = builder.sync_interval(Duration::from_millis(20));
         let [admitted, rounds, ..] = shared_numbers();
         let worker = || {
             fork(|| {

@@ -92,7 +92,7 @@ impl Mapped {
         let clock = Clock::new(None);
         clock.align(0, header.timebase.origin);
         let spec = spec(&header, released.quota, clock);
-        let table = RateTable::private(spec, released.room(max_keys), None)?;
+        let table = RateTable::private(spec, released.room(max_keys), None)?.hashing_as_files_do();
         table.announce();
         if !released.copy_to(&table) {
             return Err(Error::Store("too little memory to read an older version's table".into()));
