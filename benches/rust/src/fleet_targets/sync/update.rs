@@ -24,7 +24,7 @@ fn bare_loop(algorithm: Algorithm) -> String {
                call('HSET', KEYS[i], 'd', ARGV[1])"
         }
         Algorithm::FixedWindow => "for i = 1, #KEYS do local count = call('INCRBY', KEYS[i], '1')",
-        Algorithm::SlidingWindow => {
+        _ => {
             "for i = 1, #KEYS, 2 do
                call('GET', KEYS[i + 1])
                local count = call('INCRBY', KEYS[i], '1')"
