@@ -1,6 +1,7 @@
 """The recipes in docs/guides do what their pages say."""
 
 import asyncio
+import contextlib
 import functools
 import multiprocessing
 import threading
@@ -97,19 +98,24 @@ def test_five_failures_just_before_a_windows_edge_lock_for_the_hour(start_redis)
 
 
 def test_eleven_calls_that_are_told_to_retry_pause_for_two_seconds(start_redis):
-    clock = tidegate.ManualClock(1e9)
-    recipe, sent = node("call_partner", start_redis().url, clock=clock), []
+    clock, redis = tidegate.ManualClock(1e9), start_redis()
+    recipe, sent, answered = node("call_partner", redis.url, clock=clock), [], []
 
     async def main():
-        all_in_flight = asyncio.Event()
+        all_in_flight, frozen = asyncio.Event(), contextlib.ExitStack()
 
         async def send():
             sent.append(clock.now())
             if len(sent) > 11:
                 return 200, {}
             if len(sent) == 11:
+                # A wait moves this clock at once, so none may begin before all have blocked.
+                frozen.enter_context(redis.frozen())
                 all_in_flight.set()
             await all_in_flight.wait()
+            answered.append(429)
+            if len(answered) == 11:
+                asyncio.get_running_loop().call_soon(frozen.close)
             return 429, {"Retry-After": "2"}
 
         return await asyncio.gather(*(recipe.call_partner(send) for _ in range(11)))
