@@ -140,6 +140,26 @@ fn the_last_to_close_sends_all_and_ends_the_table() {
 }
 
 #[test]
+fn many_that_close_together_all_succeed_and_lose_nothing() {
+    let redis = Redis::start();
+    let builder = hasty(&redis.url(), PLENTY).node(NodeScope::Host).timeout(PATIENCE);
+    let limiters = [(); 16].map(|()| joined(builder.clone()));
+    (0..10_000).for_each(|key| assert!(limiters[0].allow(key)));
+    flush(&limiters[0]);
+    let barrier = std::sync::Barrier::new(limiters.len());
+    std::thread::scope(|scope| {
+        for limiter in &limiters {
+            scope.spawn(|| {
+                assert!(limiter.allow("last"));
+                barrier.wait();
+                limiter.close().unwrap();
+            });
+        }
+    });
+    assert_eq!(stored(&redis), 10_016);
+}
+
+#[test]
 fn a_table_of_any_size_is_shared_and_fills_up() {
     let redis = Redis::start();
     for max_keys in [1, 100, 14_000, 14_600, 1_000_000, 100_000_000] {

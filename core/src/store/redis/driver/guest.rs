@@ -49,6 +49,10 @@ impl Guest {
         self.host.circle.survey(monotonic())
     }
 
+    pub(super) fn is_first_in(&self, survey: &Survey) -> bool {
+        survey.running.first().copied() == lock(&self.standing).place
+    }
+
     /// Goes by what the leader knows.
     pub(super) fn follow(&self) {
         self.host.board.mirror(&self.member.handle.rate_set);

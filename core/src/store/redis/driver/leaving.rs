@@ -74,21 +74,31 @@ pub(super) fn hand_over(guest: &Guest, member: &Membership, started: Micros) -> 
     let (verbs, handle) = (member.verbs(true), &member.handle);
     let deadline = Closing::new(started, handle.config.timeout).deadline(None, false);
     let is_down = || handle.rate_set.tables[0].signals().down() != 0;
+    let drains = &guest.host.board.drains;
+    let own_drain = drains.make();
     guest.begin_closing();
     if !is_down() {
         block_on(verbs.flush_controls(deadline));
     }
     let is_flushed = verbs.ask_for_last_flush();
     loop {
-        let (another_stays, is_late) =
-            (guest.survey().has_one_that_stays(), monotonic() >= deadline);
-        let led = guest.led().filter(|_| !another_stays);
+        let (wanted, survey, is_late) = (drains.open(), guest.survey(), monotonic() >= deadline);
+        let another_stays = survey.has_one_that_stays();
+        let led = guest.led().filter(|_| !another_stays && !drains.is_met(own_drain));
         if let Some(drained) = led.and_then(|led| drain(&led, started)) {
+            if let Some(wanted) = wanted.filter(|_| drained.outcome.is_ok()) {
+                drains.meet(wanted);
+            }
             return drained;
         }
-        let outcome = if is_flushed() || another_stays && (is_late || is_down()) {
+        // The one that is first drains the table, and tells if that fails.
+        let is_left_to_another = another_stays || !guest.is_first_in(&survey);
+        let outcome = if drains.is_met(own_drain)
+            || is_left_to_another && (is_flushed() || is_late)
+            || another_stays && is_down()
+        {
             Ok(())
-        } else if is_late {
+        } else if monotonic() >= deadline + SHORTEST_WAIT {
             Err(verbs.failure("the store did not confirm in time"))
         } else {
             std::thread::sleep(LOOK_EVERY);

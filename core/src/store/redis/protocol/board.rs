@@ -45,11 +45,11 @@ impl Requests {
     }
 
     /// The last request, unless it has been met.
-    pub(super) fn open(&self) -> Option<u64> {
+    pub(crate) fn open(&self) -> Option<u64> {
         Some(self.made.load(Acquire)).filter(|made| *made != self.met.load(Acquire))
     }
 
-    pub(super) fn meet(&self, number: u64) {
+    pub(crate) fn meet(&self, number: u64) {
         self.met.store(number, Release);
     }
 }
@@ -78,6 +78,8 @@ pub(crate) struct Board {
     is_paced: AtomicU64,
     /// For the cost that may not wait, and for all.
     pub(crate) flushes: [Requests; 2],
+    /// By each limiter that closes. Whichever then drains the table does so for all.
+    pub(crate) drains: Requests,
     /// For a look at every slot, when marks may have been lost.
     pub(crate) scans: Requests,
     /// Of each shard, or zero.
