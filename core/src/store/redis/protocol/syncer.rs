@@ -302,7 +302,8 @@ impl Syncer {
         }
         let retries = self.shards.iter().flat_map(Shard::channels).filter_map(Channel::next_ready);
         [
-            self.next_round_at,
+            // One round can outlast the interval, and a time that has passed would wake nobody.
+            self.next_round_at.map(|at| if at > now { at } else { now + PAUSE }),
             verdict_at,
             retries.filter(|ready| *ready > now).min(),
             // An urgent key that was left may have used up the budget.
@@ -313,6 +314,7 @@ impl Syncer {
         ]
         .into_iter()
         .flatten()
+        .filter(|at| *at > now)
         .min()
     }
 
