@@ -57,3 +57,21 @@ fn a_long_outage_is_logged_once_a_minute() {
     assert_eq!(lines.len(), starts.len(), "{lines:?}");
     assert!(lines.iter().zip(starts).all(|(line, start)| line.starts_with(start)), "{lines:?}");
 }
+
+#[test]
+fn a_pass_that_outlasts_the_interval_goes_on_at_once() {
+    let (_, settings) = Limiter::builder("1000/day").check().unwrap();
+    let signals = Arc::new(Signals::new(settings.on_outage));
+    let rate_set = settings.private_tables(Some(&signals)).unwrap();
+    let mut node = Node::new(false, (0, 0), 1);
+    node.add("api".into(), &rate_set, Config::of(&settings), 0);
+    node.poll(0);
+    for key in 0..30_000_u32 {
+        let intent = crate::local::outcome::Intent::Check;
+        assert!(rate_set.decide(&mut Request::new(&key.to_le_bytes(), 1, intent), false).allowed);
+    }
+    for now in (1..5).map(|step| step * SECOND / 4) {
+        node.poll(now);
+        assert!(node.wake_at() < now + SECOND / 1000, "at {now}: {}", node.wake_at());
+    }
+}
