@@ -6,7 +6,7 @@ use super::limiter::Limiter;
 use crate::base::clock::ManualClock;
 use crate::base::error::Error;
 use crate::base::text::{quoted, trim};
-use crate::base::url::Kind;
+use crate::base::url::StoreKind;
 use crate::limit::control::check_length;
 use crate::limit::options::{Algorithm, Mode, NodeScope, OnOutage};
 use crate::limit::parse::parse_rates;
@@ -193,23 +193,23 @@ impl Builder {
         Ok(Limiter::over(open(kind, &settings)?, settings))
     }
 
-    pub(crate) fn check(self) -> Result<(Kind, Settings), Error> {
+    pub(crate) fn check(self) -> Result<(StoreKind, Settings), Error> {
         let mut settings = self.settings;
-        let kind = settings.url.as_deref().map_or(Ok(Kind::Memory), Kind::of)?;
+        let kind = settings.url.as_deref().map_or(Ok(StoreKind::Memory), StoreKind::of)?;
         for rate in parse_rates(&self.rate)? {
             let algorithm = self.algorithm.unwrap_or_else(|| default_algorithm(kind, &rate));
             Quota::of(rate, algorithm)?;
             settings.rates.push((rate.normalized(), algorithm));
         }
         settings.time_zone = self.time_zone.as_deref().map(Zone::named).transpose()?;
-        let is_frozen = || kind == Kind::Redis && is_frozen_between_requests();
+        let is_frozen = || kind == StoreKind::Redis && is_frozen_between_requests();
         settings.mode =
             self.mode.unwrap_or_else(|| if is_frozen() { Mode::Strict } else { Mode::Eventual });
         let is_exact = self.mode.is_some_and(|mode| mode != Mode::Eventual);
         let by_mode = if is_exact { OnOutage::Deny } else { OnOutage::Local };
         settings.on_outage = self.on_outage.unwrap_or(by_mode);
         settings.node = match self.node {
-            None if kind == Kind::Redis => node_from_environment()?,
+            None if kind == StoreKind::Redis => node_from_environment()?,
             node => node.unwrap_or(NodeScope::Host),
         };
         check_time("sync_interval", settings.sync_interval)?;
@@ -219,7 +219,7 @@ impl Builder {
                 return Err(Error::Invalid(format!("ban takes from 1 to {MAX_BANS} lengths")));
             }
             lengths.iter().try_for_each(|length| check_length("ban", *length).map(drop))?;
-            if kind == Kind::Gossip {
+            if kind == StoreKind::Gossip {
                 return Err(Error::Invalid(
                     "gossip:// cannot ban, since its counts only grow; Redis and shm:// can".into(),
                 ));
@@ -236,7 +236,7 @@ impl Builder {
                 "name {} must be from 1 to {MAX_NAME} bytes long",
                 quoted(name)
             ))),
-            None if kind != Kind::Memory => Err(Error::Invalid(
+            None if kind != StoreKind::Memory => Err(Error::Invalid(
                 "a shared store needs a name: limiters share counts when their names match".into(),
             )),
             _ => Ok((kind, settings)),
@@ -260,9 +260,9 @@ fn node_from_environment() -> Result<NodeScope, Error> {
 }
 
 /// `gossip://` has no buckets.
-fn default_algorithm(kind: Kind, rate: &Rate) -> Algorithm {
+fn default_algorithm(kind: StoreKind, rate: &Rate) -> Algorithm {
     match Algorithm::default_for(rate) {
-        Algorithm::TokenBucket if kind == Kind::Gossip && rate.burst.is_none() => {
+        Algorithm::TokenBucket if kind == StoreKind::Gossip && rate.burst.is_none() => {
             Algorithm::SlidingWindow
         }
         algorithm => algorithm,

@@ -1,7 +1,7 @@
 //! What an adapter needs to know of a limiter's store, without reading its URL.
 
 use super::limiter::Limiter;
-use crate::base::url::Kind;
+use crate::base::url::StoreKind;
 
 impl Limiter {
     /// Whether other processes can share the counts, as on any store but `memory://`.
@@ -11,7 +11,7 @@ impl Limiter {
             .settings
             .url
             .as_deref()
-            .is_some_and(|url| !matches!(Kind::of(url), Ok(Kind::Memory)))
+            .is_some_and(|url| !matches!(StoreKind::of(url), Ok(StoreKind::Memory)))
     }
 
     /// Whether the store is across a network, so that joining, flushing and leaving it take time.

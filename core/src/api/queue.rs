@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use crate::base::future::wake_at;
 use crate::base::process::{PerProcess, epoch};
-use crate::base::thread::{contain, lock};
+use crate::base::thread::{catch_panic, lock};
 
 /// How long a waiter has to answer a wake. An empty queue is kept for a round or two.
 const ROUND: Duration = Duration::from_millis(500);
@@ -83,7 +83,7 @@ impl<T> Queue<T> {
 
 /// Wakers run their executors' code, so no lock may be held, and one's panic must spare the rest.
 fn wake(wakers: impl IntoIterator<Item = Waker>) {
-    wakers.into_iter().for_each(|waker| drop(contain(|| waker.wake())));
+    wakers.into_iter().for_each(|waker| drop(catch_panic(|| waker.wake())));
 }
 
 impl<T: Send + 'static> Registry<T> {

@@ -10,7 +10,7 @@ use super::limiter::{Limiter, Shared};
 use crate::base::clock::{ManualClock, micros};
 use crate::base::error::Error;
 use crate::base::thread::lock;
-use crate::base::url::Kind;
+use crate::base::url::StoreKind;
 use crate::limit::quota::Quota;
 use crate::store::memory::Memory;
 use crate::store::open::open;
@@ -73,8 +73,10 @@ impl Sandbox {
         let stand_in = match state.stand_ins.iter().map(|(_, other)| other).find(is_twin) {
             Some(twin) => twin.clone(),
             None => {
-                let is_redis =
-                    matches!(settings.url.as_deref().map(Kind::of), Some(Ok(Kind::Redis)));
+                let is_redis = matches!(
+                    settings.url.as_deref().map(StoreKind::of),
+                    Some(Ok(StoreKind::Redis))
+                );
                 let made = in_memory(settings, is_redis.then(|| self.is_down.clone()))?;
                 made.start_afresh(state.start);
                 made
@@ -97,7 +99,7 @@ fn in_memory(settings: Settings, outage: Option<Arc<AtomicBool>>) -> Result<Limi
 
 /// A limiter that was built during a test, and that opens its store only if it is used after it.
 pub struct Deferred {
-    kind: Kind,
+    kind: StoreKind,
     opened: OnceLock<Result<Limiter, Error>>,
 }
 

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use crate::base::process::{PerProcess, epoch};
-use crate::base::thread::{contain, lock, spawn, wait_while};
+use crate::base::thread::{catch_panic, lock, spawn, wait_while};
 
 const IDLE: Duration = Duration::from_secs(10);
 
@@ -253,6 +253,6 @@ fn ring(alarms: &Mutex<Alarms>, changed: &Condvar) {
         };
         drop(guard);
         // A waker that panics must not silence every other alarm.
-        let _ = contain(|| waker.wake());
+        let _ = catch_panic(|| waker.wake());
     }
 }

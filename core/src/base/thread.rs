@@ -19,7 +19,7 @@ pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io:
         unsafe {
             libc::pthread_setname_np(libc::pthread_self(), _name.as_ptr())
         };
-        let _ = contain(run);
+        let _ = catch_panic(run);
         std::ptr::null_mut()
     }
     let boxed = Box::into_raw(Box::<Start>::new((CString::new(name)?, Box::new(run))));
@@ -55,7 +55,7 @@ pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
 }
 
 /// Runs `work`, and returns the message of its panic if it has one.
-pub(crate) fn contain<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned()

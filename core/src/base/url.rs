@@ -8,14 +8,14 @@ use super::text::quoted;
 const HIDDEN: &str = "***";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum StoreKind {
     Memory,
     SharedMemory,
     Redis,
     Gossip,
 }
 
-impl Kind {
+impl StoreKind {
     pub(crate) fn of(url: &str) -> Result<Self, Error> {
         // Only a well-formed scheme is ever quoted: the rest may hold a password.
         let in_scheme = |c: char| c.is_ascii_alphanumeric() || "+-.".contains(c);

@@ -301,8 +301,9 @@ fn sweeping_keeps_an_old_count_from_coming_round_again() {
 fn a_slot_that_a_dead_inserter_held_is_no_damage_and_is_used_again() {
     let policy = table("1/day", FixedWindow);
     let table = &policy.table;
-    let died =
-        crate::base::thread::contain(|| table.insert(7, &policy, |_| panic!("killed")).is_some());
+    let died = crate::base::thread::catch_panic(|| {
+        table.insert(7, &policy, |_| panic!("killed")).is_some()
+    });
     assert!(died.is_err());
     assert_eq!((table.audit(false, |_| true), table.audit(true, |_| true)), (Ok(()), Ok(())));
     assert_eq!(table.insert(8, &policy, |_| Default::default()).unwrap().index(), 0);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Waker};
 
 use super::{explore, start};
-use crate::api::in_flight::lines::Lines;
+use crate::api::in_flight::wait_lists::WaitLists;
 use crate::base::atomic::fence_after_swap;
 use crate::base::clock::{Clock, ManualClock};
 use crate::local::holders::Holders;
@@ -48,7 +48,7 @@ fn a_permit_is_not_lost_to_a_key_that_wants_its_slot() {
 #[test]
 fn a_waiter_sees_the_permit_or_is_called() {
     explore(3, || {
-        let (table, lines) = (holders(4), Arc::new(Lines::new()));
+        let (table, lines) = (holders(4), Arc::new(WaitLists::new()));
         let held = table.take(KEY, 1).unwrap();
         let (their_table, their_lines) = (table.clone(), lines.clone());
         let holder = start(move || {
@@ -68,7 +68,7 @@ fn a_waiter_sees_the_permit_or_is_called() {
 #[test]
 fn a_call_that_reaches_a_leaving_waiter_goes_on_to_the_next() {
     explore(3, || {
-        let lines = Arc::new(Lines::new());
+        let lines = Arc::new(WaitLists::new());
         let [stalled, leaving, next] = [(); 3].map(|()| lines.join(KEY));
         lines.call_next(KEY);
         let theirs = lines.clone();

@@ -8,7 +8,7 @@ use crate::base::clock::{Micros, micros};
 use crate::base::error::Error;
 use crate::local::rate_set::RateSet;
 use crate::local::signals::Signals;
-use crate::store::gossip::protocol::{Config, Node, Secret, Seeds};
+use crate::store::gossip::protocol::{GossipConfig, GossipNode, Secret, Seeds};
 use crate::store::settings::Settings;
 
 /// Each node is given the first few as its seeds.
@@ -20,7 +20,7 @@ enum Event {
 }
 
 struct Peer {
-    node: Node,
+    node: GossipNode,
     rate_set: RateSet,
     wakes_at: Micros,
 }
@@ -58,11 +58,11 @@ impl GossipFleet {
         seed: u64,
     ) -> Result<Self, Error> {
         let (clock, mut dice) = (NodeClock::new(now, 0), fastrand::Rng::with_seed(seed));
-        let config = Config { secret: Secret::new(b"a simulated secret"), early_sends };
+        let config = GossipConfig { secret: Secret::new(b"a simulated secret"), early_sends };
         let mut timeline = Timeline::new(now);
         let peers = (0..nodes).map(|number| {
             let rate_set = rate_set(settings, &clock, true, dice.u64(..))?;
-            let mut node = Node::new(now, config.clone(), dice.u64(..));
+            let mut node = GossipNode::new(now, config.clone(), dice.u64(..));
             let peers = (0..nodes.min(SEEDS)).filter(|seed| *seed != number).map(address).collect();
             node.handle_seeds(now, Seeds { peers, ..Seeds::default() });
             // As if it had begun earlier, so that its rounds keep no step with the others' or with

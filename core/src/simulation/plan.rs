@@ -10,7 +10,7 @@ use super::timeline::{EPOCH, Timeline};
 use crate::api::builder::Builder;
 use crate::base::clock::{Micros, SECOND, micros};
 use crate::base::error::Error;
-use crate::base::url::Kind;
+use crate::base::url::StoreKind;
 use crate::limit::options::Mode;
 use crate::store::settings::Settings;
 
@@ -106,7 +106,7 @@ impl Plan {
     }
 
     /// The store, each node's settings, and the pause between a polite client's requests.
-    fn settle(&self) -> Result<(Kind, Settings, f64), Error> {
+    fn settle(&self) -> Result<(StoreKind, Settings, f64), Error> {
         let (kind, mut settings) = self.limiter.clone().name("simulated").check()?;
         let pause = |(rate, _): &(crate::limit::rate::Rate, _)| {
             rate.window as f64 / POLITE / rate.limit as f64
@@ -172,8 +172,8 @@ impl Plan {
         }))
     }
 
-    fn check(&self, kind: Kind, settings: &Settings, polite_pause: f64) -> Result<(), Error> {
-        let most_nodes = if kind == Kind::Gossip { MOST_GOSSIP_NODES } else { MOST_NODES };
+    fn check(&self, kind: StoreKind, settings: &Settings, polite_pause: f64) -> Result<(), Error> {
+        let most_nodes = if kind == StoreKind::Gossip { MOST_GOSSIP_NODES } else { MOST_NODES };
         require("the number of nodes", self.nodes, 1..=most_nodes)?;
         require("the flood's requests a second", self.flood_rate, 0.001..=1e7)?;
         require(
@@ -196,7 +196,7 @@ impl Plan {
         let requests = seconds * (self.flooding_clients as f64 * self.flood_rate + polite);
         let rounds =
             (seconds + (WARM_UP / SECOND) as f64) / settings.sync_interval.as_secs_f64().min(1.0);
-        let syncs = if matches!(kind, Kind::Redis | Kind::Gossip) {
+        let syncs = if matches!(kind, StoreKind::Redis | StoreKind::Gossip) {
             self.nodes as f64 * rounds
         } else {
             0.0
@@ -221,16 +221,16 @@ impl Plan {
     }
 
     /// One process holds the tables of every node. The sizes are measured ones, rounded up.
-    fn bytes_needed(&self, kind: Kind, settings: &Settings, requests: f64) -> f64 {
-        let nodes = if kind == Kind::SharedMemory { 1.0 } else { self.nodes as f64 };
+    fn bytes_needed(&self, kind: StoreKind, settings: &Settings, requests: f64) -> f64 {
+        let nodes = if kind == StoreKind::SharedMemory { 1.0 } else { self.nodes as f64 };
         let pairs = nodes * (self.flooding_clients + self.polite_clients) as f64;
         // The keys that nodes have checked. They may hear of all the others.
         let checked = pairs.min(requests);
         let for_each_rate = match kind {
-            Kind::Memory | Kind::SharedMemory => 100.0 * checked,
-            Kind::Redis if settings.mode == Mode::Eventual => 200.0 * checked + 100.0 * pairs,
-            Kind::Redis => 300.0 * checked,
-            Kind::Gossip => {
+            StoreKind::Memory | StoreKind::SharedMemory => 100.0 * checked,
+            StoreKind::Redis if settings.mode == Mode::Eventual => 200.0 * checked + 100.0 * pairs,
+            StoreKind::Redis => 300.0 * checked,
+            StoreKind::Gossip => {
                 // Every node holds the counts of all, for two windows, up to its bound.
                 let bound = (2 * settings.max_keys).max(4096) as f64;
                 let counts = requests.min(2.0 * pairs).min(bound);
@@ -241,13 +241,13 @@ impl Plan {
     }
 
     /// Starts the nodes, and runs them until the traffic is due.
-    fn gather(&self, kind: Kind, settings: &Settings) -> Result<Box<dyn Fleet>, Error> {
+    fn gather(&self, kind: StoreKind, settings: &Settings) -> Result<Box<dyn Fleet>, Error> {
         let warm_up = WARM_UP.max(WARM_UP_FOR_EACH_NODE * self.nodes as u64);
         let (start, latency) = (EPOCH - warm_up, micros(self.round_trip) * 5 / 11);
         let mut fleet: Box<dyn Fleet> = match kind {
-            Kind::Memory => Box::new(Alone::new(settings, self.nodes, start)?),
-            Kind::SharedMemory => Box::new(Alone::new(settings, 1, start)?),
-            Kind::Redis => {
+            StoreKind::Memory => Box::new(Alone::new(settings, self.nodes, start)?),
+            StoreKind::SharedMemory => Box::new(Alone::new(settings, 1, start)?),
+            StoreKind::Redis => {
                 let is_cluster =
                     settings.url.iter().any(|url| url.to_lowercase().contains("+cluster:"));
                 let primaries = if is_cluster { 3 } else { 1 };
@@ -260,7 +260,7 @@ impl Plan {
                 Box::new(fleet)
             }
             #[cfg(feature = "gossip")]
-            Kind::Gossip => {
+            StoreKind::Gossip => {
                 crate::store::gossip::check_supported(settings)?;
                 let Self { nodes, early_sends, seed, .. } = *self;
                 Box::new(super::gossip::GossipFleet::new(
@@ -273,7 +273,9 @@ impl Plan {
                 )?)
             }
             #[cfg(not(feature = "gossip"))]
-            Kind::Gossip => return Err(Error::Invalid("this build has no gossip:// store".into())),
+            StoreKind::Gossip => {
+                return Err(Error::Invalid("this build has no gossip:// store".into()));
+            }
         };
         fleet.run_until(EPOCH);
         if !fleet.has_gathered() {

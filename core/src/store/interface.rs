@@ -15,7 +15,7 @@ use crate::limit::state::Receipt;
 use crate::local::rate_set::{RateSet, Request};
 
 /// A verb that waits without a thread. It ends by its deadline.
-pub(crate) type Waiting<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// The defaults suit a store whose tables are the only copy of the counts.
 ///
@@ -44,7 +44,7 @@ pub(crate) trait Store: Send + Sync {
         &'a self,
         request: &'a mut Request,
         deadline: Instant,
-    ) -> Waiting<'a, Decision> {
+    ) -> BoxFuture<'a, Decision> {
         Box::pin(async move { self.decide(request, deadline) })
     }
 
@@ -69,7 +69,7 @@ pub(crate) trait Store: Send + Sync {
         &'a self,
         key: &'a [u8],
         _deadline: Instant,
-    ) -> Waiting<'a, Result<(), Error>> {
+    ) -> BoxFuture<'a, Result<(), Error>> {
         self.rate_set().tables.iter().for_each(|table| table.reset(key));
         Box::pin(std::future::ready(change_block(self.rate_set(), Action::Lift, key, 0)))
     }
@@ -97,7 +97,7 @@ pub(crate) trait Store: Send + Sync {
         key: &'a [u8],
         length: Micros,
         _deadline: Instant,
-    ) -> Waiting<'a, Result<(), Error>> {
+    ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(std::future::ready(change_block(self.rate_set(), Action::Extend, key, length)))
     }
 
@@ -109,7 +109,7 @@ pub(crate) trait Store: Send + Sync {
         &'a self,
         request: &'a Request,
         _deadline: Instant,
-    ) -> Waiting<'a, Result<Vec<Status>, Error>> {
+    ) -> BoxFuture<'a, Result<Vec<Status>, Error>> {
         let statuses = self.rate_set().tables.iter().enumerate().map(|(number, table)| {
             let (rule, state) = table.view(table.fingerprint(request.key), request.own(number));
             Status::of(table.rate_under(request.own(number)), table.algorithm, &rule, state)
@@ -129,7 +129,7 @@ pub(crate) trait Store: Send + Sync {
         block_on(self.flush_async(Instant::now() + timeout))
     }
 
-    fn flush_async(&self, _deadline: Instant) -> Waiting<'_, Result<(), Error>> {
+    fn flush_async(&self, _deadline: Instant) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(async { Ok(()) })
     }
 

@@ -11,14 +11,14 @@ use crate::base::clock::{MILLISECOND, Micros, SECOND, micros, monotonic};
 use crate::base::error::Error;
 use crate::base::log::warn;
 use crate::base::process::{PerProcess, Retried};
-use crate::base::thread::{contain, lock, spawn};
+use crate::base::thread::{catch_panic, lock, spawn};
 
 /// Closing waits at least this long for a store that does not answer, and never beyond the longest.
 pub(super) const SHORTEST_WAIT: Micros = 750 * MILLISECOND;
 const LONGEST_WAIT: Micros = 10 * SECOND;
 
 /// The steps that differ from store to store.
-pub(super) trait Shared: Store + Sized + 'static {
+pub(super) trait SharedStore: Store + Sized + 'static {
     /// What one process holds of the store.
     type Member: Send + Sync;
 
@@ -39,7 +39,7 @@ pub(super) trait Shared: Store + Sized + 'static {
     fn leave(&self, member: &Self::Member, started: Micros) -> Result<(), Error>;
 }
 
-pub(super) struct Lifecycle<S: Shared> {
+pub(super) struct Lifecycle<S: SharedStore> {
     store: Weak<S>,
     member: Retried<S::Member>,
     /// Set by the first process to join, so that the rest know themselves for children.
@@ -53,7 +53,7 @@ fn is_closed() -> Error {
     Error::Store("the limiter is closed".into())
 }
 
-impl<S: Shared> Lifecycle<S> {
+impl<S: SharedStore> Lifecycle<S> {
     /// Makes the store, joins it, and catches up.
     pub(super) fn open(make: impl FnOnce(Self) -> S) -> Result<Arc<S>, Error> {
         let store = Arc::new_cyclic(|store| {
@@ -173,7 +173,7 @@ trait ClosedAtExit: Store {
     fn begin_closing(&self);
 }
 
-impl<S: Shared> ClosedAtExit for S {
+impl<S: SharedStore> ClosedAtExit for S {
     fn begin_closing(&self) {
         let lifecycle = self.lifecycle();
         lifecycle
@@ -188,7 +188,7 @@ static OPEN_STORES: PerProcess<Mutex<Vec<Weak<dyn ClosedAtExit>>>> = PerProcess:
 fn close_at_exit(store: Weak<dyn ClosedAtExit>) {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     extern "C" fn at_exit() {
-        let _ = contain(close_stores);
+        let _ = catch_panic(close_stores);
     }
     if !INSTALLED.swap(true, SeqCst) {
         // SAFETY: it is a plain function that does not unwind.

@@ -12,28 +12,28 @@ use super::settings::Settings;
 #[cfg(all(feature = "shm", not(tidegate_loom)))]
 use super::shm;
 use crate::base::error::Error;
-use crate::base::url::Kind;
+use crate::base::url::StoreKind;
 
-pub(crate) fn open(kind: Kind, settings: &Settings) -> Result<Arc<dyn Store>, Error> {
+pub(crate) fn open(kind: StoreKind, settings: &Settings) -> Result<Arc<dyn Store>, Error> {
     match kind {
-        Kind::Memory => memory::open(settings),
+        StoreKind::Memory => memory::open(settings),
         #[cfg(all(feature = "shm", not(tidegate_loom)))]
-        Kind::SharedMemory => shm::open(settings),
+        StoreKind::SharedMemory => shm::open(settings),
         #[cfg(all(feature = "redis", not(tidegate_loom)))]
-        Kind::Redis => redis::driver::open(settings),
+        StoreKind::Redis => redis::driver::open(settings),
         #[cfg(feature = "gossip")]
-        Kind::Gossip => gossip::open(settings),
+        StoreKind::Gossip => gossip::open(settings),
         #[allow(unreachable_patterns, reason = "with every feature")]
         _ => Err(left_out(kind)),
     }
 }
 
 /// The error for a store that this build does not have.
-pub(crate) fn left_out(kind: Kind) -> Error {
+pub(crate) fn left_out(kind: StoreKind) -> Error {
     let (store, feature) = match kind {
-        Kind::Redis => ("Redis", "redis"),
-        Kind::Gossip => ("gossip://", "gossip"),
-        Kind::Memory | Kind::SharedMemory => ("shm://", "shm"),
+        StoreKind::Redis => ("Redis", "redis"),
+        StoreKind::Gossip => ("gossip://", "gossip"),
+        StoreKind::Memory | StoreKind::SharedMemory => ("shm://", "shm"),
     };
     Error::Invalid(format!("{store} needs the cargo feature `{feature}`"))
 }

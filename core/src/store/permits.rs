@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::interface::Waiting;
+use super::interface::BoxFuture;
 use crate::base::error::Error;
 use crate::limit::decision::Reason;
 
@@ -24,36 +24,36 @@ pub(crate) struct Claim<'k> {
 pub(crate) type Token = [u64; 2];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Grant {
+pub(crate) struct PermitGrant {
     pub token: Token,
     /// How many the key has out, with this one.
     pub held: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Refusal {
+pub(crate) struct PermitRefusal {
     pub reason: Reason,
     /// How many other processes have waited longer for the key.
     pub nodes_ahead: u32,
 }
 
-impl From<Reason> for Refusal {
+impl From<Reason> for PermitRefusal {
     fn from(reason: Reason) -> Self {
         Self { reason, nodes_ahead: 0 }
     }
 }
 
-pub(crate) type Verdict = Result<Grant, Refusal>;
+pub(crate) type PermitResult = Result<PermitGrant, PermitRefusal>;
 
 pub(crate) trait PermitStore: Send + Sync {
     /// Makes this process a holder, with no permits yet. A forked child calls it again.
-    fn join(self: Arc<Self>) -> Result<Arc<dyn Holder>, Error>;
+    fn join(self: Arc<Self>) -> Result<Arc<dyn PermitHolder>, Error>;
 }
 
 /// One process's place in a store. Its permits last for as long as it does.
-pub(crate) trait Holder: Send + Sync {
+pub(crate) trait PermitHolder: Send + Sync {
     /// Decides if that needs no waiting. Otherwise it changes nothing.
-    fn try_take(&self, claim: Claim) -> Option<Verdict>;
+    fn try_take(&self, claim: Claim) -> Option<PermitResult>;
 
     /// Decides by the deadline. Dropping the future leaves nothing taken.
     fn take<'a>(
@@ -61,7 +61,7 @@ pub(crate) trait Holder: Send + Sync {
         claim: Claim<'a>,
         _deadline: Instant,
         _may_block: bool,
-    ) -> Waiting<'a, Verdict> {
+    ) -> BoxFuture<'a, PermitResult> {
         Box::pin(async move { self.try_take(claim).expect("a store that can wait overrides this") })
     }
 

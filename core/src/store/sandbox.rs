@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::inspect::Status;
-use super::interface::{Store, Waiting};
+use super::interface::{BoxFuture, Store};
 use super::memory::Memory;
 use super::stats::Stats;
 use crate::base::clock::{Micros, SECOND};
@@ -61,7 +61,7 @@ impl Store for StandIn {
         &'a self,
         key: &'a [u8],
         deadline: Instant,
-    ) -> Waiting<'a, Result<(), Error>> {
+    ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move {
             self.require_up()?;
             self.memory.reset_async(key, deadline).await
@@ -74,7 +74,7 @@ impl Store for StandIn {
         key: &'a [u8],
         length: Micros,
         deadline: Instant,
-    ) -> Waiting<'a, Result<(), Error>> {
+    ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(
             async move { self.memory.block(key, length, deadline).await.and(self.require_up()) },
         )
@@ -84,14 +84,14 @@ impl Store for StandIn {
         &'a self,
         request: &'a Request,
         deadline: Instant,
-    ) -> Waiting<'a, Result<Vec<Status>, Error>> {
+    ) -> BoxFuture<'a, Result<Vec<Status>, Error>> {
         Box::pin(async move {
             self.require_up()?;
             self.memory.usage(request, deadline).await
         })
     }
 
-    fn flush_async(&self, _deadline: Instant) -> Waiting<'_, Result<(), Error>> {
+    fn flush_async(&self, _deadline: Instant) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(async { self.require_up() })
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake, Waker};
 
 use crate::base::future::{Pending, promise};
-use crate::base::thread::{contain, lock};
+use crate::base::thread::{catch_panic, lock};
 
 struct Task(Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>);
 
@@ -41,10 +41,10 @@ impl Task {
     fn poll(self: &Arc<Self>) {
         let (mut slot, waker) = (lock(&self.0), Waker::from(self.clone()));
         let Some(future) = slot.as_mut() else { return };
-        if contain(|| future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending())
+        if catch_panic(|| future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending())
             != Ok(true)
         {
-            let _ = contain(|| *slot = None);
+            let _ = catch_panic(|| *slot = None);
         }
     }
 }

@@ -7,7 +7,7 @@ use super::naming::Scope;
 use crate::base::error::Error;
 use crate::base::process::PerProcess;
 use crate::base::text::{quoted, trim};
-use crate::base::url::Kind;
+use crate::base::url::StoreKind;
 use crate::store::inspect::{Inspect, Listing};
 use crate::store::open::left_out;
 #[cfg(feature = "redis")]
@@ -68,12 +68,12 @@ impl Admin {
         if let Some(inspector) = self.inspector.get() {
             return Ok(&**inspector);
         }
-        let inspector: Box<dyn Inspect> = match Kind::of(&self.url)? {
+        let inspector: Box<dyn Inspect> = match StoreKind::of(&self.url)? {
             #[cfg(feature = "redis")]
-            Kind::Redis => Box::new(redis::driver::Inspector::open(&self.url, self.timeout)?),
+            StoreKind::Redis => Box::new(redis::driver::Inspector::open(&self.url, self.timeout)?),
             #[cfg(feature = "shm")]
-            Kind::SharedMemory => Box::new(shm::Inspector::open(&self.url, self.timeout)?),
-            Kind::Memory | Kind::Gossip => return Err(Error::Invalid(
+            StoreKind::SharedMemory => Box::new(shm::Inspector::open(&self.url, self.timeout)?),
+            StoreKind::Memory | StoreKind::Gossip => return Err(Error::Invalid(
                 "this store keeps its counts inside its nodes; only Redis and shm:// can be inspected"
                     .into(),
             )),

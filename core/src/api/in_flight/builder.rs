@@ -7,7 +7,7 @@ use crate::api::builder::Builder;
 use crate::api::limiter::Limiter;
 use crate::base::error::Error;
 use crate::base::process::random;
-use crate::base::url::Kind;
+use crate::base::url::StoreKind;
 use crate::limit::options::{Mode, OnOutage};
 use crate::store::open::left_out;
 #[cfg(all(feature = "redis", not(tidegate_loom)))]
@@ -69,8 +69,8 @@ impl InFlightBuilder {
     pub fn build(self) -> Result<InFlight, Error> {
         let (limit, (kind, settings)) = (checked(self.limit)?, self.options.check()?);
         let store = match kind {
-            Kind::Memory => (None, random()?),
-            Kind::Gossip => {
+            StoreKind::Memory => (None, random()?),
+            StoreKind::Gossip => {
                 return Err(Error::Invalid(
                     "gossip:// cannot limit what is in flight, because its counts only grow; use \
                      Redis, or shm:// on one host"
@@ -78,11 +78,11 @@ impl InFlightBuilder {
                 ));
             }
             #[cfg(all(feature = "shm", not(tidegate_loom)))]
-            Kind::SharedMemory => {
+            StoreKind::SharedMemory => {
                 shm::permits::open(&settings).map(|(store, seed)| (Some(store), seed))?
             }
             #[cfg(all(feature = "redis", not(tidegate_loom)))]
-            Kind::Redis => (Some(redis::driver::permits::open(&settings)?), random()?),
+            StoreKind::Redis => (Some(redis::driver::permits::open(&settings)?), random()?),
             #[allow(unreachable_patterns, reason = "with every feature")]
             _ => return Err(left_out(kind)),
         };

@@ -14,11 +14,11 @@ use crate::base::future::{Pending, block_on};
 use crate::base::key::Key;
 use crate::base::log::warn;
 use crate::base::process::Retried;
-use crate::base::url::{Kind, redact};
+use crate::base::url::{StoreKind, redact};
 use crate::limit::decision::Reason;
 use crate::limit::options::OnOutage;
 use crate::local::holders::Holders;
-use crate::store::permits::{Claim, PermitStore, Verdict};
+use crate::store::permits::{Claim, PermitResult, PermitStore};
 use crate::store::settings::Settings;
 
 const MAX_LIMIT: u32 = 1_000_000_000;
@@ -47,7 +47,7 @@ struct Shared {
     anchors: Retried<Anchors>,
     /// `None` for `memory://`.
     store: Option<Arc<dyn PermitStore>>,
-    kind: Kind,
+    kind: StoreKind,
     name: Option<&'static str>,
     settings: Settings,
 }
@@ -81,7 +81,7 @@ impl Shared {
 impl InFlight {
     pub(super) fn over(
         (store, seed): (Option<Arc<dyn PermitStore>>, u64),
-        (kind, settings): (Kind, Settings),
+        (kind, settings): (StoreKind, Settings),
         limit: u32,
     ) -> Result<Self, Error> {
         let (hasher, anchors) = (Hasher::new(seed), Retried::new());
@@ -183,7 +183,7 @@ impl InFlight {
         self.permit(anchors, anchors.node.acquire(claim, terms).await, claim)
     }
 
-    fn permit(&self, anchors: &Anchors, verdict: Verdict, claim: Claim) -> Permit {
+    fn permit(&self, anchors: &Anchors, verdict: PermitResult, claim: Claim) -> Permit {
         match verdict {
             Ok(grant) => Permit::granted(anchors, grant, claim.fingerprint, self.limit),
             Err(refusal) => Permit::refused(refusal.reason, self.limit),
@@ -230,7 +230,7 @@ impl InFlight {
 
     /// Whether `acquire` can wait for the store even with no timeout of its own.
     pub fn may_wait(&self) -> bool {
-        self.shared.kind == Kind::Redis
+        self.shared.kind == StoreKind::Redis
     }
 }
 

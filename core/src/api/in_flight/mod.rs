@@ -2,6 +2,6 @@
 
 pub(crate) mod builder;
 pub(crate) mod handle;
-pub(crate) mod lines;
 mod node;
 pub(crate) mod permit;
+pub(crate) mod wait_lists;

@@ -9,25 +9,25 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 
-use super::lines::{Lines, Place};
+use super::wait_lists::{Place, WaitLists};
 use crate::base::atomic::{fence, fence_after_swap};
 use crate::base::future::within;
 use crate::base::process::epoch;
 use crate::limit::decision::Reason;
 use crate::local::holders::{Holders, Taken};
-use crate::store::permits::{Claim, Grant, Holder, Token, Verdict};
+use crate::store::permits::{Claim, PermitGrant, PermitHolder, PermitResult, Token};
 
 const ANCHORS: usize = 16;
 
 #[allow(clippy::large_enum_variant, reason = "a box would be one more pointer for each permit")]
 pub(super) enum Counts {
     Private(Holders),
-    Shared(Arc<dyn Holder>),
+    Shared(Arc<dyn PermitHolder>),
 }
 
 pub(super) struct Node {
     pub counts: Counts,
-    pub lines: Lines,
+    pub lines: WaitLists,
     made_in: u64,
 }
 
@@ -41,7 +41,7 @@ pub(super) struct Anchors {
 
 impl Anchors {
     pub(super) fn new(counts: Counts) -> Self {
-        let node = Arc::new(Node { counts, lines: Lines::new(), made_in: epoch() });
+        let node = Arc::new(Node { counts, lines: WaitLists::new(), made_in: epoch() });
         Self { by_thread: std::array::from_fn(|_| Arc::new(node.clone().into())), node }
     }
 
@@ -56,7 +56,7 @@ impl Anchors {
     }
 }
 
-impl From<Taken> for Grant {
+impl From<Taken> for PermitGrant {
     #[inline(always)]
     fn from(Taken { slot, held }: Taken) -> Self {
         Self { token: [slot as u64, 0], held }
@@ -70,19 +70,19 @@ impl Node {
     }
 
     /// Decides if that needs no waiting.
-    pub(super) fn try_take(&self, claim: Claim) -> Option<Verdict> {
+    pub(super) fn try_take(&self, claim: Claim) -> Option<PermitResult> {
         match &self.counts {
             _ if claim.limit == 0 => Some(Err(Reason::NeverFits.into())),
             _ if claim.ahead >= claim.limit => Some(Err(Reason::OverLimit.into())),
             Counts::Private(holders) => {
                 let taken = holders.take(claim.fingerprint, claim.limit - claim.ahead);
-                Some(taken.map(Grant::from).ok_or(Reason::OverLimit.into()))
+                Some(taken.map(PermitGrant::from).ok_or(Reason::OverLimit.into()))
             }
             Counts::Shared(holder) => holder.try_take(claim),
         }
     }
 
-    async fn take(&self, claim: Claim<'_>, terms: &Terms) -> Verdict {
+    async fn take(&self, claim: Claim<'_>, terms: &Terms) -> PermitResult {
         match (self.try_take(claim), &self.counts) {
             (None, Counts::Shared(holder)) => {
                 holder.take(claim, Instant::now() + terms.store_timeout, terms.may_block).await
@@ -107,7 +107,7 @@ impl Node {
     }
 
     /// Takes a permit, waiting in line for one if there is time.
-    pub(super) async fn acquire(&self, claim: Claim<'_>, terms: Terms) -> Verdict {
+    pub(super) async fn acquire(&self, claim: Claim<'_>, terms: Terms) -> PermitResult {
         if terms.patience.is_zero() {
             let ahead = self.lines.len(claim.fingerprint);
             return self.take(Claim { ahead, ..claim }, &terms).await;
@@ -151,7 +151,7 @@ impl Node {
 }
 
 /// Whether it is a refusal that waiting may cure.
-pub(super) fn may_pass(verdict: &Verdict) -> bool {
+pub(super) fn may_pass(verdict: &PermitResult) -> bool {
     verdict.is_err_and(|refusal| refusal.reason != Reason::NeverFits)
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::node::{Anchor, Anchors};
 use crate::limit::decision::Reason;
-use crate::store::permits::{Grant, Token};
+use crate::store::permits::{PermitGrant, Token};
 
 /// One of a key's places under an [`InFlight`](crate::InFlight), or the refusal of one.
 ///
@@ -23,7 +23,12 @@ pub struct Permit {
 
 impl Permit {
     #[inline(always)]
-    pub(super) fn granted(anchors: &Anchors, grant: Grant, fingerprint: u64, limit: u32) -> Self {
+    pub(super) fn granted(
+        anchors: &Anchors,
+        grant: PermitGrant,
+        fingerprint: u64,
+        limit: u32,
+    ) -> Self {
         let (node, remaining) = (Some(anchors.anchor()), limit.saturating_sub(grant.held));
         Self { node, token: grant.token, fingerprint, limit, remaining, reason: None }
     }

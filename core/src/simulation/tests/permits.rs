@@ -11,7 +11,7 @@ use crate::base::clock::{MILLISECOND, Micros, SECOND};
 use crate::base::digest::Digest;
 use crate::limit::options::OnOutage;
 use crate::simulation::timeline::Timeline;
-use crate::store::permits::{Claim, Verdict};
+use crate::store::permits::{Claim, PermitResult};
 use crate::store::redis::client::{Address, Client, Request, Script};
 use crate::store::redis::driver::permits::{PermitWire, SCRIPT};
 use crate::store::redis::protocol::permits::{
@@ -129,7 +129,7 @@ impl<'r> Fleet<'r> {
     }
 
     /// An ask that the network answers at once.
-    fn ask(&mut self, node: usize, key: usize, waited: Option<Duration>) -> Verdict {
+    fn ask(&mut self, node: usize, key: usize, waited: Option<Duration>) -> PermitResult {
         let (claim, at) = (self.claim(waited), self.outlook(node));
         let mut step = self.nodes[node].permits.begin(KEYS[key], claim, at);
         if let Step::Send(ask) = step {

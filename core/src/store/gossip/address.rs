@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use percent_encoding::percent_decode_str;
 
-use super::protocol::{Config, Secret};
+use super::protocol::{GossipConfig, Secret};
 use crate::base::error::Error;
 use crate::base::text::trim;
 
@@ -25,7 +25,7 @@ pub(in crate::store) struct Address {
     /// The first that is free is used. Zero lets the OS choose.
     pub ports: RangeInclusive<u16>,
     peers: Vec<(String, RangeInclusive<u16>)>,
-    pub config: Config,
+    pub config: GossipConfig,
 }
 
 impl Address {
@@ -89,7 +89,12 @@ impl Address {
         if peers.iter().map(|(_, ports)| ports.len()).sum::<usize>() > MAX_SEEDS {
             return Err(format!("the peers come to more than {MAX_SEEDS} addresses"));
         }
-        Ok(Self { ip, ports, peers, config: Config { secret: secret(&secrets)?, early_sends } })
+        Ok(Self {
+            ip,
+            ports,
+            peers,
+            config: GossipConfig { secret: secret(&secrets)?, early_sends },
+        })
     }
 
     pub fn has_port(&self, port: u16) -> bool {

@@ -10,13 +10,13 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use super::address::{self, Address, Names};
-use super::protocol::{MAX_PACKET, Node, Notice, Seeds};
+use super::protocol::{GossipNode, MAX_PACKET, Notice, Seeds};
 use super::socket::{InheritedSocket, Socket};
 use crate::base::clock::{Clock, Micros, SECOND};
 use crate::base::error::Error;
 use crate::base::log::warn;
 use crate::base::process::random;
-use crate::base::thread::{contain, lock, spawn, wait_while};
+use crate::base::thread::{catch_panic, lock, spawn, wait_while};
 
 const LOOK_UP_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ pub(super) struct Hub {
 }
 
 pub(super) struct State {
-    pub node: Node,
+    pub node: GossipNode,
     pub last_error: Option<String>,
     /// `None` once the hub has stopped.
     socket: Option<Arc<Socket>>,
@@ -66,7 +66,7 @@ impl Hub {
         inherited: Arc<InheritedSocket>,
     ) -> Result<Arc<Self>, Error> {
         let clock = Clock::new(None);
-        let node = Node::new(clock.unix(clock.now()), address.config.clone(), random()?);
+        let node = GossipNode::new(clock.unix(clock.now()), address.config.clone(), random()?);
         let (peers, unresolved) = (address.numeric_peers(), address.has_names());
         let state = State {
             node,
@@ -119,12 +119,12 @@ impl Hub {
     pub fn with<T>(&self, input: impl FnOnce(&mut State, Micros) -> T) -> Option<T> {
         let mut state = lock(&self.state);
         let now = self.clock.unix(self.clock.now());
-        let output = contain(|| (input(&mut state, now), state.node.poll_timeout()));
+        let output = catch_panic(|| (input(&mut state, now), state.node.poll_timeout()));
         let due = output.as_ref().map_or(now + SECOND / 10, |(_, due)| *due);
         if let Err(panic) = &output {
             state.fail(now, format!("internal fault, so this node joins afresh: {panic}"));
             let State { node, seeds, .. } = &mut *state;
-            let _ = contain(|| {
+            let _ = catch_panic(|| {
                 node.restart(now);
                 node.handle_seeds(now, seeds.clone());
             });
@@ -147,7 +147,7 @@ impl Hub {
         drop(state);
         self.progress.notify_all();
         for text in to_log {
-            let _ = contain(|| warn(&format!("gossip: {text}")));
+            let _ = catch_panic(|| warn(&format!("gossip: {text}")));
         }
         output.ok().map(|(output, _)| output)
     }

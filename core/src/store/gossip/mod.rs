@@ -12,8 +12,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::interface::{Store, Waiting};
-use super::lifecycle::{Closing, Lifecycle, Shared};
+use super::interface::{BoxFuture, Store};
+use super::lifecycle::{Closing, Lifecycle, SharedStore};
 use crate::base::clock::{Micros, micros, monotonic};
 use crate::base::error::Error;
 use crate::base::future::sleep;
@@ -115,7 +115,7 @@ impl Gossip {
     }
 }
 
-impl Shared for Gossip {
+impl SharedStore for Gossip {
     type Member = Link;
 
     fn lifecycle(&self) -> &Lifecycle<Self> {
@@ -222,7 +222,7 @@ impl Store for Gossip {
         Ok(())
     }
 
-    fn reset_async(&self, _key: &[u8], _deadline: Instant) -> Waiting<'_, Result<(), Error>> {
+    fn reset_async(&self, _key: &[u8], _deadline: Instant) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(async { Err(only_grows("reset")) })
     }
 
@@ -251,7 +251,7 @@ impl Store for Gossip {
         self.link()?.flush(Instant::now() + timeout)
     }
 
-    fn flush_async(&self, deadline: Instant) -> Waiting<'_, Result<(), Error>> {
+    fn flush_async(&self, deadline: Instant) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(async move {
             let Link { hub, id, .. } = self.link()?;
             let flush = hub

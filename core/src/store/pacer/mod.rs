@@ -11,7 +11,7 @@ use std::time::Instant;
 use self::redis::Log;
 use super::settings::Settings;
 use crate::base::error::Error;
-use crate::base::url::Kind;
+use crate::base::url::StoreKind;
 use crate::limit::schedule::entry::Grant;
 use files::Files;
 use turn::{Replica, Turn};
@@ -23,12 +23,12 @@ pub(crate) enum PacerStore {
 
 impl PacerStore {
     /// `None` for `memory://`. Rejected credentials are an error, and a store that is down is not.
-    pub fn open(kind: Kind, settings: &Settings) -> Result<Option<Self>, Error> {
+    pub fn open(kind: StoreKind, settings: &Settings) -> Result<Option<Self>, Error> {
         match kind {
-            Kind::Memory => Ok(None),
-            Kind::SharedMemory => Ok(Some(Self::Files(Files::open(settings)?))),
-            Kind::Redis => Ok(Some(Self::Redis(Log::open(settings)?))),
-            Kind::Gossip => Err(Error::Invalid(
+            StoreKind::Memory => Ok(None),
+            StoreKind::SharedMemory => Ok(Some(Self::Files(Files::open(settings)?))),
+            StoreKind::Redis => Ok(Some(Self::Redis(Log::open(settings)?))),
+            StoreKind::Gossip => Err(Error::Invalid(
                 "gossip:// cannot pace, because it has no order of events; use Redis, or shm:// on \
                  one host"
                     .into(),

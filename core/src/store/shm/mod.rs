@@ -24,7 +24,7 @@ pub(crate) use inspect::Inspector;
 
 use super::inspect::Node;
 use super::interface::Store;
-use super::lifecycle::{Lifecycle, Shared};
+use super::lifecycle::{Lifecycle, SharedStore};
 use super::settings::Settings;
 use super::stats::Stats;
 use crate::base::clock::{Clock, Micros};
@@ -131,7 +131,7 @@ impl SharedMemory {
     }
 }
 
-impl Shared for SharedMemory {
+impl SharedStore for SharedMemory {
     type Member = Mutex<Option<Registration>>;
 
     fn lifecycle(&self) -> &Lifecycle<Self> {

@@ -20,7 +20,9 @@ use crate::base::thread::lock;
 use crate::limit::decision::Reason;
 use crate::local::rate_table::MAX_KEYS;
 use crate::local::shares::{Living, Shares, Want};
-use crate::store::permits::{Claim, Grant, Holder, PermitStore, Refusal, Token, Verdict};
+use crate::store::permits::{
+    Claim, PermitGrant, PermitHolder, PermitRefusal, PermitResult, PermitStore, Token,
+};
 use crate::store::settings::Settings;
 
 const SUFFIX: &str = "tidegate-permits";
@@ -208,7 +210,7 @@ fn attach(file: &Arc<File>, path: &Path) -> Result<(Shares, u64), Error> {
 }
 
 impl PermitStore for PermitFile {
-    fn join(self: Arc<Self>) -> Result<Arc<dyn Holder>, Error> {
+    fn join(self: Arc<Self>) -> Result<Arc<dyn PermitHolder>, Error> {
         // Even, because the kernel would merge a process's locks on neighbouring bytes.
         let (file, owner) = (self.file.again()?, (random()? % OWNERS) & !1);
         let holder = ShmHolder { store: self, file, owner, living: Mutex::default() };
@@ -251,8 +253,8 @@ impl ShmHolder {
     }
 }
 
-impl Holder for ShmHolder {
-    fn try_take(&self, claim: Claim) -> Option<Verdict> {
+impl PermitHolder for ShmHolder {
+    fn try_take(&self, claim: Claim) -> Option<PermitResult> {
         let shares = &self.store.shares;
         let arrived = claim.waited.map(|it| shares.now().wrapping_sub(it.as_millis() as u32));
         let limit = claim.limit.saturating_sub(claim.ahead);
@@ -262,8 +264,8 @@ impl Holder for ShmHolder {
             shares.set_place(Want { arrived: arrived.filter(|_| taken.is_err()), ..want });
         }
         Some(match taken {
-            Ok((slots, held)) => Ok(Grant { token: slots.map(|slot| slot as u64), held }),
-            Err(nodes_ahead) => Err(Refusal { reason: Reason::OverLimit, nodes_ahead }),
+            Ok((slots, held)) => Ok(PermitGrant { token: slots.map(|slot| slot as u64), held }),
+            Err(nodes_ahead) => Err(PermitRefusal { reason: Reason::OverLimit, nodes_ahead }),
         })
     }
 

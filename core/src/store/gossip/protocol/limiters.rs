@@ -8,7 +8,7 @@ use super::book::Book;
 use super::fleet::CUT_OFF;
 use super::tally::Tally;
 use super::wire::{Channel, Listing, MAX_LIMITERS};
-use super::{LimiterId, Node};
+use super::{GossipNode, LimiterId};
 use crate::base::clock::{Micros, micros};
 use crate::base::error::Error;
 use crate::local::rate_set::RateSet;
@@ -49,7 +49,7 @@ fn channel(name: u64, table: &RateTable) -> Channel {
 /// The versions that a flush waits to have confirmed.
 pub(crate) struct Flush(Vec<(Channel, u64)>);
 
-impl Node {
+impl GossipNode {
     /// The tables must have been made with signals, and count in windows.
     pub(crate) fn attach(
         &mut self,

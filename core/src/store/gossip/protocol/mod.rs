@@ -1,10 +1,10 @@
 //! The gossip protocol, as a state machine with no socket, thread, clock or randomness of its own.
 //!
-//! A driver makes a [`Node`], attaches limiters, and then:
-//! - gives each datagram to [`Node::handle_packet`];
-//! - calls [`Node::handle_timeout`] at [`Node::poll_timeout`], and when a limiter's bell rings (a
+//! A driver makes a [`GossipNode`], attaches limiters, and then:
+//! - gives each datagram to [`GossipNode::handle_packet`];
+//! - calls [`GossipNode::handle_timeout`] at [`GossipNode::poll_timeout`], and when a limiter's bell rings (a
 //!   call at any other time is harmless);
-//! - after each of those, empties [`Node::poll_transmit`] and [`Node::poll_notice`].
+//! - after each of those, empties [`GossipNode::poll_transmit`] and [`GossipNode::poll_notice`].
 //!
 //! `now` is a steady clock in microseconds that started at the Unix time. It runs the timers, and
 //! is compared with the peers' only to warn of skew. Windows follow each table's own clock.
@@ -46,14 +46,14 @@ const EARLY_BURST: Micros = 25 * MILLISECOND;
 pub(crate) type LimiterId = u64;
 
 #[derive(Clone)]
-pub(crate) struct Config {
+pub(crate) struct GossipConfig {
     pub secret: Secret,
     /// Whether a key that nears its limit is sent before the interval is up.
     pub early_sends: bool,
 }
 
-pub(crate) struct Node {
-    config: Config,
+pub(crate) struct GossipNode {
+    config: GossipConfig,
     fleet: Fleet,
     limiters: BTreeMap<LimiterId, Attached>,
     tallies: BTreeMap<Channel, Tally>,
@@ -66,9 +66,9 @@ pub(crate) struct Node {
     dice: fastrand::Rng,
 }
 
-impl Node {
+impl GossipNode {
     /// The seed decides the node's id, so it must differ for each node and at each start.
-    pub(crate) fn new(now: Micros, config: Config, seed: u64) -> Self {
+    pub(crate) fn new(now: Micros, config: GossipConfig, seed: u64) -> Self {
         let mut dice = fastrand::Rng::with_seed(seed);
         let post = Post::new(dice.u64(1..), config.secret.clone(), now);
         Self {

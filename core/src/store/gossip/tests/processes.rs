@@ -49,7 +49,7 @@ fn fork(children: usize, work: impl Fn() -> bool) -> u64 {
     let start = |_| {
         // SAFETY: `fork` has no precondition, and the child never returns to the test harness.
         match unsafe { libc::fork() } {
-            0 => std::process::exit((crate::base::thread::contain(&work) != Ok(true)).into()),
+            0 => std::process::exit((crate::base::thread::catch_panic(&work) != Ok(true)).into()),
             child => child,
         }
     };

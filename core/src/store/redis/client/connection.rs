@@ -10,7 +10,7 @@ use super::fault::{Failure, Fault, FaultKind, Remedy};
 use super::request::Request;
 use super::server::Server;
 use super::stream::{Stream, describe_io};
-use crate::base::thread::contain;
+use crate::base::thread::catch_panic;
 
 /// Calls are gathered into writes of about this size, and no larger buffer is kept.
 const WRITE_SIZE: usize = 64 * 1024;
@@ -27,7 +27,7 @@ pub(super) struct Call {
 impl Call {
     pub fn finish(self, outcome: Outcome) {
         // One caller's panic must not cost the others their replies.
-        let _ = contain(|| (self.done)(self.request, outcome));
+        let _ = catch_panic(|| (self.done)(self.request, outcome));
     }
 }
 

@@ -14,7 +14,7 @@ use super::pool::Pool;
 use super::request::Request;
 use super::socket::poll;
 use crate::base::future::{Promise, block_until, promise};
-use crate::base::thread::{contain, lock, spawn};
+use crate::base::thread::{catch_panic, lock, spawn};
 
 /// A blocking caller waits this long past its deadline for an I/O thread that is held up.
 const GRACE: Duration = Duration::from_millis(500);
@@ -122,7 +122,7 @@ impl Reactor {
             let (pipe, reactor) = (io::pipe().map_err(Fault::no_thread)?, Arc::clone(self));
             self.pipe.get_or_init(|| pipe);
             // After a panic the calls in hand fail as they are dropped, and the thread goes on.
-            let run = move || while contain(|| Work::default().run(&reactor)).is_err() {};
+            let run = move || while catch_panic(|| Work::default().run(&reactor)).is_err() {};
             spawn("tidegate-io", run).map_err(Fault::no_thread)?;
             inbox.has_thread = true;
         }
@@ -157,7 +157,7 @@ impl Task {
         match self {
             Self::Send(_, call) => call.finish(Err(fault.into())),
             Self::Adopt(..) => {}
-            Self::Ring(_, alarm) => _ = contain(|| alarm(Err(fault))),
+            Self::Ring(_, alarm) => _ = catch_panic(|| alarm(Err(fault))),
         }
     }
 }
@@ -189,7 +189,7 @@ impl Work {
                 self.next_expiry = self.pipelines.iter_mut().filter_map(|it| it.expire(now)).min();
             }
             for (_, alarm) in self.alarms.extract_if(.., |(time, _)| *time <= now) {
-                let _ = contain(|| alarm(Ok(())));
+                let _ = catch_panic(|| alarm(Ok(())));
             }
             self.pipelines.iter_mut().for_each(|pipeline| pipeline.send(Instant::now(), &waker));
             self.pipelines.retain(|pipeline| pipeline.patience().is_some());

@@ -7,7 +7,7 @@ use super::guest::Guest;
 use crate::base::clock::monotonic;
 use crate::base::error::Error;
 use crate::base::process::PerProcess;
-use crate::base::thread::{contain, lock, spawn};
+use crate::base::thread::{catch_panic, lock, spawn};
 use crate::store::redis::host::{Process, Roster, TICK};
 
 /// By roster. Each has a thread, which ends with its last guest.
@@ -78,7 +78,7 @@ impl Attendant {
                 std::thread::sleep(std::time::Duration::from_micros(TICK));
                 continue;
             };
-            due.into_iter().for_each(|guest| _ = contain(|| guest.tend(process, is_routine)));
+            due.into_iter().for_each(|guest| _ = catch_panic(|| guest.tend(process, is_routine)));
             topics = roster.listen(process, tick_at.saturating_sub(monotonic()));
         }
     }

@@ -17,7 +17,7 @@ use super::wire::Wire;
 use crate::base::clock::{Clock, Micros, monotonic};
 use crate::base::error::Error;
 use crate::base::process::{PerProcess, random};
-use crate::base::thread::{contain, lock, spawn};
+use crate::base::thread::{catch_panic, lock, spawn};
 use crate::local::rate_set::RateSet;
 use crate::local::signals::Wakeups;
 use crate::store::redis::client::{Address, Client, Fault};
@@ -127,7 +127,8 @@ impl Link {
     ) -> Option<Arc<Membership>> {
         let mut state = lock(&self.state);
         state.node.set_name(self.wire.identity.current());
-        let handle = contain(|| state.node.lead(&guest.handle, term, is_gone, monotonic())).ok()?;
+        let handle =
+            catch_panic(|| state.node.lead(&guest.handle, term, is_gone, monotonic())).ok()?;
         let (log, circle) = (guest.log.clone(), Some(circle.clone()));
         let member = Arc::new(Membership { link: self.clone(), handle, log, circle });
         state.members.insert(member.handle.id, member.clone());
@@ -216,13 +217,14 @@ impl Link {
             *alarm = wake_at;
             let tenants: Vec<_> = state.tenants.values().cloned().collect();
             drop(state);
-            let tended = tenants.into_iter().filter_map(|tenant| contain(|| tenant.tend()).ok());
+            let tended =
+                tenants.into_iter().filter_map(|tenant| catch_panic(|| tenant.tend()).ok());
             let wake_at = tended.fold(wake_at, Micros::min);
             if let Some(fleet) = fleet {
                 let link = self.clone();
                 let warn =
                     move |warning: &str| _ = link.input(|node, now| node.complain(warning, now));
-                let _ = contain(|| evictions.tend(&self.client, fleet, warn));
+                let _ = catch_panic(|| evictions.tend(&self.client, fleet, warn));
             }
             let sleep = wake_at.saturating_sub(monotonic());
             self.wire.identity.expect_wake_in(sleep);
@@ -246,7 +248,7 @@ impl Link {
     ) -> Option<T> {
         let mut state = lock(&self.state);
         let State { node, members, .. } = &mut *state;
-        let stepped = contain(|| {
+        let stepped = catch_panic(|| {
             let now = monotonic();
             node.set_name(self.wire.identity.current());
             (input(node, now), node.poll(now))

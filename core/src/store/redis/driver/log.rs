@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use crate::base::log::warn;
 use crate::base::text::quoted;
-use crate::base::thread::{contain, lock, spawn, wait_while};
+use crate::base::thread::{catch_panic, lock, spawn, wait_while};
 
 const MAX_UNWRITTEN: usize = 16;
 
@@ -41,7 +41,7 @@ impl Log {
     fn write(&self) {
         let mut next = lock(&self.unwritten).front().cloned();
         while let Some(line) = next {
-            let _ = contain(|| warn(&format!("limiter {}: {line}", self.label)));
+            let _ = catch_panic(|| warn(&format!("limiter {}: {line}", self.label)));
             let mut unwritten = lock(&self.unwritten);
             unwritten.pop_front();
             next = unwritten.front().cloned();

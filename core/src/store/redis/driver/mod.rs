@@ -30,8 +30,8 @@ use crate::limit::state::Receipt;
 use crate::local::rate_set::{RateSet, Request};
 use crate::local::signals::{ALL_TAGS, Signals};
 use crate::store::inspect::Status;
-use crate::store::interface::{Store, Waiting};
-use crate::store::lifecycle::{Lifecycle, Shared};
+use crate::store::interface::{BoxFuture, Store};
+use crate::store::lifecycle::{Lifecycle, SharedStore};
 use crate::store::redis::client::Address;
 use crate::store::redis::host::{self, Host};
 use crate::store::redis::protocol::Driver;
@@ -115,7 +115,7 @@ impl RedisStore {
     }
 }
 
-impl Shared for RedisStore {
+impl SharedStore for RedisStore {
     type Member = Joined;
 
     fn lifecycle(&self) -> &Lifecycle<Self> {
@@ -180,7 +180,7 @@ impl Store for RedisStore {
         &'a self,
         request: &'a mut Request,
         deadline: Instant,
-    ) -> Waiting<'a, Decision> {
+    ) -> BoxFuture<'a, Decision> {
         Box::pin(self.decide_by(request, deadline, false))
     }
 
@@ -196,7 +196,7 @@ impl Store for RedisStore {
         &'a self,
         key: &'a [u8],
         deadline: Instant,
-    ) -> Waiting<'a, Result<(), Error>> {
+    ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move {
             self.lifecycle.member(self)?.verbs(false).reset(key, time_of(deadline)).await
         })
@@ -217,7 +217,7 @@ impl Store for RedisStore {
         key: &'a [u8],
         length: Micros,
         deadline: Instant,
-    ) -> Waiting<'a, Result<(), Error>> {
+    ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move {
             self.lifecycle.member(self)?.verbs(false).block(key, length, time_of(deadline)).await
         })
@@ -233,7 +233,7 @@ impl Store for RedisStore {
         &'a self,
         request: &'a Request,
         deadline: Instant,
-    ) -> Waiting<'a, Result<Vec<Status>, Error>> {
+    ) -> BoxFuture<'a, Result<Vec<Status>, Error>> {
         Box::pin(async move {
             self.lifecycle.member(self)?.verbs(false).usage(request, time_of(deadline)).await
         })
@@ -245,7 +245,7 @@ impl Store for RedisStore {
         }
     }
 
-    fn flush_async(&self, deadline: Instant) -> Waiting<'_, Result<(), Error>> {
+    fn flush_async(&self, deadline: Instant) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(
             async move { self.lifecycle.member(self)?.verbs(false).flush(time_of(deadline)).await },
         )

@@ -21,9 +21,9 @@ use crate::base::process::random;
 use crate::base::thread::{lock, wait_while};
 use crate::local::rate_set::RateSet;
 use crate::local::signals::{ALL_TAGS, Signals};
-use crate::store::interface::{Store, Waiting};
-use crate::store::lifecycle::{Closing, Lifecycle, SHORTEST_WAIT, Shared};
-use crate::store::permits::{Claim, Holder, PermitStore, Token, Verdict};
+use crate::store::interface::{BoxFuture, Store};
+use crate::store::lifecycle::{Closing, Lifecycle, SHORTEST_WAIT, SharedStore};
+use crate::store::permits::{Claim, PermitHolder, PermitResult, PermitStore, Token};
 use crate::store::redis::client::{Address, Args, Fault, Request, Script};
 use crate::store::redis::protocol::permits::{
     LIFE, Outlook, PermitAsk, Permits, Ruling, Statement, Step, UPDATE_TIMEOUT, digest_of,
@@ -166,7 +166,7 @@ impl Tenant for Account {
     }
 }
 
-impl Shared for RedisPermits {
+impl SharedStore for RedisPermits {
     type Member = Arc<Account>;
 
     fn lifecycle(&self) -> &Lifecycle<Self> {
@@ -219,7 +219,7 @@ impl Store for RedisPermits {
 }
 
 impl PermitStore for RedisPermits {
-    fn join(self: Arc<Self>) -> Result<Arc<dyn Holder>, Error> {
+    fn join(self: Arc<Self>) -> Result<Arc<dyn PermitHolder>, Error> {
         let account = self.lifecycle.member(&self)?.clone();
         Ok(Arc::new(RedisHolder { store: self, account }))
     }
@@ -259,14 +259,19 @@ impl Drop for Unanswered<'_> {
     }
 }
 
-impl Holder for RedisHolder {
-    fn try_take(&self, claim: Claim) -> Option<Verdict> {
+impl PermitHolder for RedisHolder {
+    fn try_take(&self, claim: Claim) -> Option<PermitResult> {
         let digest = Digest::of(claim.key);
         let outlook = self.outlook(digest);
         self.account.change(digest.tag(), |permits| permits.try_take(digest, claim, outlook))
     }
 
-    fn take<'a>(&'a self, claim: Claim<'a>, by: Instant, may_block: bool) -> Waiting<'a, Verdict> {
+    fn take<'a>(
+        &'a self,
+        claim: Claim<'a>,
+        by: Instant,
+        may_block: bool,
+    ) -> BoxFuture<'a, PermitResult> {
         Box::pin(async move {
             let (digest, account) = (Digest::of(claim.key), &self.account);
             let deadline = monotonic() + micros(by.saturating_duration_since(Instant::now()));

@@ -13,7 +13,7 @@ use crate::base::clock::{MILLISECOND, Micros, SECOND, micros};
 use crate::base::digest::{Digest, TAGS};
 use crate::limit::decision::Reason;
 use crate::limit::options::OnOutage;
-use crate::store::permits::{Claim, Grant, Refusal, Token, Verdict};
+use crate::store::permits::{Claim, PermitGrant, PermitRefusal, PermitResult, Token};
 
 /// How long the store keeps a node's permits after its last statement of them.
 pub(crate) const LIFE: Micros = 8 * SECOND;
@@ -60,7 +60,7 @@ pub(crate) struct PermitAsk {
 }
 
 pub(crate) enum Step {
-    Decided(Verdict),
+    Decided(PermitResult),
     Send(PermitAsk),
 }
 
@@ -128,7 +128,7 @@ impl Permits {
         digest: Digest,
         claim: Claim,
         at: Outlook,
-    ) -> Option<Verdict> {
+    ) -> Option<PermitResult> {
         if at.is_down {
             return Some(self.take_alone(digest, claim, at));
         }
@@ -143,7 +143,7 @@ impl Permits {
         claim.limit.saturating_sub(claim.ahead.saturating_sub(asking))
     }
 
-    fn take_alone(&mut self, digest: Digest, claim: Claim, at: Outlook) -> Verdict {
+    fn take_alone(&mut self, digest: Digest, claim: Claim, at: Outlook) -> PermitResult {
         let limit = match self.on_outage {
             OnOutage::Local => claim.limit,
             OnOutage::Divide => claim.limit.div_ceil(at.nodes.max(1)),
@@ -235,7 +235,7 @@ impl Permits {
             }
             Ruling::Refused { nodes_ahead } => {
                 self.close_if_empty(digest);
-                Err(Refusal { reason: Reason::OverLimit, nodes_ahead })
+                Err(PermitRefusal { reason: Reason::OverLimit, nodes_ahead })
             }
         })
     }
@@ -333,8 +333,8 @@ impl Permits {
     }
 }
 
-fn grant(digest: Digest, held: u32) -> Grant {
-    Grant { token: [digest.0 as u64, (digest.0 >> 64) as u64], held }
+fn grant(digest: Digest, held: u32) -> PermitGrant {
+    PermitGrant { token: [digest.0 as u64, (digest.0 >> 64) as u64], held }
 }
 
 /// The key of a permit that this protocol granted.

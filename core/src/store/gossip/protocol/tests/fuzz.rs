@@ -10,7 +10,7 @@ pub(super) fn fleet() -> (Net, Vec<Vec<u8>>) {
         net.allow(hit % 3, &(hit % 7).to_string(), 1);
         net.run(20 * MILLISECOND);
     }
-    net.input(2, Node::leave);
+    net.input(2, GossipNode::leave);
     net.hosts.remove(&2);
     let message = |Packet { bytes, .. }: &Packet| {
         let (header, _) = secret().open(bytes).unwrap();

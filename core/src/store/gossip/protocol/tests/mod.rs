@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Config, LimiterId, MAX_PACKET, Node, Notice, Secret, Seeds};
+use super::{GossipConfig, GossipNode, LimiterId, MAX_PACKET, Notice, Secret, Seeds};
 use crate::api::builder::Builder;
 use crate::api::limiter::Limiter;
 use crate::base::clock::{MILLISECOND, ManualClock, Micros, SECOND, micros};
@@ -36,7 +36,7 @@ fn address(node: usize) -> SocketAddr {
 }
 
 struct Host {
-    node: Node,
+    node: GossipNode,
     rate_set: RateSet,
     id: LimiterId,
     clock: ManualClock,
@@ -94,15 +94,15 @@ impl Net {
         let signals = Arc::new(Signals::new(settings.on_outage));
         let rate_set = settings.private_tables(Some(&signals)).unwrap();
         let (now, config) =
-            (micros(clock.now()), Config { secret: secret(), early_sends: self.early_sends });
-        let mut node = Node::new(now, config, self.dice.u64(..));
+            (micros(clock.now()), GossipConfig { secret: secret(), early_sends: self.early_sends });
+        let mut node = GossipNode::new(now, config, self.dice.u64(..));
         node.handle_seeds(now, Seeds { peers: vec![address(0)], ..Seeds::default() });
         let id = node.attach(now, &settings, rate_set.clone()).unwrap();
         self.hosts.insert(number, Host { node, rate_set, id, clock, notices: Vec::new() });
-        self.input(number, Node::handle_timeout);
+        self.input(number, GossipNode::handle_timeout);
     }
 
-    fn input<T>(&mut self, from: usize, input: impl FnOnce(&mut Node, Micros) -> T) -> T {
+    fn input<T>(&mut self, from: usize, input: impl FnOnce(&mut GossipNode, Micros) -> T) -> T {
         let host = self.hosts.get_mut(&from).unwrap();
         let output = input(&mut host.node, micros(host.clock.now()));
         host.notices.extend(std::iter::from_fn(|| host.node.poll_notice()));
@@ -139,7 +139,7 @@ impl Net {
                 let (_, packet) = self.in_flight.pop_first().unwrap();
                 self.deliver(&packet);
             } else if timer.0 == next {
-                self.input(timer.1, Node::handle_timeout);
+                self.input(timer.1, GossipNode::handle_timeout);
             } else {
                 return;
             }
@@ -158,7 +158,7 @@ impl Net {
     fn allow(&mut self, node: usize, key: &str, cost: u64) -> bool {
         let mut request = Request::new(key.as_bytes(), cost, Intent::Check);
         let allowed = self.hosts[&node].rate_set.decide(&mut request, false).allowed;
-        self.input(node, Node::handle_timeout);
+        self.input(node, GossipNode::handle_timeout);
         allowed
     }
 

@@ -188,7 +188,7 @@ fn only_limiters_of_one_name_share_and_differing_rates_show() {
     assert_eq!((stats.nodes, stats.disagreeing_nodes, stats.unsent), (4, 2, 0));
     assert_eq!((net.stats(2).nodes, net.stats(2).connected), (1, true));
     net.hosts[&4].rate_set.tables[0].set_quota(crate::limit::quota::Quota(100));
-    net.input(4, Node::handle_new_rates);
+    net.input(4, GossipNode::handle_new_rates);
     net.until("they agree", SECOND, |net| net.stats(0).disagreeing_nodes == 1);
 }
 
@@ -203,7 +203,7 @@ fn a_flush_waits_for_every_live_peer_and_names_the_one_that_is_late() {
     let why = net.hosts[&0].node.poll_flush(&flush).unwrap_err();
     assert!(why.contains(&address(2).to_string()), "{why}");
     net.until("node 2 is down", 20 * SECOND, |net| net.hosts[&0].node.poll_flush(&flush).is_ok());
-    net.input(1, Node::leave);
+    net.input(1, GossipNode::leave);
     net.hosts.remove(&1);
     net.run(10 * MILLISECOND);
     let stats = net.stats(0);

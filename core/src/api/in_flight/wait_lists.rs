@@ -20,7 +20,7 @@ use crate::base::atomic::{AtomicU32, fence};
 
 const STRIPES: usize = if cfg!(tidegate_loom) { 1 } else { 256 };
 
-pub(crate) struct Lines {
+pub(crate) struct WaitLists {
     /// The number of waiters, by a part of the fingerprint, so that other keys take no lock.
     waiting: [AtomicU32; STRIPES],
     by_key: Mutex<HashMap<u64, Line>>,
@@ -38,7 +38,7 @@ struct Waiter {
     waker: Option<Waker>,
 }
 
-/// A waiter's place, which it must [leave](Lines::leave).
+/// A waiter's place, which it must [leave](WaitLists::leave).
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
     fingerprint: u64,
@@ -57,7 +57,7 @@ impl Line {
     }
 }
 
-impl Lines {
+impl WaitLists {
     pub(crate) fn new() -> Self {
         Self { waiting: std::array::from_fn(|_| AtomicU32::new(0)), by_key: Mutex::default() }
     }
@@ -118,7 +118,7 @@ impl Lines {
     #[inline(always)]
     pub(crate) fn call_next(&self, fingerprint: u64) {
         #[cold]
-        fn call(lines: &Lines, fingerprint: u64) {
+        fn call(lines: &WaitLists, fingerprint: u64) {
             let waker = lines.lock().get_mut(&fingerprint).and_then(Line::call_next);
             waker.into_iter().for_each(Waker::wake);
         }
