@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use super::async_verbs::unconfirmed;
 use super::limiter::{Limiter, intern};
-use super::waiting::unconfirmed;
 use crate::base::error::Error;
 use crate::base::key::Key;
 use crate::base::key_prefix::{route_of, split_prefix};

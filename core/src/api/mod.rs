@@ -2,6 +2,7 @@
 
 #[cfg(all(any(feature = "redis", feature = "shm"), not(tidegate_loom)))]
 pub mod admin;
+mod async_verbs;
 mod blocked;
 pub(crate) mod builder;
 mod checking;
@@ -10,14 +11,12 @@ mod describing;
 #[cfg(feature = "http")]
 pub mod http;
 pub(crate) mod in_flight;
+mod key_verbs;
 pub(crate) mod limiter;
 #[cfg(feature = "metrics")]
 pub mod metrics;
 #[cfg(all(feature = "pacer", not(tidegate_loom)))]
 pub mod pacer;
-mod pacing;
-mod queue;
-mod quota;
 mod rates;
 pub(crate) mod reservation;
 mod route;
@@ -26,4 +25,5 @@ pub(crate) mod together;
 #[cfg(feature = "tower")]
 pub mod tower;
 mod unlimited;
-mod waiting;
+mod wait;
+mod wait_queue;

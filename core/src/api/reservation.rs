@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::async_verbs::unanswered;
 use super::limiter::{Limiter, Shared};
-use super::waiting::unanswered;
 use crate::base::error::Error;
 use crate::base::future::Pending;
 use crate::base::key::Key;

@@ -3,8 +3,8 @@
 use std::borrow::Borrow;
 use std::time::Instant;
 
+use super::async_verbs::unanswered;
 use super::limiter::Limiter;
-use super::waiting::unanswered;
 use crate::base::clock::coarse_monotonic;
 use crate::base::future::Pending;
 use crate::base::key::Key;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use super::async_verbs::unanswered;
 use super::limiter::{FOR_EVER, Limiter};
-use super::queue::{Place, QueueId, Queues};
-use super::waiting::unanswered;
+use super::wait_queue::{Place, QueueId, Queues};
 use crate::base::future::{Pending, block_on, sleep, within};
 use crate::base::key::Key;
 use crate::base::process::{epoch, random};

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::async_verbs::unconfirmed;
 use super::limiter::Limiter;
-use super::waiting::unconfirmed;
 use crate::base::error::Error;
 use crate::base::future::{Pending, block_on};
 use crate::base::key::Key;
