@@ -16,7 +16,7 @@ impl Digest {
         Self(u128::from_be_bytes(first_half))
     }
 
-    /// The first digits, by which an operator names a key.
+    /// The first 12 hex digits, by which an operator names a key.
     pub(crate) fn short(self) -> String {
         format!("{:012x}", self.0 >> 80)
     }

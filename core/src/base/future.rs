@@ -13,21 +13,21 @@ const IDLE: Duration = Duration::from_secs(10);
 
 /// The answer to a call that may wait. It needs no particular executor, and borrows nothing.
 #[must_use = "the answer must be awaited"]
-pub struct Pending<T>(Stage<T>);
+pub struct Pending<T>(PendingState<T>);
 
-enum Stage<T> {
+enum PendingState<T> {
     Ready(Option<T>),
     Running(Pin<Box<dyn Future<Output = T> + Send>>),
-    Promised(Arc<Answer<T>>),
+    Promised(Arc<PromiseState<T>>),
 }
 
 impl<T> Pending<T> {
     pub(crate) fn ready(value: T) -> Self {
-        Self(Stage::Ready(Some(value)))
+        Self(PendingState::Ready(Some(value)))
     }
 
     pub(crate) fn from_future(future: impl Future<Output = T> + Send + 'static) -> Self {
-        Self(Stage::Running(Box::pin(future)))
+        Self(PendingState::Running(Box::pin(future)))
     }
 }
 
@@ -36,27 +36,29 @@ impl<T: Unpin> Future for Pending<T> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
         match &mut self.get_mut().0 {
-            Stage::Ready(value) => value.take().map_or(Poll::Pending, Poll::Ready),
-            Stage::Running(future) => future.as_mut().poll(context),
-            Stage::Promised(answer) => answer.poll(context),
+            PendingState::Ready(value) => value.take().map_or(Poll::Pending, Poll::Ready),
+            PendingState::Running(future) => future.as_mut().poll(context),
+            PendingState::Promised(answer) => answer.poll(context),
         }
     }
 }
 
 /// Completes a [`Pending`] from any thread.
-pub(crate) struct Promise<T>(Option<Arc<Answer<T>>>);
+pub(crate) struct Promise<T>(Option<Arc<PromiseState<T>>>);
 
-struct Answer<T> {
+struct PromiseState<T> {
+    /// The value once it is set, and the waker of the task that awaits it.
     state: Mutex<(Option<T>, Option<Waker>)>,
+    /// The epoch of the process that made the promise.
     made_in: u64,
     if_broken: fn() -> T,
 }
 
-/// The answer is `if_broken()` if the promise is dropped, and in the child of a fork, where the
-/// thread that would keep it does not exist. Forks are seen once any [`PerProcess`] is in use.
+/// Makes a promise and its future. The future gives `if_broken()` if the promise is dropped. It
+/// does so in a forked child too, which lacks the thread that would complete the promise.
 pub(crate) fn promise<T>(if_broken: fn() -> T) -> (Promise<T>, Pending<T>) {
-    let answer = Arc::new(Answer { state: Mutex::default(), made_in: epoch(), if_broken });
-    (Promise(Some(answer.clone())), Pending(Stage::Promised(answer)))
+    let answer = Arc::new(PromiseState { state: Mutex::default(), made_in: epoch(), if_broken });
+    (Promise(Some(answer.clone())), Pending(PendingState::Promised(answer)))
 }
 
 impl<T> Promise<T> {
@@ -69,15 +71,19 @@ impl<T> Promise<T> {
 
 impl<T> Drop for Promise<T> {
     fn drop(&mut self) {
-        self.0.take().inspect(|answer| answer.set((answer.if_broken)()));
+        if let Some(answer) = self.0.take() {
+            answer.set((answer.if_broken)());
+        }
     }
 }
 
-impl<T> Answer<T> {
+impl<T> PromiseState<T> {
     fn set(&self, value: T) {
         if self.made_in == epoch() {
             let waker = std::mem::replace(&mut *lock(&self.state), (Some(value), None)).1;
-            waker.into_iter().for_each(Waker::wake);
+            if let Some(waker) = waker {
+                waker.wake();
+            }
         }
     }
 
@@ -99,7 +105,8 @@ impl<T> Answer<T> {
     }
 }
 
-/// Not `std::thread::park`, whose one token the calling thread may have its own use for.
+/// Puts a thread to sleep until its future is woken. `std::thread::park` would not do: a thread has
+/// one park token, and the caller may be using it.
 #[derive(Default)]
 struct Parker {
     is_woken: Mutex<bool>,
@@ -142,30 +149,30 @@ pub(crate) fn block_until<T>(deadline: Instant, future: impl Future<Output = T>)
 
 #[derive(Default)]
 struct Alarms {
-    /// The number tells apart alarms for one instant.
+    /// Keyed by time and then by a serial number, since alarms can share an instant.
     due: BTreeMap<(Instant, u64), Waker>,
-    numbered: u64,
+    last_number: u64,
     has_thread: bool,
 }
 
 static ALARMS: PerProcess<(Mutex<Alarms>, Condvar)> = PerProcess::new();
 
-/// Sets an alarm, or changes the waker of the one at `place`. `None` if no thread can ring it.
-fn set_alarm(due: Instant, place: Option<u64>, waker: Waker) -> Option<u64> {
+/// Sets an alarm and returns its number. Given the number of an `existing` alarm, it replaces that
+/// alarm's waker. `None` if the timer thread cannot be started.
+fn set_alarm(due: Instant, existing: Option<u64>, waker: Waker) -> Option<u64> {
     let (alarms, changed) = ALARMS.get_or_init(Default::default);
     let mut guard = lock(alarms);
-    guard.has_thread =
-        guard.has_thread || spawn("tidegate-timer", || ring(alarms, changed)).is_ok();
     if !guard.has_thread {
-        return None;
+        spawn("tidegate-timer", || run_timer_thread(alarms, changed)).ok()?;
+        guard.has_thread = true;
     }
-    guard.numbered += 1;
-    let number = place.unwrap_or(guard.numbered);
+    guard.last_number += 1;
+    let number = existing.unwrap_or(guard.last_number);
     let is_soonest = guard.due.keys().next().is_none_or(|(soonest, _)| due < *soonest);
-    let former = guard.due.insert((due, number), waker);
+    let replaced = guard.due.insert((due, number), waker);
     // Dropping a waker runs its executor's code.
     drop(guard);
-    drop(former);
+    drop(replaced);
     if is_soonest {
         changed.notify_one();
     }
@@ -177,7 +184,7 @@ pub(crate) fn wake_at(due: Instant, waker: Waker) -> bool {
     set_alarm(due, None, waker).is_some()
 }
 
-/// A future that ends at an instant. Dropping it takes its alarm back.
+/// A future that ends at an instant. Dropping it cancels its alarm.
 pub(crate) struct Sleep {
     until: Instant,
     /// The alarm's number, and the epoch of the process that set it.
@@ -236,7 +243,8 @@ pub(crate) async fn within<T>(deadline: Instant, future: impl Future<Output = T>
     .await
 }
 
-fn ring(alarms: &Mutex<Alarms>, changed: &Condvar) {
+/// Wakes each alarm when it is due. The thread ends after [`IDLE`] with no alarm.
+fn run_timer_thread(alarms: &Mutex<Alarms>, changed: &Condvar) {
     let first = |alarms: &Alarms| alarms.due.keys().next().map(|(due, _)| *due);
     loop {
         let guard = lock(alarms);

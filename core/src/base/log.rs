@@ -1,6 +1,6 @@
-//! Telling the operator.
+//! Warnings for the operator.
 
-/// Tells the operator, through the `log` crate if a logger takes it and on stderr otherwise.
+/// Logs a warning through the `log` crate, or to stderr if no logger accepts it.
 pub(crate) fn warn(message: &str) {
     if log::log_enabled!(target: "tidegate", log::Level::Warn) {
         log::warn!(target: "tidegate", "{message}");
@@ -9,8 +9,8 @@ pub(crate) fn warn(message: &str) {
     }
 }
 
-/// Not `eprintln!`, whose lock a child would inherit if it forked now. SIGPIPE is held back and
-/// taken, since a C host dies of it when the reader of its stderr has gone.
+/// `eprintln!` takes a lock, which a child forked at that moment would inherit locked. SIGPIPE is
+/// blocked and then consumed, since it would kill a C program whose stderr has no reader.
 fn write_to_stderr(line: &str) {
     // SAFETY: zeros are a valid `sigset_t`, and every pointer is valid for its call.
     unsafe {

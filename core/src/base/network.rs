@@ -14,7 +14,7 @@ const LONGEST_TEXT: usize = "ffff:ffff:ffff:ffff:ffff:ffff:255.255.255.255/128".
 /// No more of an IPv6 client's address is ever shown, since more could single out one subscriber.
 const SHOWN_IPV6_BITS: u8 = 48;
 
-/// A network, or one address. IPv4 is held as `::ffff:0:0/96` has it.
+/// A network, or one address. IPv4 is stored as IPv4-mapped IPv6, in `::ffff:0:0/96`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Network {
     pub address: u128,
@@ -28,7 +28,7 @@ impl Network {
         Self { address: address & !u128::MAX.checked_shr(bits.into()).unwrap_or(0), bits }
     }
 
-    /// The address or network that a key spells, also behind the prefix of a route or a preflight.
+    /// Parses a key as an address or a network, after any prefix of a route or a preflight.
     pub(crate) fn of_key(key: &[u8]) -> Option<Self> {
         let key = split_prefix(key).map_or(key, |(_, client)| client);
         if key.len() > LONGEST_TEXT
@@ -36,20 +36,21 @@ impl Network {
         {
             return None;
         }
-        let (address, bits) = read(str::from_utf8(key).ok()?)?;
+        let (address, bits) = parse_address_and_bits(str::from_utf8(key).ok()?)?;
         Some(Self::new(address, bits))
     }
 
-    /// The network that an operator has written. `None` if the text is an ordinary key, as a single
-    /// address is. Text that was meant as a network and is none is an error, since it would reach
-    /// nobody.
+    /// Parses a network that an operator has typed. `None` if the text is an ordinary key, such as
+    /// a single address. A malformed network is an error, since as a key it would match no client.
     pub(crate) fn parse(text: &[u8]) -> Result<Option<Self>, Error> {
-        let Some(text) = str::from_utf8(text).ok().map(str::trim).filter(|it| is_meant(it)) else {
+        let Some(text) =
+            str::from_utf8(text).ok().map(str::trim).filter(|it| looks_like_network(it))
+        else {
             return Ok(None);
         };
         let malformed =
             |why: &str| Error::Invalid(format!("{} is not a network: {why}", quoted(text)));
-        let (address, bits) = read(text)
+        let (address, bits) = parse_address_and_bits(text)
             .ok_or_else(|| malformed("write one like 198.51.100.0/24 or 2001:db8::/48"))?;
         let network = Self::new(address, bits);
         // Any address can name its /64, which is one IPv6 client.
@@ -70,38 +71,43 @@ impl Network {
         (if self.is_ipv4() { IPV4_START } else { 0 })..=self.bits
     }
 
-    /// What `top` may show of a client, where IPv4 is grouped by this many bits. IPv6 has twice as
-    /// many, as a /48 is to it what a /24 is to IPv4.
+    /// The network under which `top` groups this client. IPv4 is grouped by `ipv4_bits`, and IPv6
+    /// by twice as many, since an IPv6 /48 compares to an IPv4 /24.
     pub(crate) fn group(self, ipv4_bits: u8) -> Self {
         Self::of_group(self.address, ipv4_bits)
     }
 
     /// [`Self::group`] from any address in the group.
     pub(crate) fn of_group(address: u128, ipv4_bits: u8) -> Self {
-        match Self::new(address, 128).is_ipv4() {
-            true => Self::new(address, IPV4_START + ipv4_bits.min(32)),
-            false => Self::new(address, ipv4_bits.saturating_mul(2).min(SHOWN_IPV6_BITS)),
+        if Self::new(address, 128).is_ipv4() {
+            Self::new(address, IPV4_START + ipv4_bits.min(32))
+        } else {
+            Self::new(address, ipv4_bits.saturating_mul(2).min(SHOWN_IPV6_BITS))
         }
     }
 
-    /// Without its length if it is one address.
+    /// The network as text. A single address has no `/32` or `/128`.
     pub(crate) fn brief(self) -> String {
         let text = self.to_string();
-        text.split_once('/').filter(|_| self.bits == 128).map_or(&*text, |it| it.0).to_owned()
+        match text.split_once('/') {
+            Some((address, _)) if self.bits == 128 => address.to_owned(),
+            _ => text,
+        }
     }
 }
 
 impl fmt::Display for Network {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.is_ipv4() {
-            true => write!(f, "{}/{}", Ipv4Addr::from(self.address as u32), self.bits - IPV4_START),
-            false => write!(f, "{}/{}", Ipv6Addr::from(self.address), self.bits),
+        if self.is_ipv4() {
+            write!(f, "{}/{}", Ipv4Addr::from(self.address as u32), self.bits - IPV4_START)
+        } else {
+            write!(f, "{}/{}", Ipv6Addr::from(self.address), self.bits)
         }
     }
 }
 
-/// An address, and the length after any slash.
-fn read(text: &str) -> Option<(u128, u8)> {
+/// Parses `address` or `address/length`. Both results are in IPv6 terms.
+fn parse_address_and_bits(text: &str) -> Option<(u128, u8)> {
     let (address, length) = text.split_once('/').map_or((text, None), |(a, b)| (a, Some(b)));
     let (address, start) = match address.parse().ok()? {
         IpAddr::V4(address) => (address.to_ipv6_mapped(), IPV4_START),
@@ -113,7 +119,7 @@ fn read(text: &str) -> Option<(u128, u8)> {
 
 /// Whether text looks like several addresses: `10.0/16`, `10.0.0.*` or `10.0.0.1-10.0.0.9`. A key
 /// such as `192.0.2.1/login` does not.
-fn is_meant(text: &str) -> bool {
+fn looks_like_network(text: &str) -> bool {
     let is_dotted =
         |text: &str| text.contains('.') && text.chars().all(|c| ".*0123456789 ".contains(c));
     let has_colons = |text: &str| {

@@ -9,7 +9,7 @@ pub fn is_linux() -> bool {
     cfg!(target_os = "linux") && !(cfg!(debug_assertions) && is_switched_off())
 }
 
-/// It takes no lock, as it can be called in a forked child.
+/// Takes no lock, since a forked child may call it.
 fn is_switched_off() -> bool {
     const UNREAD: u8 = 2;
     static SWITCH: AtomicU8 = AtomicU8::new(UNREAD);

@@ -8,7 +8,7 @@ use super::clock::{MILLISECOND, Micros, monotonic};
 use super::error::Error;
 use super::thread::lock;
 
-/// Where the epoch is. A child finds zero there, until it first asks.
+/// Points to the epoch. A forked child finds zero there until its first call of [`epoch`].
 static EPOCH: AtomicPtr<AtomicU64> = AtomicPtr::new((&raw const NO_EPOCH).cast_mut());
 /// Stays zero. [`EPOCH`] points here until the first epoch begins.
 static NO_EPOCH: AtomicU64 = AtomicU64::new(0);
@@ -28,7 +28,8 @@ pub(crate) fn epoch() -> u64 {
     }
 }
 
-/// Enough to tell whether an earlier [`epoch`] is still this process's.
+/// The epoch, or zero if this process has none yet. That is enough to compare with an earlier
+/// [`epoch`], and is cheaper.
 #[inline(always)]
 pub(crate) fn epoch_or_zero() -> u64 {
     epoch_cell().load(Acquire)
@@ -42,19 +43,20 @@ fn begin_epoch() -> u64 {
     epoch_cell().compare_exchange(0, next, AcqRel, Acquire).err().unwrap_or(next)
 }
 
-/// No `Once`: a child forked in the middle of one would wait for ever. Threads that race here
-/// both install the handler, which is harmless, and agree on one place for the epoch.
+/// Installs the fork handler. It uses no `Once`, since a child forked in the middle of one would
+/// wait for ever. Threads that race here each install the handler, which is harmless, and agree on
+/// one cell for the epoch.
 fn watch_for_forks() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
-    // The child may be about to `exec`, so it is only marked.
-    extern "C" fn mark_child() {
+    // The child may be about to `exec`, so the handler does no more than this.
+    extern "C" fn clear_epoch() {
         epoch_cell().store(0, Release);
     }
     if !INSTALLED.load(Acquire) {
         // SAFETY: it is a plain function that does not unwind, and it is signal-safe.
-        unsafe { libc::pthread_atfork(None, None, Some(mark_child)) };
-        let place = wiped_on_fork().unwrap_or_else(|| Box::into_raw(Box::default()));
-        let _ = EPOCH.compare_exchange((&raw const NO_EPOCH).cast_mut(), place, AcqRel, Acquire);
+        unsafe { libc::pthread_atfork(None, None, Some(clear_epoch)) };
+        let cell = wiped_on_fork().unwrap_or_else(|| Box::into_raw(Box::default()));
+        let _ = EPOCH.compare_exchange((&raw const NO_EPOCH).cast_mut(), cell, AcqRel, Acquire);
         INSTALLED.store(true, Release);
     }
 }
@@ -114,7 +116,7 @@ impl<T> PerProcess<T> {
                 // SAFETY: the box was never published.
                 drop(unsafe { Box::from_raw(fresh) });
             } else {
-                abandon(inherited.cast());
+                leak_inherited(inherited.cast());
             }
         }
     }
@@ -126,16 +128,16 @@ impl<T> Drop for PerProcess<T> {
             // SAFETY: `cell` found a published box, and `&mut self` rules out a borrow of it.
             drop(unsafe { Box::from_raw(*self.current.get_mut()) });
         } else {
-            abandon(self.current.get_mut().cast());
+            leak_inherited(self.current.get_mut().cast());
         }
     }
 }
 
-/// What each process sets up for itself, where that can fail for a while: a forked child may find
-/// no thread or descriptor to spare. A failure is tried again, though not on every call.
-pub(crate) struct Retried<T>(PerProcess<(OnceLock<T>, Mutex<Option<Failure>>)>);
+/// A [`PerProcess`] value whose set-up can fail for a while: a forked child may find no thread or
+/// descriptor to spare. After a failure, the first call that comes after a short pause tries again.
+pub(crate) struct Retried<T>(PerProcess<(OnceLock<T>, Mutex<Option<FailedAttempt>>)>);
 
-struct Failure {
+struct FailedAttempt {
     cause: Error,
     retry_at: Micros,
 }
@@ -152,7 +154,8 @@ impl<T> Retried<T> {
         self.0.get()?.0.get()
     }
 
-    /// `set_up` is told whether this is the process's first try. Other threads wait for it.
+    /// Returns the value, and runs `set_up` if there is none yet. Its argument is true on the
+    /// process's first try. Other threads wait while it runs.
     pub(crate) fn get_or_try(
         &self,
         set_up: impl FnOnce(bool) -> Result<T, Error>,
@@ -168,13 +171,17 @@ impl<T> Retried<T> {
         if let Some(failure) = failure.as_ref().filter(|it| monotonic() < it.retry_at) {
             return Err(failure.cause.clone());
         }
-        let made = set_up(failure.is_none()).inspect_err(|cause| {
-            *failure = Some(Failure { cause: cause.clone(), retry_at: monotonic() + Self::PAUSE });
-        })?;
-        Ok(value.get_or_init(|| made))
+        match set_up(failure.is_none()) {
+            Ok(made) => Ok(value.get_or_init(|| made)),
+            Err(cause) => {
+                let retry_at = monotonic() + Self::PAUSE;
+                *failure = Some(FailedAttempt { cause: cause.clone(), retry_at });
+                Err(cause)
+            }
+        }
     }
 
-    /// Has the next call try at once.
+    /// Lets the next call try again without the pause.
     pub(crate) fn skip_pause(&self) {
         if let Some((_, failure)) = self.0.get()
             && let Some(failure) = &mut *lock(failure)
@@ -184,8 +191,8 @@ impl<T> Retried<T> {
     }
 }
 
-/// Keeps an inherited value reachable, so that a host's leak checker does not report it.
-fn abandon(inherited: *mut ()) {
+/// Leaks an inherited value but keeps it reachable, so that a leak checker does not report it.
+fn leak_inherited(inherited: *mut ()) {
     static LATEST: AtomicPtr<[*mut (); 2]> = AtomicPtr::new(std::ptr::null_mut());
     if !inherited.is_null() {
         let link = Box::leak(Box::new([inherited, std::ptr::null_mut()]));

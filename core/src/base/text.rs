@@ -1,6 +1,6 @@
 //! Users' text: as it comes in, and as it is shown.
 
-/// Settings read from files come with line ends, byte order marks, and the quotes that
+/// Strips what settings from files come with: white space, a byte order mark, and the quotes that
 /// `docker --env-file` leaves on.
 pub(crate) fn trim(text: &str) -> &str {
     let text = text.trim_start_matches('\u{feff}').trim();
@@ -10,7 +10,7 @@ pub(crate) fn trim(text: &str) -> &str {
     within('"').or_else(|| within('\'')).map_or(text, str::trim)
 }
 
-/// A user's text, fit for one line of a message.
+/// A user's text in backticks, escaped and shortened to fit one line of a message.
 pub(crate) fn quoted(text: &str) -> String {
     const SHOWN: usize = 60;
     let mut shown = String::from("`");

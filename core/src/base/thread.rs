@@ -7,8 +7,8 @@ use std::time::Instant;
 
 /// Starts a detached thread that takes no signals, since a server expects them on its own.
 ///
-/// Not `std::thread`: in a Rust program its threads take a global lock as they start and end, so
-/// a child forked at that moment could never start one.
+/// It does not use `std::thread`. In a Rust program those threads take a global lock as they start
+/// and end, so a child forked at that moment could never start one.
 pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     type Start = (CString, Box<dyn FnOnce() + Send>);
     extern "C" fn start(boxed: *mut libc::c_void) -> *mut libc::c_void {

@@ -39,8 +39,8 @@ impl StoreKind {
     }
 }
 
-/// What follows the `+` of a lower-case Redis scheme, and whether it is TLS. The spellings of
-/// redis-py, valkey-py and `limits` are all one store.
+/// For a lower-case Redis scheme, returns what follows its `+` and whether it uses TLS. It accepts
+/// the spellings of redis-py, valkey-py and `limits`.
 pub(crate) fn redis_scheme(scheme: &str) -> Option<(&str, bool)> {
     let scheme = scheme.strip_prefix("async+").unwrap_or(scheme);
     match scheme.split_once('+').unwrap_or((scheme, "")) {
@@ -88,20 +88,20 @@ pub(crate) fn redact(url: &str) -> String {
         _ => ("", url),
     };
     let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
-    let place = rest.split(['?', '#']).next().unwrap_or_default();
+    let location = rest.split(['?', '#']).next().unwrap_or_default();
     // With no scheme, a bare word may be a password put in the wrong setting.
-    let is_bare = scheme.is_empty() && !place.contains(':');
-    if is_bare || login.contains(['?', '#']) || !is_place(place) {
+    let is_bare = scheme.is_empty() && !location.contains(':');
+    if is_bare || login.contains(['?', '#']) || !is_hosts_and_path(location) {
         format!("{scheme}{HIDDEN}")
     } else if login.is_empty() {
-        format!("{scheme}{place}")
+        format!("{scheme}{location}")
     } else {
-        format!("{scheme}{HIDDEN}@{place}")
+        format!("{scheme}{HIDDEN}@{location}")
     }
 }
 
-fn is_place(place: &str) -> bool {
-    let (hosts, path) = place.split_once('/').unwrap_or((place, ""));
+fn is_hosts_and_path(location: &str) -> bool {
+    let (hosts, path) = location.split_once('/').unwrap_or((location, ""));
     (hosts.is_empty() || hosts.split(',').all(is_host))
         && path.chars().all(|letter| letter.is_alphanumeric() || "/.-_".contains(letter))
 }

@@ -1,4 +1,7 @@
 //! What is imposed on a key, a network or a whole limiter for a time.
+//!
+//! A control's *subject* is the digest that says whom it is on: a key, a network's address, or
+//! [`EVERY_KEY`].
 
 use std::fmt;
 use std::time::Duration;
@@ -13,13 +16,11 @@ use crate::base::network::Network;
 pub(crate) const LONGEST_CONTROL: Micros = 366 * 86_400 * SECOND;
 
 pub(crate) fn check_length(what: &str, length: Duration) -> Result<Micros, Error> {
-    Some(micros(length)).filter(|it| (MILLISECOND..=LONGEST_CONTROL).contains(it)).ok_or_else(
-        || {
-            Error::Invalid(format!(
-                "{what} must last from 1 millisecond to 366 days, not {length:?}"
-            ))
-        },
-    )
+    let length_in_micros = micros(length);
+    if (MILLISECOND..=LONGEST_CONTROL).contains(&length_in_micros) {
+        return Ok(length_in_micros);
+    }
+    Err(Error::Invalid(format!("{what} must last from 1 millisecond to 366 days, not {length:?}")))
 }
 
 /// The subject of a control that is on a whole limiter.
@@ -43,11 +44,11 @@ impl Cause {
     pub(crate) const ALL: [Self; 3] = [Self::Application, Self::Ban, Self::Operator];
 }
 
-/// A subject has at most one of each.
+/// What a control does. A subject has at most one control of each [kind](Self::kind).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Effect {
     Block(Cause),
-    /// A window that it leaves out is not affected.
+    /// Replaces the rates of these windows. Other windows keep theirs.
     Rate(Vec<Rate>),
     /// Only on [`EVERY_KEY`].
     DryRun(bool),
@@ -55,7 +56,7 @@ pub(crate) enum Effect {
     Prefix(Vec<u8>),
     /// Only on a key.
     Exempt,
-    /// Only on [`EVERY_KEY`]. A window that it leaves out is not affected.
+    /// Caps the rates of these windows. Only on [`EVERY_KEY`].
     AtMost(Vec<Rate>),
     /// Imposes nothing. It records how often a key has been banned, and how long the last ban was.
     Bans {
@@ -71,7 +72,7 @@ pub(crate) enum Effect {
     },
 }
 
-/// What `top` can have nodes tally, beside the keys that they refuse.
+/// What nodes can be asked to count for `top`. They always count refusals by key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sample {
     Admissions,
@@ -90,17 +91,18 @@ impl fmt::Display for Sample {
     }
 }
 
-/// What blocks and exemptions make of a key.
+/// The combined result of the blocks and exemptions on a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
     Exempt,
-    /// In the past if it is not blocked.
+    /// The time is in the past if the key is not blocked.
     BlockedUntil(Micros),
 }
 
 impl Access {
-    /// Takes the end of each control, and whether it is an exemption, in the order in which they win:
-    /// the key's block, its exemption, its networks from the narrowest, and last its ban.
+    /// Each item is a control's end time, and whether it is an exemption. They come in order of
+    /// precedence: the key's block, its exemption, its networks from the narrowest, and last its
+    /// ban.
     pub(crate) fn of(controls: impl IntoIterator<Item = (Micros, bool)>, now: Micros) -> Self {
         let mut blocked_until = 0;
         for (ends, is_exempt) in controls.into_iter().filter(|(ends, _)| *ends > now) {
@@ -119,10 +121,10 @@ impl Access {
 impl Effect {
     pub(crate) const NO_BANS: Self = Self::Bans { count: 0, length: 0 };
 
-    /// The kind of a network of no bits. Each length has a kind of its own.
+    /// The [kind](Self::kind) of a `/0` network. A network of `n` bits has this plus `n`.
     pub(crate) const FIRST_NETWORK: u8 = 127;
 
-    /// The stores keep these numbers.
+    /// The number of this kind of effect. Stores keep these numbers, so they must not change.
     pub(crate) fn kind(&self) -> u8 {
         match self {
             Self::Block(_) => 0,
@@ -139,7 +141,7 @@ impl Effect {
         }
     }
 
-    /// An effect of this kind, if that is one after [`Self::Prefix`].
+    /// A placeholder effect for a [kind](Self::kind) of 4 or more.
     pub(crate) fn of_kind(kind: u8) -> Option<Self> {
         Some(match kind {
             4 => Self::Exempt,
@@ -168,7 +170,7 @@ impl Effect {
         [&Self::kinds_for(subject), more].concat()
     }
 
-    /// One of each kind that a subject's head holds.
+    /// One of each of the two kinds that the table of controls keeps in a subject's head entry.
     pub(crate) fn kinds_for(subject: Digest) -> [Self; 2] {
         let first = match subject {
             EVERY_KEY => Self::DryRun(false),
@@ -182,7 +184,7 @@ impl Effect {
 pub(crate) struct Control {
     pub subject: Digest,
     pub effect: Effect,
-    /// On its holder's clock. Zero once it has been lifted.
+    /// When it ends, on the clock of whichever table or store holds it. Zero once it is lifted.
     pub ends: Micros,
 }
 
@@ -191,7 +193,8 @@ impl Control {
         Self { subject: prefix_subject(&prefix), effect: Effect::Prefix(prefix), ends }
     }
 
-    /// On another clock, given what each shows at one moment. One that is over stays over.
+    /// Converts the end to another clock. `from` and `to` are the two clocks' readings at one
+    /// moment. A control that has ended stays ended.
     pub(crate) fn moved(self, from: Micros, to: Micros) -> Self {
         let left = self.ends.saturating_sub(from).min(LONGEST_CONTROL + SECOND);
         Self { ends: if left == 0 { 0 } else { to + left }, ..self }
@@ -207,7 +210,7 @@ impl Control {
         Some(Network::new(self.subject.0, bits))
     }
 
-    /// What now holds, given that `ends` is a Unix time.
+    /// A sentence for the operator. `ends` must be a Unix time.
     pub(crate) fn describe(&self) -> String {
         let key = self
             .network()
@@ -251,24 +254,25 @@ pub(crate) fn until(unix: Micros) -> String {
 /// What to do with a control. `controls.lua` knows these by number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
-    /// Only reports the one that is there.
+    /// Reads the stored control, and changes nothing.
     Look,
     Replace,
-    /// Replaces one that ends earlier.
+    /// Replaces the stored control if that ends earlier.
     Extend,
     /// Starts a ban, unless the key has been blocked or freed since the order was given.
     Ban,
-    /// A store tells of the lifting until the control's end at least.
+    /// Ends the control. The store remembers that until the order's `ends` at least, to tell nodes.
     Lift,
-    /// Puts it back in a store that has no record of it.
+    /// Puts the control back in a store that has no record of it.
     Restore,
 }
 
+/// A request to read or change one control.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Order {
     pub action: Action,
     pub control: Control,
-    /// How long ago it was given. One that was held up does not undo what has been ordered since.
+    /// How long ago the order was given. A delayed order does not undo a later one.
     pub age: Micros,
 }
 

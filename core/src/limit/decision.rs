@@ -65,8 +65,8 @@ pub struct Decision {
 }
 
 impl Decision {
-    /// Whether no limit bears on it, since the key is exempt or its rates are `unlimited`. Its `limit`
-    /// and `remaining` are then no figures to show.
+    /// Whether no limit applies, because the key is exempt or its rates are `unlimited`. `limit`
+    /// and `remaining` then mean nothing, and should not be shown.
     #[inline]
     pub fn is_unlimited(&self) -> bool {
         self.limit >= UNLIMITED

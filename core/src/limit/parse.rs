@@ -17,12 +17,13 @@ const NO_LIMIT: &str = "unlimited";
 
 pub(crate) type Rates = ArrayVec<Rate, MAX_RATES>;
 
-/// Shortest window first.
+/// Parses one rate or several, and returns them shortest window first.
 pub(crate) fn parse_rates(text: &str) -> Result<Rates, Error> {
     if text.len() > MAX_TEXT {
         return Err(invalid(text, &format!("it is longer than {MAX_TEXT} bytes")));
     }
-    let (mut rates, mut rest) = (Rates::new(), trim(text));
+    let mut rates = Rates::new();
+    let mut rest = trim(text);
     while !rest.is_empty() {
         let part;
         (part, rest) = split_first(rest);
@@ -30,11 +31,11 @@ pub(crate) fn parse_rates(text: &str) -> Result<Rates, Error> {
             continue;
         }
         let rate = parse(part).map_err(|why| invalid(part, &why))?;
-        let place = rates.partition_point(|other| other.window < rate.window);
-        if let Some(twin) = rates.get(place).filter(|other| other.window == rate.window) {
-            return Err(invalid(part, &format!("`{twin}` has the same window")));
+        let index = rates.partition_point(|other| other.window < rate.window);
+        if let Some(same_window) = rates.get(index).filter(|other| other.window == rate.window) {
+            return Err(invalid(part, &format!("`{same_window}` has the same window")));
         }
-        if rates.try_insert(place, rate).is_err() {
+        if rates.try_insert(index, rate).is_err() {
             return Err(invalid(text, &format!("a limiter takes at most {MAX_RATES} rates")));
         }
     }
@@ -73,7 +74,7 @@ fn split_first(text: &str) -> (&str, &str) {
     let starts_a_rate = |at: usize| {
         let (before, after) = (&text[..at], &text[at + 1..]);
         let in_number = before.ends_with(is_digit) && after.starts_with(is_digit);
-        !in_number && after_spaces(after).starts_with(is_digit) || Cursor(after).skip(&[NO_LIMIT])
+        !in_number && after_spaces(after).starts_with(is_digit) || Scanner(after).skip(&[NO_LIMIT])
     };
     let separates = |&(at, byte): &(usize, u8)| byte == b';' || (byte == b',' && starts_a_rate(at));
     match text.bytes().enumerate().find(separates) {
@@ -83,7 +84,7 @@ fn split_first(text: &str) -> (&str, &str) {
 }
 
 fn parse(text: &str) -> Result<Rate, String> {
-    let mut rest = Cursor(text);
+    let mut rest = Scanner(text);
     let limit = rest.number()?.or_else(|| rest.skip(&[NO_LIMIT]).then_some(UNLIMITED));
     let limit =
         limit.ok_or("it must start with a whole number or `unlimited`, like `100/minute`")?;
@@ -126,11 +127,12 @@ fn parse(text: &str) -> Result<Rate, String> {
     }
 }
 
-fn billing_day(rest: &mut Cursor, window: Micros) -> Result<u8, String> {
+fn billing_day(rest: &mut Scanner, window: Micros) -> Result<u8, String> {
     if window != MONTH {
         return Err("only a month can start on a day, like `1000/month from day 17`".into());
     }
-    match rest.skip(&["day"]).then(|| rest.number()).transpose()?.flatten() {
+    let day = if rest.skip(&["day"]) { rest.number()? } else { None };
+    match day {
         Some(day @ 1..=31) => Ok(day as u8),
         Some(day) => Err(format!("a month has no day `{day}`; use 1 to 31")),
         None => Err("`day` and a number must follow `from`, like `from day 17`".into()),
@@ -140,8 +142,8 @@ fn billing_day(rest: &mut Cursor, window: Micros) -> Result<u8, String> {
 fn unit(word: &str) -> Result<Micros, String> {
     let is_among = |names: &[&str]| names.iter().any(|name| name.eq_ignore_ascii_case(word));
     // The usual spelling of every unit is tried before the others.
-    let usual = UNITS.iter().find(|(_, names)| is_among(&names[..1]));
-    match usual.or_else(|| UNITS.iter().find(|(_, names)| is_among(names))) {
+    let canonical = UNITS.iter().find(|(_, names)| is_among(&names[..1]));
+    match canonical.or_else(|| UNITS.iter().find(|(_, names)| is_among(names))) {
         Some((length, _)) => Ok(*length),
         None if is_among(&["year", "years", "y", "yr"]) => {
             Err("years differ in length; write `365 days`".into())
@@ -156,7 +158,7 @@ fn unit(word: &str) -> Result<Micros, String> {
     }
 }
 
-/// `str::trim_start`, which is slow to find that there is nothing to trim.
+/// A faster `str::trim_start` for text with no space or one.
 #[inline(always)]
 fn after_spaces(text: &str) -> &str {
     match text.as_bytes() {
@@ -166,9 +168,10 @@ fn after_spaces(text: &str) -> &str {
     }
 }
 
-struct Cursor<'a>(&'a str);
+/// The text that is still to be parsed.
+struct Scanner<'a>(&'a str);
 
-impl<'a> Cursor<'a> {
+impl<'a> Scanner<'a> {
     #[inline(always)]
     fn skip(&mut self, choices: &[&str]) -> bool {
         let text = after_spaces(self.0);
@@ -209,17 +212,18 @@ impl<'a> Cursor<'a> {
             }
             rest = &rest[digits..];
             let mut after = rest.chars();
-            let is_mark = after.next().is_some_and(|mark| match mark {
+            let is_separator = after.next().is_some_and(|next| match next {
                 ',' | '_' | '\'' | '.' => true,
                 _ => {
-                    mark.is_whitespace() && after.as_str().starts_with(|c: char| c.is_ascii_digit())
+                    next.is_whitespace() && after.as_str().starts_with(|c: char| c.is_ascii_digit())
                 }
             });
-            if !is_mark {
+            if !is_separator {
                 break;
             }
-            let opens_well = (1..=3).contains(&digits) && !text.starts_with('0');
-            is_whole &= !rest.starts_with('.') && if is_grouped { digits == 3 } else { opens_well };
+            let is_first_group = (1..=3).contains(&digits) && !text.starts_with('0');
+            is_whole &=
+                !rest.starts_with('.') && if is_grouped { digits == 3 } else { is_first_group };
             (rest, digits, is_grouped) = (after.as_str(), 0, true);
         }
         self.0 = rest;

@@ -22,7 +22,7 @@ const LATEST: Micros = 7030 * 365 * DAY;
 /// The Unix second of the year 2100. A zone's yearly changes go on for ever.
 const LAST_CHANGE: i64 = 4_102_444_800;
 
-/// Every zone's midnight has fallen on a multiple of this since 1972.
+/// Five minutes. Every zone's midnight has fallen on a multiple of this since 1972.
 const TICK: Micros = 300 * SECOND;
 
 /// An IANA time zone.
@@ -34,15 +34,16 @@ impl Zone {
         let zone = TimeZone::get(name).ok().filter(|zone| zone.iana_name().is_some());
         zone.map(Self).ok_or_else(|| {
             let name = quoted(name);
-            let advice = match jiff::tz::db().is_definitively_empty() {
-                true => "this system has no zone database, so turn on the cargo feature `tzdb`",
-                false => "use an IANA name like Europe/Berlin",
+            let advice = if jiff::tz::db().is_definitively_empty() {
+                "this system has no zone database, so turn on the cargo feature `tzdb`"
+            } else {
+                "use an IANA name like Europe/Berlin"
             };
             Error::Invalid(format!("unknown time_zone {name}; {advice}"))
         })
     }
 
-    /// As the database spells it.
+    /// The zone's name, as the database spells it.
     pub(crate) fn name(&self) -> &str {
         self.0.iana_name().unwrap_or("UTC")
     }
@@ -51,7 +52,7 @@ impl Zone {
         matches!(self.name(), "UTC" | "Etc/UTC")
     }
 
-    /// The dates that the zone left out as it crossed the date line, in order.
+    /// The dates that the zone skipped when it moved across the date line, in order.
     fn skipped_dates(&self) -> impl Iterator<Item = Date> {
         let date_at =
             |second| Some(self.0.to_datetime(Timestamp::from_second(second).ok()?).date());
@@ -87,17 +88,18 @@ impl Span {
 #[derive(Debug)]
 struct Calendar {
     zone: Zone,
-    /// For a window of one day, the skipped dates in days from the first. They get no number, so
-    /// that no window is empty and a sliding window finds the day before.
+    /// For a window of one day, the dates that the zone skipped, as days since window 0. They get
+    /// no window number, so no window is empty and a sliding window always finds the day before.
     skipped: Vec<u64>,
-    /// By billing day, the window last asked for, so that a check does no calendar arithmetic.
+    /// For each billing day, the window last looked up, packed. It spares checks the date
+    /// arithmetic.
     latest: [AtomicU64; 32],
 }
 
 /// The windows of one rate. Clones share a cache.
 #[derive(Clone, Debug)]
 pub(crate) struct Period {
-    /// As in the rate. A calendar's windows may be longer or shorter.
+    /// The rate's nominal window. A calendar's windows may be longer or shorter.
     pub length: Micros,
     calendar: Option<Arc<Calendar>>,
 }
@@ -111,7 +113,7 @@ impl PartialEq for Period {
 impl Eq for Period {}
 
 impl Period {
-    /// A zone moves only windows of whole days or a month, and a bucket has no windows to move.
+    /// A time zone applies only to windows of whole days or a month, and never to a bucket.
     pub(crate) fn new(length: Micros, algorithm: Algorithm, zone: Option<&Zone>) -> Self {
         let has_midnights = length.is_multiple_of(DAY) && algorithm != Algorithm::TokenBucket;
         let zone = match zone {
@@ -123,8 +125,10 @@ impl Period {
             _ => None,
         };
         let calendar = zone.map(|zone| {
-            let dates = (length == DAY).then(|| zone.skipped_dates()).into_iter().flatten();
-            let skipped = dates.map(|date| windows_before(date, length)).collect();
+            let mut skipped = Vec::new();
+            if length == DAY {
+                skipped.extend(zone.skipped_dates().map(|date| windows_before(date, length)));
+            }
             Arc::new(Calendar { zone, skipped, latest: Default::default() })
         });
         Self { length, calendar }
@@ -135,7 +139,7 @@ impl Period {
         self.calendar.as_ref().map(|calendar| &calendar.zone)
     }
 
-    /// Tells periods apart in one word. Without a calendar it is the length.
+    /// A number that identifies the period. Without a calendar it is the length.
     pub(crate) fn id(&self) -> u64 {
         let hash =
             |zone: &Zone| rapidhash::v3::rapidhash_v3(zone.name().as_bytes()) << 46 | 1 << 45;
@@ -203,9 +207,10 @@ impl Period {
 
 /// The day on which window 0 starts. It is early enough for every zone's Unix epoch.
 fn first_day(length: Micros) -> Date {
-    match length.is_multiple_of(WEEK) {
-        true => MONDAY_BEFORE_EPOCH,
-        false => EPOCH.saturating_sub(((length / DAY) as i64).days()),
+    if length.is_multiple_of(WEEK) {
+        MONDAY_BEFORE_EPOCH
+    } else {
+        EPOCH.saturating_sub(((length / DAY) as i64).days())
     }
 }
 

@@ -7,7 +7,7 @@ use crate::base::error::Error;
 
 const DAY_SHIFT: u32 = 56;
 
-/// For a bucket, the burst above the limit. For a window, the billing day above the limit.
+/// The low bits hold the limit. The high bits hold a bucket's burst, or a window's billing day.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Quota(pub u64);
 
@@ -15,12 +15,13 @@ impl Quota {
     /// No rate gives this word, since a limit of 0 has a burst of 0.
     pub(crate) const NONE: Self = Self(1 << 63);
 
-    /// An `unlimited` bucket. No cost fits it, so no first attempt settles its check. A window needs no
-    /// such word, as it has room for a limit that no count reaches.
+    /// An `unlimited` bucket. Its burst is 0, so no cost fits and the fast path never decides its
+    /// checks. An `unlimited` window needs no special word, since it has room for a limit that no
+    /// count reaches.
     pub(crate) const UNLIMITED_BUCKET: Self = Self(u32::MAX as u64);
 
-    /// What stands for that where a cost must be judged. Its burst tells it from `4294967295/minute`,
-    /// and [`Self::of`] refuses the one rate that would give this word.
+    /// Replaces [`Self::UNLIMITED_BUCKET`] wherever a cost must be judged. Its odd burst tells it
+    /// from `4294967295/minute`, and [`Self::of`] refuses the one rate that would give this word.
     pub(crate) const WIDEST_BUCKET: Self = Self(4_294_967_001 << 32 | u32::MAX as u64);
 
     /// An error if the algorithm cannot apply the rate.
@@ -94,17 +95,19 @@ impl Quota {
         Self(u64::from(day) << DAY_SHIFT | self.window_limit())
     }
 
-    /// As a control imposes it in place of `usual`. Text with no billing day reads as day 1, and to
-    /// move a month's end would grant the month again.
+    /// This quota, as a control imposes it in place of the key's `usual` one. A rate with no
+    /// billing day parses as day 1. It takes the usual day, since to move a month's end would grant
+    /// the month again.
     #[inline]
     pub(crate) fn in_place_of(self, usual: impl FnOnce() -> Self, algorithm: Algorithm) -> Self {
-        match algorithm == Algorithm::FixedWindow && self.billing_day() == 1 {
-            true => self.with_billing_day(usual().billing_day()),
-            false => self,
+        if algorithm == Algorithm::FixedWindow && self.billing_day() == 1 {
+            self.with_billing_day(usual().billing_day())
+        } else {
+            self
         }
     }
 
-    /// With neither its limit nor its burst above the cap's.
+    /// This quota, with its limit and its burst lowered to the cap's.
     pub(crate) fn at_most(self, cap: Self, algorithm: Algorithm) -> Self {
         match algorithm {
             _ if cap.is_unlimited(algorithm) => self,
@@ -137,14 +140,13 @@ impl Quota {
 }
 
 impl Rate {
-    /// With the figures by which a store must judge it.
+    /// The rate as a store must judge it: an `unlimited` bucket becomes [`Quota::WIDEST_BUCKET`].
     pub(crate) fn as_stored(self, algorithm: Algorithm) -> Self {
         let widest = Quota::WIDEST_BUCKET;
-        match algorithm == Algorithm::TokenBucket && self.is_unlimited() {
-            true => {
-                Self { limit: widest.refill().into(), burst: Some(widest.burst().into()), ..self }
-            }
-            false => self,
+        if algorithm == Algorithm::TokenBucket && self.is_unlimited() {
+            Self { limit: widest.refill().into(), burst: Some(widest.burst().into()), ..self }
+        } else {
+            self
         }
     }
 }

@@ -10,20 +10,22 @@ const HOUR: Micros = 60 * MINUTE;
 pub(crate) const DAY: Micros = 24 * HOUR;
 pub(crate) const WEEK: Micros = 7 * DAY;
 
-/// Stands for a calendar month: its average length, and a microsecond that no other window has.
+/// Stands for a calendar month. It is the average length plus a microsecond, so that it equals no
+/// window that a user can write.
 pub(crate) const MONTH: Micros = 2_629_746 * SECOND + 1;
 
 pub(crate) const MAX_RATES: usize = 8;
 
-/// The largest limit and cost of a fixed window, and of the other algorithms.
+/// The largest limit and cost of a fixed window.
 pub(crate) const MAX_QUOTA: u64 = 10_000_000_000_000;
+/// The largest limit and cost of the other algorithms.
 pub(crate) const MAX_LIMIT: u64 = u32::MAX as u64;
 
-/// The limit of an `unlimited` rate, which no count can reach. A [`Decision`](crate::Decision) that no
-/// limit bears on has at least this.
+/// The limit of an `unlimited` rate, which no count can reach. Where no limit applies, a
+/// [`Decision`](crate::Decision)'s limit is at least this.
 pub const UNLIMITED: u64 = 1 << 48;
 
-/// The first spelling is the one printed.
+/// Each unit's length and spellings. The first two, singular and plural, are the ones printed.
 pub(super) const UNITS: [(Micros, &[&str]); 7] = [
     (MONTH, &["month", "months", "mo", "mon"]),
     (WEEK, &["week", "weeks", "w", "wk", "wks"]),
@@ -88,7 +90,10 @@ impl fmt::Display for Rate {
         if self.billing_day > 1 {
             write!(f, " from day {}", self.billing_day)?;
         }
-        self.burst.map_or(Ok(()), |burst| write!(f, " burst {burst}"))
+        if let Some(burst) = self.burst {
+            write!(f, " burst {burst}")?;
+        }
+        Ok(())
     }
 }
 

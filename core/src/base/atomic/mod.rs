@@ -18,8 +18,8 @@ pub(crate) use std::{
 
 pub(crate) use wide::AtomicU128;
 
-/// Keeps off a contended cache line for a moment, so that the winner finishes a run of checks.
-/// It waits for no one: the pause is bounded.
+/// Spins briefly after a failed compare-and-swap, so that the thread which won can finish a run of
+/// checks on the cache line. The pause is bounded, and depends on no other thread.
 #[cold]
 pub(crate) fn back_off(failures: u32) {
     if !cfg!(tidegate_loom) {
@@ -34,7 +34,8 @@ pub(crate) fn back_off(failures: u32) {
 #[inline(always)]
 pub(crate) fn rarely() {}
 
-/// A sequentially consistent fence that directly follows a compare-and-swap. On x86 the swap is one.
+/// A sequentially consistent fence, for use directly after a compare-and-swap. On x86 the swap is
+/// already a full fence, so only the compiler needs one.
 #[inline(always)]
 pub(crate) fn fence_after_swap() {
     use std::sync::atomic::{Ordering::SeqCst, compiler_fence};

@@ -12,7 +12,7 @@ impl AtomicU128 {
         Self(portable_atomic::AtomicU128::new(0))
     }
 
-    /// Nothing else here may be used unless this is true. The fallback would be a lock, which a
+    /// No other method may be used unless this is true. The fallback would be a lock, which a
     /// stopped thread could hold and another process would not see.
     pub(crate) fn is_lock_free() -> bool {
         portable_atomic::AtomicU128::is_lock_free()
@@ -28,7 +28,7 @@ impl AtomicU128 {
         self.0.load(Acquire)
     }
 
-    /// Cheaper than a whole load, where the processor allows.
+    /// Loads the low 64 bits. On x86 that is cheaper than a whole load.
     #[inline(always)]
     pub(crate) fn load_low(&self) -> u64 {
         #[cfg(target_arch = "x86_64")]
@@ -37,8 +37,8 @@ impl AtomicU128 {
         return self.load() as u64;
     }
 
-    /// The least of its four 32-bit quarters, each XORed with `mask`. They may be from different
-    /// moments.
+    /// XORs each 32-bit quarter of the word with `mask`, and returns the smallest result. The
+    /// quarters are not read in one atomic step.
     #[inline(always)]
     pub(crate) fn least_quarter(&self, mask: u32) -> u32 {
         #[cfg(target_arch = "x86_64")]
@@ -51,7 +51,7 @@ impl AtomicU128 {
         a.min(b).min(c.min(d))
     }
 
-    /// The low half and then the high, which may be from different moments.
+    /// Loads the low half and then the high half. A write can come between the two.
     #[inline(always)]
     pub(crate) fn load_halves(&self) -> u128 {
         #[cfg(target_arch = "x86_64")]
