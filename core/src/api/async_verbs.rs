@@ -11,12 +11,13 @@ use crate::local::outcome::Intent;
 use crate::local::rate_set::Request;
 use crate::store::task;
 
-/// The answer to a check whose task broke, or was left behind by a fork.
+/// The decision for a check whose task panicked, or was started before a fork.
 pub(super) fn unanswered() -> Decision {
     let (reason, retry_after) = (Some(Reason::StoreUnreachable), Duration::from_secs(1));
     Decision { allowed: false, limit: 0, remaining: 0, retry_after, reason, ..Decision::UNLIMITED }
 }
 
+/// The error for any other verb in those cases.
 pub(super) fn unconfirmed<T>() -> Result<T, Error> {
     Err(Error::Store("the store's answer did not reach this process".into()))
 }
@@ -54,7 +55,8 @@ impl Limiter {
         task::start(async move { limiter.shared.store.flush_async(deadline).await }, unconfirmed)
     }
 
-    /// For a request that [`Self::try_decide`] could not decide. It waits for the timeout at most.
+    /// Asks the store about a request that [`Self::try_decide`] could not decide. It waits for the
+    /// timeout at most.
     pub(super) async fn ask(&self, request: &mut Request<'_>, deadline: Instant) -> Decision {
         let decision = self.shared.store.decide_async(request, deadline.min(self.deadline())).await;
         self.note_asked(request, &decision);

@@ -9,13 +9,15 @@ use crate::local::outcome::Intent;
 use crate::local::rate_set::Request;
 
 impl Limiter {
-    /// What the rates say of a blocked request, with nothing charged. `None` if the store must be asked.
+    /// Judges a blocked request by its rates alone, and charges nothing. `None` if the store must
+    /// be asked.
     #[cold]
     pub(super) fn try_rates_alone(&self, request: &Request) -> Option<Decision> {
         let store = &self.shared.store;
         let mut peek =
             Request { is_waiting: false, bans: false, ..request.with_intent(Intent::Peek) };
-        // This also has a forked child join its store, or it would never hear that a block is lifted.
+        // This call also makes a forked child join its store. Otherwise the child would never learn
+        // that the block was lifted.
         let peeked = store.try_decide(&mut peek);
         if request.intent == Intent::Peek {
             return peeked;
@@ -30,8 +32,8 @@ impl Limiter {
         peeked.or_else(|| Some(store.rate_set().decide(&mut peek, false)))
     }
 
-    /// Follows an answer that the store was waited for. A key is admitted nowhere while it is
-    /// blocked, so one such answer serves for the whole block.
+    /// Records that the store has answered for a blocked key. No node admits the key during the
+    /// block, so its use cannot grow, and the store need not be asked again.
     pub(super) fn note_asked(&self, request: &Request, decision: &Decision) {
         let is_answered = decision.reason != Some(Reason::StoreUnreachable);
         if request.is_blocked() && request.intent != Intent::Peek && is_answered {
@@ -39,6 +41,7 @@ impl Limiter {
         }
     }
 
+    /// Identifies one block of one key under one set of rates.
     fn block_id(&self, request: &Request) -> u64 {
         let rates = request.quotas.iter().fold(0, |all: u64, quota| all.rotate_left(7) ^ quota.0);
         self.first.fingerprint(request.key) ^ request.blocked_until ^ rates

@@ -78,6 +78,12 @@ impl Builder {
         }
     }
 
+    /// For the builders of `InFlight` and `Pacer`, which keep and check their store's options in a
+    /// `Builder`. Nothing is counted under its rate.
+    pub(super) fn for_store_options(on_outage: OnOutage) -> Self {
+        Self::new("0/second").on_outage(on_outage)
+    }
+
     /// Limiters share counts when their names match. Required with any store but `memory://`.
     pub fn name(mut self, name: impl AsRef<str>) -> Self {
         self.settings.name = Some(trim(name.as_ref()).to_owned());
@@ -193,6 +199,7 @@ impl Builder {
         Ok(Limiter::over(open(kind, &settings)?, settings))
     }
 
+    /// Validates the options and fills in the defaults. It opens no store.
     pub(crate) fn check(self) -> Result<(StoreKind, Settings), Error> {
         let mut settings = self.settings;
         let kind = settings.url.as_deref().map_or(Ok(StoreKind::Memory), StoreKind::of)?;
@@ -202,9 +209,11 @@ impl Builder {
             settings.rates.push((rate.normalized(), algorithm));
         }
         settings.time_zone = self.time_zone.as_deref().map(Zone::named).transpose()?;
-        let is_frozen = || kind == StoreKind::Redis && is_frozen_between_requests();
-        settings.mode =
-            self.mode.unwrap_or_else(|| if is_frozen() { Mode::Strict } else { Mode::Eventual });
+        settings.mode = match self.mode {
+            Some(mode) => mode,
+            None if kind == StoreKind::Redis && is_frozen_between_requests() => Mode::Strict,
+            None => Mode::Eventual,
+        };
         let is_exact = self.mode.is_some_and(|mode| mode != Mode::Eventual);
         let by_mode = if is_exact { OnOutage::Deny } else { OnOutage::Local };
         settings.on_outage = self.on_outage.unwrap_or(by_mode);
@@ -218,7 +227,9 @@ impl Builder {
             if !(1..=MAX_BANS).contains(&lengths.len()) {
                 return Err(Error::Invalid(format!("ban takes from 1 to {MAX_BANS} lengths")));
             }
-            lengths.iter().try_for_each(|length| check_length("ban", *length).map(drop))?;
+            for length in lengths {
+                check_length("ban", *length)?;
+            }
             if kind == StoreKind::Gossip {
                 return Err(Error::Invalid(
                     "gossip:// cannot ban, since its counts only grow; Redis and shm:// can".into(),
@@ -244,8 +255,8 @@ impl Builder {
     }
 }
 
-/// No background thread can then send a count or hear of one. Knative sets `K_SERVICE` too, but
-/// runs on Kubernetes, which stops nothing.
+/// On such a platform no background thread can send or receive counts. Knative sets `K_SERVICE`
+/// too, but runs on Kubernetes, which does not freeze processes.
 fn is_frozen_between_requests() -> bool {
     let is_set = |name: &str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     FREEZING_PLATFORMS.into_iter().any(is_set) && !is_set("KUBERNETES_SERVICE_HOST")

@@ -19,22 +19,23 @@ use crate::store::inspect::Status;
 use crate::store::task;
 
 impl Limiter {
-    /// Lists a key's prefix, for longer than a count made now can last. It never waits.
+    /// Records a key's prefix as a control, so that `usage` and `reset` can find the counts under
+    /// it. The record outlasts any count made now. It never waits.
     #[inline]
     pub(super) fn list_prefix_of(&self, key: &[u8]) {
         let Some((prefix, _)) = split_prefix(key) else { return };
         let controls = &self.shared.controls;
-        // A sliding window's count lasts for two windows. A listing is renewed once a day.
+        // A sliding window's count lasts for two windows. The record is renewed once a day.
         let length =
             (2 * self.tables()[self.tables().len() - 1].window() + 2 * DAY).min(LONGEST_CONTROL);
         let ends = controls.side().clock.coarse() + length;
         if controls.prefix_listed_until(prefix) + DAY < ends {
-            self.list_prefix(prefix, ends);
+            self.record_prefix(prefix, ends);
         }
     }
 
     #[cold]
-    fn list_prefix(&self, prefix: &[u8], ends: u64) {
+    fn record_prefix(&self, prefix: &[u8], ends: u64) {
         static WARNED: AtomicBool = AtomicBool::new(false);
         // The empty prefix tells an `Admin` that there are others to read.
         let list = |prefix: &[u8]| {
@@ -76,7 +77,7 @@ impl Limiter {
         }
     }
 
-    /// For each rate, the tightest of a client's own count and those of its routes.
+    /// For each rate, the status with the least left among a client's own count and its routes'.
     pub(super) async fn usage_by(
         &self,
         key: &[u8],
@@ -94,7 +95,7 @@ impl Limiter {
         };
         let routes: Vec<_> = self.prefixed_keys(key).into_iter().filter_map(start).collect();
         let own = self.shared.store.usage(&request, deadline).await?;
-        let mut statuses: Vec<_> = own.iter().map(|it| it.ruled(&request)).collect();
+        let mut statuses: Vec<_> = own.iter().map(|it| it.with_controls_of(&request)).collect();
         let client_blocked_for = Duration::from_micros(request.blocked_for);
         for (route, read) in routes {
             let (of_route, blocked_for) = read.await?;
@@ -137,7 +138,7 @@ impl Limiter {
             let (rule, state) = table.view_known(key, request.own(number));
             Status::of(table.rate_under(request.own(number)), table.algorithm, &rule, state)
         });
-        statuses.map(|status| status.ruled(&request)).collect()
+        statuses.map(|status| status.with_controls_of(&request)).collect()
     }
 }
 
@@ -150,8 +151,8 @@ pub(super) fn prefixed_keys(controls: &[Control], key: &[u8]) -> Vec<Vec<u8>> {
     controls.iter().filter_map(prefixed).collect()
 }
 
-/// Replaces each of a client's statuses with a route's, if the route is banned or has less left.
-/// A block of the client is on every route, and so decides nothing.
+/// Replaces each of a client's statuses with the route's, if the route is banned or has less left.
+/// A block of the client applies to every route alike, so it is left out of the comparison.
 pub(super) fn keep_tightest(
     statuses: &mut [Status],
     client_blocked_for: Duration,

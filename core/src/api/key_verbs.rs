@@ -1,4 +1,4 @@
-//! The verbs by which an application looks after one key: `usage` and `block`.
+//! The verbs by which an application manages its keys: `usage`, `block` and `reset_all`.
 
 use std::time::{Duration, Instant};
 

@@ -11,7 +11,7 @@ use crate::base::future::block_on;
 use crate::base::key::{AnyKey, Key};
 use crate::base::process::PerProcess;
 use crate::base::thread::lock;
-use crate::base::url::redact;
+use crate::base::url::StoreKind;
 use crate::limit::decision::Decision;
 use crate::limit::options::{Algorithm, Mode, OnOutage};
 use crate::limit::quota::Quota;
@@ -26,7 +26,7 @@ use crate::store::interface::Store;
 use crate::store::settings::Settings;
 use crate::store::stats::Stats;
 
-/// As long as any wait, and short enough to add to an `Instant`.
+/// Longer than any real wait, and short enough to add to an `Instant` without overflow.
 pub(super) const FOR_EVER: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 
 /// A rate limiter. Clones share one table, and any thread may call it.
@@ -41,15 +41,16 @@ pub(super) const FOR_EVER: Duration = Duration::from_secs(100 * 366 * 24 * 3600)
 #[derive(Clone)]
 pub struct Limiter {
     pub(super) routes: Routes,
-    /// The first table, here so that a check follows no more pointers than it must.
+    /// The first of `shared.tables`. Keeping it here saves a check from following two more
+    /// pointers.
     pub(super) first: Arc<RateTable>,
     pub(super) shared: Arc<Shared>,
     /// Present in a limiter from `with_rate`.
     pub(super) own_rates: Option<Arc<OwnRates>>,
 }
 
-/// The compiled forms of `allow` and `check` that suit a limiter. Each takes the key and its
-/// fingerprint.
+/// The forms of `allow` and `check` that were compiled for this limiter's algorithm and options.
+/// Each takes the key and its fingerprint.
 #[derive(Clone, Copy)]
 pub(super) struct Routes {
     pub allow: fn(&Limiter, &dyn AnyKey, u64) -> bool,
@@ -60,9 +61,9 @@ pub(super) struct Routes {
 pub(super) struct Shared {
     /// For limiters from `with_rate`.
     pub own_routes: Routes,
-    /// Whether it has one table, and its checks never wait.
+    /// Whether the limiter has one table, and its checks never wait.
     pub is_one_local_rate: bool,
-    /// Whether it is no dry run and bans nobody.
+    /// Whether a refusal needs only to be counted: the limiter has no dry run and no bans.
     pub only_counts_refusals: bool,
     /// Shortest window first.
     pub tables: Arc<[Arc<RateTable>]>,
@@ -72,14 +73,14 @@ pub(super) struct Shared {
     /// The length of a first ban, a second and so on.
     pub ban: Option<Box<[Micros]>>,
     pub controls: Arc<Controls>,
-    /// By slot of the first table.
+    /// Which slots of the first table hold a key that is known to have no control.
     pub uncontrolled: Uncontrolled,
     pub refusals: Arc<Refusals>,
-    /// The blocks of keys whose use the store has been asked for.
+    /// The blocks during which the store has already been asked for the key's use.
     pub asked_blocks: Recent,
 }
 
-/// Keeps one copy of each name for good, so that a [`Decision`] can have it and stay `Copy`.
+/// Leaks one copy of each name, so that a [`Decision`] can hold the name and stay `Copy`.
 pub(crate) fn intern(name: &str) -> &'static str {
     static NAMES: PerProcess<Mutex<BTreeSet<&'static str>>> = PerProcess::new();
     let mut names = lock(NAMES.get_or_init(Mutex::default));
@@ -135,7 +136,7 @@ impl Limiter {
         &self.shared.tables
     }
 
-    /// The quota that this limiter brings to a table, unless it is the table's own.
+    /// The quota that `with_rate` gave this limiter for a table. `None` means the table's own.
     #[inline(always)]
     pub(super) fn own(&self, table: usize) -> Option<Quota> {
         self.own_rates.as_ref()?.get(table)
@@ -217,10 +218,10 @@ impl Limiter {
 
     /// The store's URL with any secret hidden, or `None` if no store was chosen.
     pub fn store(&self) -> Option<String> {
-        self.shared.settings.url.as_deref().map(redact)
+        self.shared.settings.redacted_url()
     }
 
-    /// The same for limiters that share their tables.
+    /// An id that is equal for limiters that share their tables.
     #[inline]
     pub(crate) fn id(&self) -> usize {
         Arc::as_ptr(&self.shared).addr()
@@ -228,6 +229,20 @@ impl Limiter {
 
     pub(crate) fn has_store(&self) -> bool {
         self.shared.settings.url.is_some()
+    }
+
+    /// Whether other processes can share the counts, as on any store but `memory://`.
+    #[doc(hidden)]
+    pub fn is_shared(&self) -> bool {
+        let url = self.shared.settings.url.as_deref();
+        url.is_some_and(|url| !matches!(StoreKind::of(url), Ok(StoreKind::Memory)))
+    }
+
+    /// Whether the store is across a network, so that joining, flushing and leaving it take time.
+    #[inline]
+    #[doc(hidden)]
+    pub fn is_remote(&self) -> bool {
+        self.first_table().is_synced()
     }
 
     /// The time zone as its database spells it, if one was given.
@@ -254,7 +269,8 @@ impl Limiter {
     #[inline]
     pub fn is_dry_run(&self) -> bool {
         let Shared { controls, settings, .. } = &*self.shared;
-        controls.may_apply().then(|| controls.dry_run()).flatten().unwrap_or(settings.dry_run)
+        let by_operator = if controls.may_apply() { controls.dry_run() } else { None };
+        by_operator.unwrap_or(settings.dry_run)
     }
 
     /// Whether a check can ever wait for the store.

@@ -8,7 +8,7 @@ use crate::api::limiter::Limiter;
 use crate::limit::decision::Reason;
 use crate::limit::rate::join;
 
-/// Copies the limiter's [`Stats`](crate::store::stats::Stats) to the installed recorder. It never waits for the
+/// Copies the limiter's [`Stats`](crate::Stats) to the installed recorder. It never waits for the
 /// store.
 ///
 /// Each series has the labels `limiter`, the name or else the rate, and `dry_run`. A limiter from
@@ -56,7 +56,8 @@ pub(crate) fn count_refusal(limiter: &Limiter, reason: Reason) {
     counter!(REFUSED, "limiter" => label(limiter), "reason" => reason.as_str()).increment(1);
 }
 
-/// Never a rate from `with_rate`, of which there can be one for each customer.
+/// The limiter's name, or else its tables' rates. It is never a rate from `with_rate`, since one
+/// for each customer would make too many series.
 fn label(limiter: &Limiter) -> String {
     let rate = || join(limiter.tables().iter().map(|table| table.rate()));
     limiter.name().map_or_else(rate, str::to_owned)

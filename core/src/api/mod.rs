@@ -7,7 +7,7 @@ mod blocked;
 pub(crate) mod builder;
 mod checking;
 mod client_counts;
-mod describing;
+
 #[cfg(feature = "http")]
 pub mod http;
 pub(crate) mod in_flight;

@@ -13,9 +13,9 @@ impl Limiter {
     /// A limiter that shares this one's counts and options, and judges by another rate. It does no
     /// I/O and is cheap enough to call on each request.
     ///
-    /// It may change limits, bursts and the billing day. A window that it leaves out keeps this
-    /// limiter's rate, and any other window is an error. A key keeps what it has used, and its
-    /// bucket drains at the rate last applied to it.
+    /// It may change limits, bursts and the billing day. Windows that you do not name keep their
+    /// limit, and a window that the limiter lacks is an error. A key keeps what it has used, and
+    /// its bucket drains at the rate last applied to it.
     ///
     /// ```
     /// let api = tidegate::Limiter::new("2/minute; 1000/month")?;
@@ -26,7 +26,9 @@ impl Limiter {
     pub fn with_rate(&self, rate: &str) -> Result<Self, Error> {
         let mut quotas = self.quotas("with_rate", rate)?;
         if let Some(own_rates) = &self.own_rates {
-            (0..MAX_RATES).for_each(|table| quotas[table] = quotas[table].or(own_rates.get(table)));
+            for (table, quota) in quotas.iter_mut().enumerate() {
+                *quota = quota.or(own_rates.get(table));
+            }
         }
         Ok(Self {
             routes: self.shared.own_routes,
@@ -43,20 +45,24 @@ impl Limiter {
         let quotas = self.quotas("set_rate", rate)?;
         let given = quotas.iter().enumerate().filter_map(|(table, quota)| Some((table, (*quota)?)));
         if let Some(own_rates) = &self.own_rates {
-            given.for_each(|(table, quota)| own_rates.set(table, quota));
+            for (table, quota) in given {
+                own_rates.set(table, quota);
+            }
             return Ok(());
         }
         if given.clone().count() < self.tables().len() {
             return Err(self.other_window("set_rate", rate));
         }
-        // A forked child drops the claims that it inherited as it joins, and must have made none.
+        // A forked child drops its inherited claims when it joins the store, so it must join first.
         let _ = self.shared.store.require_open();
-        given.for_each(|(table, quota)| self.tables()[table].set_quota(quota));
+        for (table, quota) in given {
+            self.tables()[table].set_quota(quota);
+        }
         self.shared.store.rates_changed();
         Ok(())
     }
 
-    /// The quotas that a text gives, by table.
+    /// Parses rates into a quota for each table that they name.
     fn quotas(&self, verb: &str, text: &str) -> Result<[Option<Quota>; MAX_RATES], Error> {
         let (built, mut quotas) = (&self.shared.settings.rates, [None; MAX_RATES]);
         for rate in parse_rates(text)? {

@@ -32,11 +32,11 @@ pub struct Reservation {
     /// The answer to the check.
     pub decision: Decision,
     /// `None` if nothing was charged.
-    charge: Option<Charge>,
+    charge: Option<ReservedCost>,
 }
 
-struct Charge {
-    /// The parts of the limiter that it cannot do without, since each costs two atomic operations.
+struct ReservedCost {
+    /// Only the needed parts of the limiter, since each `Arc` costs two atomic operations.
     shared: Arc<Shared>,
     own_rates: Option<Arc<OwnRates>>,
     key: SmallVec<[u8; 64]>,
@@ -103,7 +103,7 @@ impl Limiter {
         receipts: SmallVec<[Receipt; 1]>,
     ) -> Reservation {
         // A dry run that would have refused has charged nothing.
-        let charge = decision.reason.is_none().then(|| Charge {
+        let charge = decision.reason.is_none().then(|| ReservedCost {
             shared: self.shared.clone(),
             own_rates: self.own_rates.clone(),
             key: SmallVec::from_slice(key),
@@ -126,7 +126,7 @@ impl Reservation {
     }
 }
 
-impl Charge {
+impl ReservedCost {
     fn settle(&self, actual: u64) -> Result<(), Error> {
         let Self { shared, own_rates, key, cost, receipts } = self;
         let (table, adds, difference) = (&shared.tables[0], actual > *cost, actual.abs_diff(*cost));
@@ -144,15 +144,15 @@ impl Charge {
             shared: shared.clone(),
             own_rates: own_rates.clone(),
         };
-        match adds {
-            true => limiter.adjust(actual, || self.add(&limiter, difference)),
-            false => {
-                limiter.adjust(difference, || shared.store.refund(key, difference, Some(receipts)))
-            }
+        if adds {
+            limiter.adjust(actual, || self.add(&limiter, difference))
+        } else {
+            limiter.adjust(difference, || shared.store.refund(key, difference, Some(receipts)))
         }
     }
 
-    /// A window that has ended limits nobody, except that a sliding one weighs on the next.
+    /// Charges more cost. Windows that have ended since the reservation are skipped, except that a
+    /// sliding window just ended still counts towards the current one.
     fn add(&self, limiter: &Limiter, more: u64) -> Result<(), Error> {
         let Self { key, receipts, .. } = self;
         let mut request = limiter.request(key, more, Intent::Charge);

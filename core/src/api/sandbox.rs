@@ -12,7 +12,7 @@ use crate::base::error::Error;
 use crate::base::thread::lock;
 use crate::base::url::StoreKind;
 use crate::limit::quota::Quota;
-use crate::store::memory::Memory;
+use crate::store::memory::MemoryStore;
 use crate::store::open::open;
 use crate::store::sandbox::StandIn;
 use crate::store::settings::Settings;
@@ -22,13 +22,13 @@ use crate::store::settings::Settings;
 pub struct Sandbox {
     clock: ManualClock,
     is_down: Arc<AtomicBool>,
-    state: Mutex<State>,
+    state: Mutex<SandboxState>,
 }
 
 #[derive(Default)]
-struct State {
+struct SandboxState {
     start: Duration,
-    /// Each with the limiter that it stands for.
+    /// Each stand-in, with the real limiter that it replaces.
     stand_ins: Vec<(Weak<Shared>, Limiter)>,
 }
 
@@ -40,7 +40,7 @@ impl Sandbox {
         state.stand_ins.retain(|(original, _)| original.strong_count() > 0);
         self.clock.rewind();
         self.is_down.store(false, Relaxed);
-        state.stand_ins.iter().for_each(|(_, stand_in)| stand_in.start_afresh(start));
+        state.stand_ins.iter().for_each(|(_, stand_in)| stand_in.reset_to(start));
     }
 
     /// Moves every stand-in's clock forward.
@@ -68,17 +68,17 @@ impl Sandbox {
         if let Some((_, own)) = state.stand_ins.iter().find(|(known, _)| known.ptr_eq(&original)) {
             return Ok(own.with_rates_of(limiter));
         }
-        let is_twin =
+        let is_alike =
             |other: &&Limiter| limiter.is_shared() && are_alike(&other.shared.settings, &settings);
-        let stand_in = match state.stand_ins.iter().map(|(_, other)| other).find(is_twin) {
-            Some(twin) => twin.clone(),
+        let stand_in = match state.stand_ins.iter().map(|(_, other)| other).find(is_alike) {
+            Some(alike) => alike.clone(),
             None => {
                 let is_redis = matches!(
                     settings.url.as_deref().map(StoreKind::of),
                     Some(Ok(StoreKind::Redis))
                 );
                 let made = in_memory(settings, is_redis.then(|| self.is_down.clone()))?;
-                made.start_afresh(state.start);
+                made.reset_to(state.start);
                 made
             }
         };
@@ -93,7 +93,7 @@ fn are_alike(a: &Settings, b: &Settings) -> bool {
 }
 
 fn in_memory(settings: Settings, outage: Option<Arc<AtomicBool>>) -> Result<Limiter, Error> {
-    let (memory, on_outage) = (Memory(settings.private_tables(None)?), settings.on_outage);
+    let (memory, on_outage) = (MemoryStore(settings.private_tables(None)?), settings.on_outage);
     Ok(Limiter::over(Arc::new(StandIn { memory, outage, on_outage }), settings))
 }
 
@@ -128,13 +128,14 @@ impl Deferred {
 }
 
 impl Limiter {
-    /// With whatever `other` has from `with_rate`. Both must have the same windows.
+    /// This limiter, with any rates that `other` got from `with_rate`. Both must have the same
+    /// windows.
     fn with_rates_of(&self, other: &Self) -> Self {
         let Some(own_rates) = &other.own_rates else { return self.clone() };
         Self { routes: self.shared.own_routes, own_rates: Some(own_rates.clone()), ..self.clone() }
     }
 
-    fn start_afresh(&self, start: Duration) {
+    fn reset_to(&self, start: Duration) {
         self.first.clock.align(0, micros(start));
         for (table, (rate, algorithm)) in self.tables().iter().zip(&self.shared.settings.rates) {
             table.reset_all();

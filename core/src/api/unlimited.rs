@@ -7,7 +7,7 @@ use crate::local::outcome::Intent;
 use crate::local::rate_set::Request;
 
 impl Limiter {
-    /// Notes which of a request's rates are unlimited. If all are, it is as good as exempt.
+    /// Records which of a request's rates are unlimited. If all are, the request counts as exempt.
     #[inline]
     pub(super) fn note_unlimited(&self, request: &mut Request) {
         let mut are_all = true;
@@ -22,7 +22,8 @@ impl Limiter {
         request.is_exempt |= are_all;
     }
 
-    /// It never waits: the store is told in the background.
+    /// Admits an exempt request and counts its cost. It never waits: the store is told in the
+    /// background.
     #[cold]
     pub(super) fn admit_exempt(&self, request: &mut Request) -> Decision {
         if matches!(request.intent, Intent::Check | Intent::Charge) {
@@ -34,7 +35,8 @@ impl Limiter {
     }
 }
 
-/// A store judges an unlimited bucket as the widest one, whose figures mean nothing to a client.
+/// A store judges an unlimited bucket as [`Quota::WIDEST_BUCKET`]. This replaces that bucket's
+/// figures, which would mean nothing to a client.
 #[inline]
 pub(super) fn without_widest_bucket(request: &Request, decision: Decision) -> Decision {
     if request.unlimited_buckets == 0 || decision.limit != u64::from(Quota::WIDEST_BUCKET.refill())

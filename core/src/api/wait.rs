@@ -1,4 +1,5 @@
-//! `wait`: a node's waiters for a key take turns, and only the first sleeps or asks the store.
+//! `wait`. A process's callers that wait for one key form a queue, and only the first of them
+//! sleeps or asks the store.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::async_verbs::unanswered;
 use super::limiter::{FOR_EVER, Limiter};
-use super::wait_queue::{Place, QueueId, Queues};
+use super::wait_queue::{QueueEntry, QueueId, WaitQueues};
 use crate::base::future::{Pending, block_on, sleep, within};
 use crate::base::key::Key;
 use crate::base::process::{epoch, random};
@@ -18,35 +19,36 @@ use crate::local::outcome::Intent;
 use crate::local::rate_set::{Receipts, Request};
 use crate::store::task;
 
-/// A refund, a reset or a new rate can end a wait early, so a long one looks again this often.
+/// A refund, a reset or a new rate can end a wait early, so a long wait checks again this often.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const OUTAGE_PAUSE: Duration = Duration::from_millis(100);
-/// How long cost that was charged for later waiters stays good.
-const CHARGE_LIFE: Duration = Duration::from_millis(100);
-/// How long past the timeout an ask is still listened to, so that a late charge can be refunded.
-const GRACE: Duration = Duration::from_secs(5);
+/// How long later waiters may spend cost that was charged in advance for them.
+const PREPAID_LIFETIME: Duration = Duration::from_millis(100);
+/// How long after its timeout the store's reply is still awaited, so that a late charge can be
+/// refunded.
+const LATE_REPLY_GRACE: Duration = Duration::from_secs(5);
 
-static QUEUES: Queues<Line> = Queues::new();
+static QUEUES: WaitQueues<KeyWaiters> = WaitQueues::new();
 
-/// What the waiters for a key know.
+/// The state that the waiters for one key share.
 #[derive(Default)]
-struct Line {
+struct KeyWaiters {
     /// The sum of their costs, each taken as at least 1.
     wanted: u128,
-    /// What remained at the last answer.
+    /// `remaining` in the latest decision.
     room: Option<u64>,
-    /// Whether one has been refused since there was last room for all.
+    /// Whether a waiter has been refused since there was last room for all of them.
     is_short: bool,
-    /// The last of those refusals that a waiter chose to wait out.
-    holdup: Option<Decision>,
-    /// Charged by an earlier waiter for those behind it.
-    surplus: Option<Charge>,
+    /// The latest of those refusals that a waiter is sleeping through.
+    awaited_refusal: Option<Decision>,
+    /// Cost that an earlier waiter had charged for the waiters behind it.
+    surplus: Option<Prepaid>,
     /// For how many more admissions to assume that other nodes wait for the key too.
     contested_for: u8,
 }
 
-/// Cost that the store has charged and no caller has been given. Dropping it refunds that.
-struct Charge {
+/// Cost that the store has charged and no caller has spent. Dropping it refunds the cost.
+struct Prepaid {
     limiter: Limiter,
     key: Arc<[u8]>,
     cost: u64,
@@ -57,7 +59,7 @@ struct Charge {
     made_in: u64,
 }
 
-impl Charge {
+impl Prepaid {
     async fn ask(
         limiter: Limiter,
         key: Arc<[u8]>,
@@ -66,12 +68,12 @@ impl Charge {
     ) -> Result<Self, Decision> {
         let mut request = limiter.waiting_request(&key, cost);
         let decision = limiter.shared.store.decide_async(&mut request, deadline).await;
-        let (decision, Request { quotas, receipts, .. }) =
-            (limiter.report(&request, decision), request);
+        let decision = limiter.report(&request, decision);
+        let Request { quotas, receipts, .. } = request;
         if decision.reason.is_some() {
             return Err(decision);
         }
-        let expires = Instant::now() + CHARGE_LIFE.min(decision.reset_after);
+        let expires = Instant::now() + PREPAID_LIFETIME.min(decision.reset_after);
         Ok(Self { limiter, key, cost, quotas, receipts, decision, expires, made_in: epoch() })
     }
 
@@ -88,7 +90,7 @@ impl Charge {
     }
 }
 
-impl Drop for Charge {
+impl Drop for Prepaid {
     fn drop(&mut self) {
         if self.cost > 0 && self.made_in == epoch() {
             self.limiter.undo(&self.key, self.cost, &self.receipts);
@@ -96,100 +98,104 @@ impl Drop for Charge {
     }
 }
 
-/// The store's answer to a waiter. If the waiter has gone, the charge is refunded before its place
-/// is given up, so the next one's ask follows the refund.
-struct Reply {
-    charge: Result<Charge, Decision>,
-    _waiter: Option<Arc<Waiter>>,
+/// The store's reply to a waiter. If the caller has gone, the fields drop in order: the cost is
+/// refunded before the waiter leaves the queue, so the next waiter asks after the refund.
+struct StoreReply {
+    prepaid: Result<Prepaid, Decision>,
+    _waiter: Option<Arc<WaitCall>>,
 }
 
-struct Waiter {
+/// One call of `wait` that is in the queue.
+struct WaitCall {
     limiter: Limiter,
     key: Arc<[u8]>,
     cost: u64,
-    place: Place<Line>,
+    entry: QueueEntry<KeyWaiters>,
 }
 
-impl Drop for Waiter {
+impl Drop for WaitCall {
     fn drop(&mut self) {
-        let unwanted = self.line(|line| {
-            line.wanted -= u128::from(self.cost.max(1));
-            if line.wanted > 0 {
+        let unwanted = self.with_shared(|shared| {
+            shared.wanted -= u128::from(self.cost.max(1));
+            if shared.wanted > 0 {
                 return None;
             }
-            (line.is_short, line.holdup) = (false, None);
-            line.surplus.take()
+            (shared.is_short, shared.awaited_refusal) = (false, None);
+            shared.surplus.take()
         });
         drop(unwanted);
     }
 }
 
-impl Waiter {
+impl WaitCall {
     fn join(limiter: &Limiter, key: &Arc<[u8]>, cost: u64) -> Arc<Self> {
-        let place = QUEUES.join(limiter.queue_id(key));
-        place.shared(|line| line.wanted += u128::from(cost.max(1)));
-        Arc::new(Self { limiter: limiter.clone(), key: key.clone(), cost, place })
+        let entry = QUEUES.join(limiter.queue_id(key));
+        entry.shared(|shared| shared.wanted += u128::from(cost.max(1)));
+        Arc::new(Self { limiter: limiter.clone(), key: key.clone(), cost, entry })
     }
 
-    fn line<R: Default>(&self, with: impl FnOnce(&mut Line) -> R) -> R {
-        self.place.shared(with).unwrap_or_default()
+    fn with_shared<R: Default>(&self, with: impl FnOnce(&mut KeyWaiters) -> R) -> R {
+        self.entry.shared(with).unwrap_or_default()
     }
 
-    async fn wait(self: &Arc<Self>, patience: &mut Patience) -> Decision {
-        let (clock, mut losses) = (self.limiter.first_table().clock.manual(), 0);
+    async fn wait(self: &Arc<Self>, time_left: &mut TimeLeft) -> Decision {
+        let (clock, mut lost_races) = (self.limiter.first_table().clock.manual(), 0);
         // Whether the last sleep was long enough for the cost to fit.
         let mut is_due = false;
-        let mut expected = match self.await_turn(patience).await {
-            Ok(()) => self.expected_refusal().filter(|it| patience.pause_for(it).is_some()),
+        let mut expected = match self.await_turn(time_left).await {
+            Ok(()) => self.expected_refusal().filter(|it| time_left.pause_for(it).is_some()),
             Err(refusal) => return refusal,
         };
         loop {
             let decision = match expected.take() {
                 Some(refusal) => refusal,
-                None => self.try_once(patience.deadline()).await,
+                None => self.try_once(time_left.deadline()).await,
             };
-            let pause = patience.pause_for(&decision);
-            let has_lost = is_due && decision.reason == Some(Reason::OverLimit);
-            self.record(decision, pause.is_some(), has_lost);
+            let pause = time_left.pause_for(&decision);
+            let has_lost_race = is_due && decision.reason == Some(Reason::OverLimit);
+            self.record(decision, pause.is_some(), has_lost_race);
             let Some(pause) = pause else { return decision };
-            losses += u32::from(has_lost);
+            lost_races += u32::from(has_lost_race);
             let is_outage = decision.reason == Some(Reason::StoreUnreachable);
             is_due = !is_outage && pause <= LONGEST_PAUSE;
-            patience.skip(pause);
+            time_left.skip(pause);
             match clock {
                 Some(clock) if !is_outage => clock.advance(pause),
-                _ if is_due => sleep(pause + self.courtesy(pause, losses)).await,
+                _ if is_due => sleep(pause + self.jitter(pause, lost_races)).await,
                 _ => sleep(pause.min(LONGEST_PAUSE)).await,
             }
         }
     }
 
-    /// Ends when this waiter may try, or with its refusal. One whose time is up tries out of turn
-    /// if those ahead are only on their way through.
-    async fn await_turn(&self, patience: &Patience) -> Result<(), Decision> {
+    /// Returns when this waiter is first, or with its refusal. At its timeout it may try out of
+    /// turn, unless a waiter ahead is sleeping through a refusal.
+    async fn await_turn(&self, time_left: &TimeLeft) -> Result<(), Decision> {
         let mut has_looked = false;
         let turn = poll_fn(|_| {
-            if self.place.is_first() {
+            if self.entry.is_first() {
                 return Poll::Ready(Ok(()));
             }
-            if !has_looked && self.line(|line| line.is_short) {
+            if !has_looked && self.with_shared(|shared| shared.is_short) {
                 has_looked = true;
-                let is_final = |it: &Decision| patience.pause_for(it).is_none();
+                let is_final = |it: &Decision| time_left.pause_for(it).is_none();
                 if let Some(refusal) = self.expected_refusal().filter(is_final) {
                     return Poll::Ready(Err(refusal));
                 }
             }
             Poll::Pending
         });
-        let outcome = within(patience.deadline(), turn).await;
-        outcome.unwrap_or_else(|| self.line(|line| line.holdup).map_or(Ok(()), Err))
+        let outcome = within(time_left.deadline(), turn).await;
+        outcome.unwrap_or_else(|| {
+            self.with_shared(|shared| shared.awaited_refusal).map_or(Ok(()), Err)
+        })
     }
 
-    /// What the node's own tables refuse, if the last answer left no room. It spares an ask.
+    /// If the latest decision left no room, a refusal from the local tables. That saves asking the
+    /// store.
     fn expected_refusal(&self) -> Option<Decision> {
-        let is_short = |line: &mut Line| line.room.is_some_and(|room| room < self.cost);
+        let is_short = |shared: &mut KeyWaiters| shared.room.is_some_and(|room| room < self.cost);
         let is_manual = self.limiter.first_table().clock.manual().is_some();
-        if !self.line(is_short) || is_manual && self.place.is_first() {
+        if !self.with_shared(is_short) || is_manual && self.entry.is_first() {
             return None;
         }
         let mut request = self.limiter.request(&self.key, self.cost, Intent::Peek);
@@ -198,34 +204,37 @@ impl Waiter {
     }
 
     async fn try_once(self: &Arc<Self>, deadline: Instant) -> Decision {
-        let (surplus, mut request) = (
-            self.line(|line| line.surplus.take()),
-            self.limiter.waiting_request(&self.key, self.cost),
-        );
-        if let Some(charge) = surplus.filter(|it| it.covers(&request)) {
-            return self.spend(charge);
+        let surplus = self.with_shared(|shared| shared.surplus.take());
+        let mut request = self.limiter.waiting_request(&self.key, self.cost);
+        if let Some(prepaid) = surplus.filter(|it| it.covers(&request)) {
+            return self.spend(prepaid);
         }
         if let Some(decision) = self.limiter.try_decide(&mut request) {
             return decision;
         }
         let waiter = self.clone();
         let reply = task::start(
-            async move { Reply { charge: waiter.ask().await, _waiter: Some(waiter) } },
-            || Reply { charge: Err(unanswered()), _waiter: None },
+            async move { StoreReply { prepaid: waiter.ask().await, _waiter: Some(waiter) } },
+            || StoreReply { prepaid: Err(unanswered()), _waiter: None },
         );
         // Another try of a store that has failed must not outlast the wait.
-        let holdup = self.line(|line| line.holdup);
-        let reply = match holdup.filter(|it| it.reason == Some(Reason::StoreUnreachable)) {
+        let awaited_refusal = self.with_shared(|shared| shared.awaited_refusal);
+        let reply = match awaited_refusal.filter(|it| it.reason == Some(Reason::StoreUnreachable)) {
             Some(outage) => within(deadline, reply).await.ok_or(outage),
             None => Ok(reply.await),
         };
-        reply.and_then(|reply| reply.charge).map_or_else(|refusal| refusal, |it| self.spend(it))
+        match reply.and_then(|reply| reply.prepaid) {
+            Ok(prepaid) => self.spend(prepaid),
+            Err(refusal) => refusal,
+        }
     }
 
-    /// Where there is plenty of room it asks for those behind too, or a key would get one admission
-    /// for each round trip. Half of the room is left to other nodes.
-    async fn ask(&self) -> Result<Charge, Decision> {
-        let most = self.line(|line| line.wanted.min((line.room.unwrap_or(0) / 2).into()) as u64);
+    /// Asks the store for this waiter's cost. With plenty of room it also asks for the waiters
+    /// behind, or a key would get one admission for each round trip. Half the room is left to other
+    /// nodes.
+    async fn ask(&self) -> Result<Prepaid, Decision> {
+        let most = self
+            .with_shared(|shared| shared.wanted.min((shared.room.unwrap_or(0) / 2).into()) as u64);
         let deadline = self.limiter.deadline();
         if most > self.cost {
             match self.ask_for(most, deadline).await {
@@ -236,10 +245,10 @@ impl Waiter {
         self.ask_for(self.cost, deadline).await
     }
 
-    async fn ask_for(&self, cost: u64, deadline: Instant) -> Result<Charge, Decision> {
-        let ask = |deadline| Charge::ask(self.limiter.clone(), self.key.clone(), cost, deadline);
+    async fn ask_for(&self, cost: u64, deadline: Instant) -> Result<Prepaid, Decision> {
+        let ask = |deadline| Prepaid::ask(self.limiter.clone(), self.key.clone(), cost, deadline);
         if Instant::now() < deadline {
-            let asked = task::start(ask(deadline + GRACE), || Err(unanswered()));
+            let asked = task::start(ask(deadline + LATE_REPLY_GRACE), || Err(unanswered()));
             if let Some(answer) = within(deadline, asked).await {
                 return answer;
             }
@@ -248,59 +257,64 @@ impl Waiter {
         ask(deadline).await
     }
 
-    fn spend(&self, mut charge: Charge) -> Decision {
-        let decision = charge.spend(self.cost);
-        if charge.cost > 0 {
-            drop(self.line(|line| line.surplus.replace(charge)));
+    fn spend(&self, mut prepaid: Prepaid) -> Decision {
+        let decision = prepaid.spend(self.cost);
+        if prepaid.cost > 0 {
+            drop(self.with_shared(|shared| shared.surplus.replace(prepaid)));
         }
         decision
     }
 
-    /// Tells the others of an answer.
-    fn record(&self, decision: Decision, is_waited_out: bool, has_lost: bool) {
-        let has_run_short = self.line(|line| {
-            let was_short = line.is_short;
-            line.room = Some(decision.remaining);
+    /// Shares a decision with the other waiters, and wakes them if the key has just run short.
+    fn record(&self, decision: Decision, is_waited_out: bool, has_lost_race: bool) {
+        let has_run_short = self.with_shared(|shared| {
+            let was_short = shared.is_short;
+            shared.room = Some(decision.remaining);
             if decision.allowed {
-                line.contested_for = line.contested_for.saturating_sub(1);
-                if u128::from(decision.remaining) + u128::from(self.cost) >= line.wanted {
-                    (line.is_short, line.holdup) = (false, None);
+                shared.contested_for = shared.contested_for.saturating_sub(1);
+                if u128::from(decision.remaining) + u128::from(self.cost) >= shared.wanted {
+                    (shared.is_short, shared.awaited_refusal) = (false, None);
                 }
             } else {
-                line.is_short = true;
-                line.holdup = is_waited_out.then_some(decision).or(line.holdup);
-                line.contested_for = if has_lost { 8 } else { line.contested_for };
+                shared.is_short = true;
+                if is_waited_out {
+                    shared.awaited_refusal = Some(decision);
+                }
+                if has_lost_race {
+                    shared.contested_for = 8;
+                }
             }
-            line.is_short && !was_short
+            shared.is_short && !was_short
         });
         if has_run_short {
-            self.place.wake_all();
+            self.entry.wake_all();
         }
     }
 
-    /// Nodes that wait for one key wake together, and the quickest would win every time. So each
-    /// is late by a random time, which shrinks with the races that it has lost. A node that knows
-    /// of no rival does so only now and then, to find out.
-    fn courtesy(&self, pause: Duration, losses: u32) -> Duration {
+    /// Extra time to sleep. Nodes that wait for one key wake together, and the fastest would always
+    /// win. So each adds a random delay, which shrinks with the races that it has lost. A node that
+    /// knows of no rival adds one only 1 time in 16, to find out whether it has any.
+    fn jitter(&self, pause: Duration, lost_races: u32) -> Duration {
         if !self.limiter.is_shared() {
             return Duration::ZERO;
         }
-        let mut dice = fastrand::Rng::with_seed(random().unwrap_or(0));
-        match self.line(|line| line.contested_for > 0) || dice.u8(..16) == 0 {
-            true => (pause / 16 / losses.saturating_add(1)).mul_f64(dice.f64()),
-            false => Duration::ZERO,
+        let mut rng = fastrand::Rng::with_seed(random().unwrap_or(0));
+        if self.with_shared(|shared| shared.contested_for > 0) || rng.u8(..16) == 0 {
+            (pause / 16 / lost_races.saturating_add(1)).mul_f64(rng.f64())
+        } else {
+            Duration::ZERO
         }
     }
 }
 
 /// The time left to one `wait`.
-enum Patience {
+enum TimeLeft {
     Until(Instant),
     /// On a manual clock only the waiter's own pauses count.
     Manual(Duration),
 }
 
-impl Patience {
+impl TimeLeft {
     fn left(&self) -> Duration {
         match self {
             Self::Until(deadline) => deadline.saturating_duration_since(Instant::now()),
@@ -320,9 +334,12 @@ impl Patience {
 
     /// How long to sleep before the next try, or `None` if the decision is final.
     fn pause_for(&self, decision: &Decision) -> Option<Duration> {
-        let reason = decision.reason.filter(|_| !decision.allowed)?;
-        let left = Some(self.left()).filter(|left| !left.is_zero())?;
-        match reason {
+        if decision.allowed {
+            return None;
+        }
+        let left = self.left();
+        match decision.reason? {
+            _ if left.is_zero() => None,
             Reason::OverLimit | Reason::Blocked => {
                 Some(decision.retry_after).filter(|pause| *pause <= left)
             }
@@ -338,8 +355,8 @@ impl Limiter {
     /// `timeout`. On a [`ManualClock`](crate::ManualClock) it advances the clock instead.
     pub fn wait(&self, key: impl Key, cost: u64, timeout: Duration) -> Decision {
         key.with_bytes(|key| {
-            self.admit_unqueued(key, cost)
-                .unwrap_or_else(|| block_on(self.wait_in_line(key.into(), cost, timeout)))
+            self.admit_without_queueing(key, cost)
+                .unwrap_or_else(|| block_on(self.wait_in_queue(key.into(), cost, timeout)))
         })
     }
 
@@ -348,9 +365,9 @@ impl Limiter {
     pub fn wait_async(&self, key: impl Key, cost: u64, timeout: Duration) -> Pending<Decision> {
         let (limiter, key) = (self.clone(), key.with_bytes(|key| Arc::<[u8]>::from(key)));
         Pending::from_future(async move {
-            match limiter.admit_unqueued(&key, cost) {
+            match limiter.admit_without_queueing(&key, cost) {
                 Some(admission) => admission,
-                None => Box::pin(limiter.wait_in_line(key, cost, timeout)).await,
+                None => Box::pin(limiter.wait_in_queue(key, cost, timeout)).await,
             }
         })
     }
@@ -363,28 +380,31 @@ impl Limiter {
         Request { is_waiting: true, bans: false, ..self.request(key, cost, Intent::Check) }
     }
 
-    /// An admission that takes no time and passes nobody.
-    fn admit_unqueued(&self, key: &[u8], cost: u64) -> Option<Decision> {
+    /// Admits the cost if it fits now and nobody is waiting for the key.
+    fn admit_without_queueing(&self, key: &[u8], cost: u64) -> Option<Decision> {
         if QUEUES.has_waiters(|| self.queue_id(key)) {
             return None;
         }
         self.try_decide(&mut self.waiting_request(key, cost)).filter(|it| it.allowed)
     }
 
-    async fn wait_in_line(&self, key: Arc<[u8]>, cost: u64, timeout: Duration) -> Decision {
+    async fn wait_in_queue(&self, key: Arc<[u8]>, cost: u64, timeout: Duration) -> Decision {
         if self.is_dry_run() {
             return self.check_async(&*key, cost).await;
         }
         let timeout = timeout.min(FOR_EVER);
-        let mut patience = match self.first_table().clock.manual() {
-            Some(_) => Patience::Manual(timeout),
-            None => Patience::Until(Instant::now() + timeout),
+        let mut time_left = match self.first_table().clock.manual() {
+            Some(_) => TimeLeft::Manual(timeout),
+            None => TimeLeft::Until(Instant::now() + timeout),
         };
         loop {
-            let waiter = Waiter::join(self, &key, cost);
-            if let Some(decision) = waiter.place.attend(waiter.wait(&mut patience)).await {
-                let refusal = decision.reason.filter(|_| !decision.allowed);
-                refusal.inspect(|reason| self.count_refusal(&key, *reason));
+            let waiter = WaitCall::join(self, &key, cost);
+            if let Some(decision) = waiter.entry.run(waiter.wait(&mut time_left)).await {
+                if !decision.allowed
+                    && let Some(reason) = decision.reason
+                {
+                    self.count_refusal(&key, reason);
+                }
                 return decision;
             }
         }

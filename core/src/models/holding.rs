@@ -54,13 +54,13 @@ fn a_waiter_sees_the_permit_or_is_called() {
         let holder = start(move || {
             their_table.give_back(held.slot);
             fence_after_swap();
-            their_lines.call_next(KEY);
+            their_lines.notify_next(KEY);
         });
         let place = lines.join(KEY);
-        let is_served = table.take(KEY, 1 - lines.begin_look(place, 1)).is_some();
+        let is_served = table.take(KEY, 1 - lines.begin_attempt(place, 1)).is_some();
         holder.join().unwrap();
         assert!(
-            is_served || lines.poll_call(place, &Context::from_waker(Waker::noop())).is_ready()
+            is_served || lines.poll_notified(place, &Context::from_waker(Waker::noop())).is_ready()
         );
     });
 }
@@ -70,13 +70,15 @@ fn a_call_that_reaches_a_leaving_waiter_goes_on_to_the_next() {
     explore(3, || {
         let lines = Arc::new(WaitLists::new());
         let [stalled, leaving, next] = [(); 3].map(|()| lines.join(KEY));
-        lines.call_next(KEY);
+        lines.notify_next(KEY);
         let theirs = lines.clone();
-        let holder = start(move || theirs.call_next(KEY));
+        let holder = start(move || theirs.notify_next(KEY));
         lines.leave(leaving, false);
         holder.join().unwrap();
         let context = Context::from_waker(Waker::noop());
-        assert!([stalled, next].iter().all(|place| lines.poll_call(*place, &context).is_ready()));
+        assert!(
+            [stalled, next].iter().all(|place| lines.poll_notified(*place, &context).is_ready())
+        );
     });
 }
 

@@ -86,8 +86,8 @@ impl Status {
         }
     }
 
-    /// Under the request's block or exemption.
-    pub(crate) fn ruled(self, request: &Request) -> Self {
+    /// Applies the request's block or exemption to the status.
+    pub(crate) fn with_controls_of(self, request: &Request) -> Self {
         let retry_after = if request.is_exempt { Duration::ZERO } else { self.retry_after };
         Self { retry_after, ..self }.blocked(request.blocked_for)
     }
@@ -100,14 +100,14 @@ impl Status {
 
 /// One key's counter, as a store has it.
 pub(crate) struct Reading {
-    /// As it is listed.
+    /// The rate in the limiter's [`Listing`].
     pub rate: Rate,
     pub algorithm: Algorithm,
     pub period: Period,
     pub usage: Usage,
-    /// The quota that last judged it, if that came from `with_rate` or a control.
+    /// The quota last applied to the key, if that came from `with_rate` or a control.
     pub own: Option<Quota>,
-    /// The limit that last judged it, if the store has that.
+    /// The limit last applied to the key, if the store records it.
     pub limit: Option<u64>,
 }
 
@@ -118,11 +118,11 @@ pub(crate) struct Target<'k> {
     pub key: Option<&'k [u8]>,
 }
 
-/// What one node, or on `shm://` all of them, have tallied for a limiter.
+/// The counts for `top` of one limiter, from one node or, on `shm://`, from all of them.
 pub(crate) struct Tallied {
     pub name: String,
     pub dry_run: bool,
-    /// The Unix time by which to weigh it.
+    /// The Unix time at which the counts were read.
     pub now: Micros,
     pub counts: Vec<Count>,
 }
@@ -133,23 +133,23 @@ pub(crate) type Subjects = Box<dyn Fn(&[u8]) -> Digest>;
 pub(crate) trait Inspect: Send + Sync {
     fn now(&self) -> Result<Micros, Error>;
     fn list(&self) -> Result<Vec<Listing>, Error>;
-    /// What gives the subject of each of a limiter's keys.
+    /// A function from each of a limiter's keys to its subject.
     fn subjects(&self, limiter: &Listing) -> Result<Subjects, Error>;
-    /// Whether a key is one subject to every limiter.
+    /// Whether a key has the same subject in every limiter.
     fn shares_subjects(&self) -> bool;
     /// For each target, a reading for each rate.
     fn read(&self, limiter: &Listing, targets: &[Target]) -> Result<Vec<Vec<Reading>>, Error>;
     fn reset(&self, limiter: &Listing, targets: &[Target]) -> Result<(), Error>;
-    /// Gives, for each order, the control that then stands.
+    /// Applies the orders, and returns for each the control that is stored afterwards.
     fn carry_out(
         &self,
         limiter: &Listing,
         orders: Vec<Order>,
         now: Micros,
     ) -> Result<Vec<Control>, Error>;
-    /// Those in force, and perhaps some that are over.
+    /// The controls in force, and perhaps some that have ended.
     fn controls(&self, limiter: &Listing) -> Result<Vec<Control>, Error>;
-    /// Of this minute and so many before it.
+    /// The counts of this minute and of the `minutes_before` before it.
     fn tallies(&self, minutes_before: u64) -> Result<Vec<Tallied>, Error>;
     /// The lines of the operators' log, oldest first.
     fn log(&self) -> Result<Vec<String>, Error>;

@@ -14,18 +14,18 @@ use crate::limit::rate::Rate;
 use crate::limit::state::Receipt;
 use crate::local::rate_set::{RateSet, Request};
 
-/// A verb that waits without a thread. It ends by its deadline.
+/// The future of a verb that waits without blocking a thread. Each ends by its deadline.
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// The defaults suit a store whose tables are the only copy of the counts.
 ///
-/// In eventual mode the tables are checked directly, without the store, for as long as their
-/// signals show this process and no outage. So a store with a thread must restart it in a forked
-/// child from each of these verbs.
+/// In eventual mode, checks go straight to the tables and bypass this trait. They come here only
+/// when the tables' signals show an outage or another process, as after a fork. So each verb of a
+/// store with a thread must restart that thread in a forked child.
 pub(crate) trait Store: Send + Sync {
     fn rate_set(&self) -> &RateSet;
 
-    /// Whether no check may go to the tables directly.
+    /// Whether every check must come through the store, and none may go straight to the tables.
     fn judges_every_check(&self) -> bool {
         false
     }
@@ -74,12 +74,13 @@ pub(crate) trait Store: Send + Sync {
         Box::pin(std::future::ready(change_block(self.rate_set(), Action::Lift, key, 0)))
     }
 
-    /// Fails if the store has nothing but counts that grow.
+    /// Fails if the store's counts can only grow, as on `gossip://`.
     fn require_lowering(&self, _verb: &str) -> Result<(), Error> {
         Ok(())
     }
 
-    /// Never waits. Adds cost to the sliding window of a receipt, which is the one before this.
+    /// Never waits. Adds cost to the receipt's sliding window, which has since become the previous
+    /// one.
     fn charge_previous(
         &self,
         table: usize,
@@ -101,10 +102,10 @@ pub(crate) trait Store: Send + Sync {
         Box::pin(std::future::ready(change_block(self.rate_set(), Action::Extend, key, length)))
     }
 
-    /// Never waits. Tells the other nodes of an order that has been carried out here.
+    /// Never waits. Tells the other nodes of an order that has been applied on this one.
     fn share_control(&self, _order: Order) {}
 
-    /// For each table, under the request's rates.
+    /// The key's status in each table, under the request's rates.
     fn usage<'a>(
         &'a self,
         request: &'a Request,
@@ -122,7 +123,7 @@ pub(crate) trait Store: Send + Sync {
         Ok(())
     }
 
-    /// Follows a change to the tables' limits.
+    /// Called after the tables' limits have changed.
     fn rates_changed(&self) {}
 
     fn flush(&self, timeout: Duration) -> Result<(), Error> {
@@ -133,7 +134,7 @@ pub(crate) trait Store: Send + Sync {
         Box::pin(async { Ok(()) })
     }
 
-    /// Fills in what the tables do not show.
+    /// Fills in the statistics that the tables do not have.
     fn report(&self, _stats: &mut Stats) {}
 
     /// Joins the store as a new node if this is a forked child, and waits to catch up.

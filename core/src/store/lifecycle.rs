@@ -13,13 +13,13 @@ use crate::base::log::warn;
 use crate::base::process::{PerProcess, Retried};
 use crate::base::thread::{catch_panic, lock, spawn};
 
-/// Closing waits at least this long for a store that does not answer, and never beyond the longest.
+/// The bounds on how long closing waits for a store that does not answer.
 pub(super) const SHORTEST_WAIT: Micros = 750 * MILLISECOND;
 const LONGEST_WAIT: Micros = 10 * SECOND;
 
-/// The steps that differ from store to store.
+/// A store that processes share: the steps of its lifecycle that differ from store to store.
 pub(super) trait SharedStore: Store + Sized + 'static {
-    /// What one process holds of the store.
+    /// One process's membership of the store.
     type Member: Send + Sync;
 
     fn lifecycle(&self) -> &Lifecycle<Self>;
@@ -42,14 +42,14 @@ pub(super) trait SharedStore: Store + Sized + 'static {
 pub(super) struct Lifecycle<S: SharedStore> {
     store: Weak<S>,
     member: Retried<S::Member>,
-    /// Set by the first process to join, so that the rest know themselves for children.
+    /// Set by the first process to join. A process that finds it set is a forked child.
     has_joined: AtomicBool,
     is_closed: AtomicBool,
-    /// Has a second closer wait for the first: the process may be about to end.
+    /// Makes a second caller of `close` wait for the first, since the process may be about to end.
     left: PerProcess<Once>,
 }
 
-fn is_closed() -> Error {
+fn closed_error() -> Error {
     Error::Store("the limiter is closed".into())
 }
 
@@ -66,46 +66,64 @@ impl<S: SharedStore> Lifecycle<S> {
                 left: PerProcess::new(),
             })
         });
-        let joined = store.lifecycle().member(&store);
-        let member = joined.inspect_err(|_| store.lifecycle().is_closed.store(true, SeqCst))?;
-        store.catch_up(member).inspect_err(|_| _ = store.close(Instant::now()))?;
+        let member = match store.lifecycle().member(&store) {
+            Ok(member) => member,
+            Err(error) => {
+                store.lifecycle().is_closed.store(true, SeqCst);
+                return Err(error);
+            }
+        };
+        if let Err(error) = store.catch_up(member) {
+            let _ = store.close(Instant::now());
+            return Err(error);
+        }
         Ok(store)
     }
 
-    /// This process's place in the store, which a forked child takes here.
+    /// This process's membership. A forked child joins the store on its first call.
     #[inline]
     pub(super) fn member(&self, store: &S) -> Result<&S::Member, Error> {
         if self.is_closed.load(SeqCst) {
-            return Err(is_closed());
+            return Err(closed_error());
         }
-        self.member.get_or_try(|is_first_try| match self.is_closed.load(SeqCst) {
-            true => Err(is_closed()),
-            false => self.join(store, is_first_try),
+        self.member.get_or_try(|is_first_try| {
+            if self.is_closed.load(SeqCst) {
+                Err(closed_error())
+            } else {
+                self.join(store, is_first_try)
+            }
         })
     }
 
-    /// The place that it has or had, if it has taken one.
+    /// This process's membership if it has ever joined, also after `close`.
     pub(super) fn joined(&self) -> Option<&S::Member> {
         self.member.get()
     }
 
-    /// Until it succeeds, checks go through the store, which tries again.
+    /// Until this succeeds, checks go through the store, and the store tries to join again.
     #[cold]
     fn join(&self, store: &S, is_first_try: bool) -> Result<S::Member, Error> {
         let is_child = self.has_joined.swap(true, SeqCst);
         let synced = || store.rate_set().tables.iter().filter(|table| table.is_synced());
         if is_first_try {
-            // A host's table is the same one in the child.
-            let copies = synced().filter(|table| is_child && table.journal().is_none());
-            copies.for_each(|table| table.disown_unsent());
+            // The parent sends what is unsent, so a child disowns its copy. A host's table, which
+            // has a journal, is shared and not copied.
+            for table in synced().filter(|table| is_child && table.journal().is_none()) {
+                table.disown_unsent();
+            }
             close_at_exit(self.store.clone());
         }
-        let member = store.join(is_child).inspect_err(|cause| {
-            if is_child && is_first_try {
-                warn(&format!("this forked process cannot join the store yet: {cause}"));
-            }
-        })?;
-        synced().take(1).for_each(|table| table.signals().adopt());
+        let joined = store.join(is_child);
+        if is_child
+            && is_first_try
+            && let Err(cause) = &joined
+        {
+            warn(&format!("this forked process cannot join the store yet: {cause}"));
+        }
+        let member = joined?;
+        if let Some(table) = synced().next() {
+            table.signals().adopt();
+        }
         Ok(member)
     }
 
@@ -119,8 +137,8 @@ impl<S: SharedStore> Lifecycle<S> {
     }
 
     pub(super) fn close(&self, store: &S, started: Instant) -> Result<(), Error> {
-        // A task that held the last clone of a limiter must not wait for replies that its own
-        // thread would bring in.
+        // A task can drop the last clone of a limiter. Its thread may be the one that reads the
+        // store's replies, so another thread must do the waiting.
         if let Some(store) = self.store.upgrade().filter(|_| task::is_running())
             && spawn("tidegate-close", move || _ = store.close(started)).is_ok()
         {
@@ -130,12 +148,11 @@ impl<S: SharedStore> Lifecycle<S> {
         // A child that never used the limiter has nothing to send, and one that could not join gets
         // a last try. One that is joining on another thread is waited for.
         self.member.skip_pause();
-        let member = self.member.get_or_try(|is_first_try| match is_first_try || was_closed {
-            true => Err(is_closed()),
-            false => self.join(store, false),
+        let member = self.member.get_or_try(|is_first_try| {
+            if is_first_try || was_closed { Err(closed_error()) } else { self.join(store, false) }
         });
-        let (started, mut outcome) =
-            (monotonic().saturating_sub(micros(started.elapsed())), Ok(()));
+        let started = monotonic().saturating_sub(micros(started.elapsed()));
+        let mut outcome = Ok(());
         if let Ok(member) = member {
             self.left
                 .get_or_init(Once::new)
@@ -160,15 +177,16 @@ impl Closing {
         self.started
     }
 
-    /// It runs from the start, or from the store's last answer. A store that is only silent may
-    /// yet answer within the timeout, and one that keeps failing gets the shortest wait.
+    /// The wait runs from the start of the close, or from the store's last answer. A silent store
+    /// gets the timeout, since it may still answer. One that keeps failing gets [`SHORTEST_WAIT`].
     pub(super) fn deadline(&self, answered_at: Option<Micros>, keeps_failing: bool) -> Micros {
         let wait = if keeps_failing { SHORTEST_WAIT } else { self.timeout.max(SHORTEST_WAIT) };
         (answered_at.unwrap_or(0).max(self.started) + wait).min(self.started + LONGEST_WAIT)
     }
 }
 
-/// Normal exit drops neither statics nor leaked handles.
+/// A store that is closed by an `atexit` handler, since exit drops neither statics nor leaked
+/// handles.
 trait ClosedAtExit: Store {
     fn begin_closing(&self);
 }
@@ -176,10 +194,11 @@ trait ClosedAtExit: Store {
 impl<S: SharedStore> ClosedAtExit for S {
     fn begin_closing(&self) {
         let lifecycle = self.lifecycle();
-        lifecycle
-            .joined()
-            .filter(|_| !lifecycle.is_closed.load(SeqCst))
-            .inspect(|member| self.begin_leaving(member));
+        if let Some(member) = lifecycle.joined()
+            && !lifecycle.is_closed.load(SeqCst)
+        {
+            self.begin_leaving(member);
+        }
     }
 }
 

@@ -7,14 +7,14 @@ use crate::base::error::Error;
 use crate::local::rate_set::RateSet;
 use crate::store::settings::Settings;
 
-pub(crate) struct Memory(pub RateSet);
+pub(crate) struct MemoryStore(pub RateSet);
 
-impl Store for Memory {
+impl Store for MemoryStore {
     fn rate_set(&self) -> &RateSet {
         &self.0
     }
 }
 
 pub(super) fn open(settings: &Settings) -> Result<Arc<dyn Store>, Error> {
-    Ok(Arc::new(Memory(settings.private_tables(None)?)))
+    Ok(Arc::new(MemoryStore(settings.private_tables(None)?)))
 }

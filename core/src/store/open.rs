@@ -24,12 +24,12 @@ pub(crate) fn open(kind: StoreKind, settings: &Settings) -> Result<Arc<dyn Store
         #[cfg(feature = "gossip")]
         StoreKind::Gossip => gossip::open(settings),
         #[allow(unreachable_patterns, reason = "with every feature")]
-        _ => Err(left_out(kind)),
+        _ => Err(missing_feature(kind)),
     }
 }
 
 /// The error for a store that this build does not have.
-pub(crate) fn left_out(kind: StoreKind) -> Error {
+pub(crate) fn missing_feature(kind: StoreKind) -> Error {
     let (store, feature) = match kind {
         StoreKind::Redis => ("Redis", "redis"),
         StoreKind::Gossip => ("gossip://", "gossip"),

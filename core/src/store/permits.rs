@@ -15,8 +15,8 @@ pub(crate) struct Claim<'k> {
     pub limit: u32,
     /// How many of this process's waiters came before it. A permit is left for each.
     pub ahead: u32,
-    /// For a claim that keeps its place if it is refused, how long it has waited. It is zero at
-    /// the first look, and only then.
+    /// How long the caller has waited, if it stays in the queue after a refusal. It is zero on the
+    /// first attempt, and only then.
     pub waited: Option<Duration>,
 }
 
@@ -26,7 +26,7 @@ pub(crate) type Token = [u64; 2];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PermitGrant {
     pub token: Token,
-    /// How many the key has out, with this one.
+    /// How many permits the key now holds, including this one.
     pub held: u32,
 }
 
@@ -50,7 +50,7 @@ pub(crate) trait PermitStore: Send + Sync {
     fn join(self: Arc<Self>) -> Result<Arc<dyn PermitHolder>, Error>;
 }
 
-/// One process's place in a store. Its permits last for as long as it does.
+/// One process's membership of a store. Its permits last for as long as this does.
 pub(crate) trait PermitHolder: Send + Sync {
     /// Decides if that needs no waiting. Otherwise it changes nothing.
     fn try_take(&self, claim: Claim) -> Option<PermitResult>;
@@ -71,7 +71,8 @@ pub(crate) trait PermitHolder: Send + Sync {
     /// Gives up this process's place among those that wait for a key.
     fn withdraw(&self, key: &[u8], fingerprint: u64);
 
-    /// No other process can wake a waiter, so the first looks again after a pause within these.
+    /// The shortest and longest pause between a first waiter's attempts. It has to poll, since no
+    /// other process can wake it.
     fn pauses(&self) -> [Duration; 2];
 
     /// Returns when the store knows of every permit given back so far.

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::inspect::Status;
 use super::interface::{BoxFuture, Store};
-use super::memory::Memory;
+use super::memory::MemoryStore;
 use super::stats::Stats;
 use crate::base::clock::{Micros, SECOND};
 use crate::base::error::Error;
@@ -18,17 +18,18 @@ use crate::local::rate_set::{RateSet, Request};
 const OUTAGE: &str = "the sandbox is in an outage";
 
 pub(crate) struct StandIn {
-    pub memory: Memory,
-    /// Whether the store that it stands for is down. Only Redis can be.
+    pub memory: MemoryStore,
+    /// Whether the real store is pretended to be down. Present only for Redis.
     pub outage: Option<Arc<AtomicBool>>,
     pub on_outage: OnOutage,
 }
 
 impl StandIn {
     fn require_up(&self) -> Result<(), Error> {
-        match self.outage.as_ref().is_some_and(|is_down| is_down.load(Relaxed)) {
-            true => Err(Error::Store(OUTAGE.into())),
-            false => Ok(()),
+        if self.outage.as_ref().is_some_and(|is_down| is_down.load(Relaxed)) {
+            Err(Error::Store(OUTAGE.into()))
+        } else {
+            Ok(())
         }
     }
 }
@@ -49,8 +50,8 @@ impl Store for StandIn {
             return self.memory.try_decide(request);
         }
         let peeked = self.memory.try_decide(&mut request.with_intent(Intent::Peek))?;
-        let (reason, retry_after) =
-            (Some(Reason::StoreUnreachable), std::time::Duration::from_micros(SECOND));
+        let reason = Some(Reason::StoreUnreachable);
+        let retry_after = std::time::Duration::from_micros(SECOND);
         Some(match peeked.reason {
             Some(Reason::NeverFits) => peeked,
             _ => Decision { allowed: false, remaining: 0, retry_after, reason, ..peeked },

@@ -7,6 +7,7 @@ use crate::base::clock::{Clock, ManualClock};
 use crate::base::error::Error;
 use crate::base::process::random;
 use crate::base::region::Region;
+use crate::base::url::redact;
 use crate::limit::options::{Algorithm, Mode, NodeScope, OnOutage};
 use crate::limit::period::{Period, Zone};
 use crate::limit::quota::Quota;
@@ -39,7 +40,17 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// One for each rate. They share a clock and a seed, so a check reads and hashes once.
+    /// The store's URL, or an empty text if none was given.
+    pub(crate) fn store_url(&self) -> &str {
+        self.url.as_deref().unwrap_or_default()
+    }
+
+    /// The store's URL with any secret hidden.
+    pub(crate) fn redacted_url(&self) -> Option<String> {
+        self.url.as_deref().map(redact)
+    }
+
+    /// A table's spec for each rate. They share a clock and a seed, so a check reads and hashes once.
     pub(crate) fn specs(&self, clock: Clock, seed: u64) -> Result<Vec<Spec>, Error> {
         let spec = |&(rate, algorithm): &(Rate, Algorithm)| {
             let period = Period::new(rate.window, algorithm, self.time_zone.as_ref());
@@ -54,7 +65,7 @@ impl Settings {
         self.seeded_tables(signals, Clock::new(self.clock.clone()), random()?)
     }
 
-    /// A host's tables, which this sets up if the region is new.
+    /// The tables that a host's processes share in `region`. It sets them up if the region is new.
     pub(crate) fn tables_within(
         &self,
         region: &Arc<Region>,
@@ -68,7 +79,8 @@ impl Settings {
         tables.tallied(self.reveal_keys)
     }
 
-    /// The addresses that [`Self::tables_within`] needs. Only the pages that keys touch take memory.
+    /// How much address space [`Self::tables_within`] needs. Only pages that keys touch take
+    /// memory.
     pub(crate) fn region_size(&self) -> usize {
         // An array of slots is a power of two, with an eighth and more to spare.
         let slots = (self.max_keys + self.max_keys / 8 + 2048).next_power_of_two().max(1 << 14);

@@ -30,7 +30,7 @@ pub struct Stats {
     pub processes: u64,
     /// On Redis, why this process is a node by itself and does not share its host's.
     pub alone_because: Option<String>,
-    /// Those of the nodes whose rates or algorithms differ from this node's.
+    /// Live nodes whose rates or algorithms differ from this node's.
     pub disagreeing_nodes: u64,
     /// Cost admitted here that the store then showed to be over the limit.
     pub overshoot: u64,

@@ -1,10 +1,10 @@
-//! Futures that run by themselves, on whichever thread wakes them. None may block.
+//! A minimal executor: a task is polled on whichever thread wakes it, so no task may block.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 
 use crate::base::future::{Pending, promise};
 use crate::base::thread::{catch_panic, lock};
@@ -12,19 +12,20 @@ use crate::base::thread::{catch_panic, lock};
 struct Task(Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>);
 
 thread_local! {
-    /// Present while this thread runs a task. Those that it wakes wait here, and not on its stack.
+    /// Present while this thread runs a task. Tasks that are woken meanwhile queue here, so that
+    /// wakes do not recurse.
     static WOKEN: RefCell<Option<VecDeque<Arc<Task>>>> = const { RefCell::new(None) };
 }
 
-/// Runs `future` as far as it goes now, and to its end even if the answer is dropped. The answer is
-/// `if_broken()` after a panic, and in the child of a fork.
+/// Polls `future` now, and runs it to its end even if the result is dropped. The result is
+/// `if_broken()` after a panic, and in a forked child.
 pub(crate) fn start<T: Send + 'static>(
     future: impl Future<Output = T> + Send + 'static,
     if_broken: fn() -> T,
 ) -> Pending<T> {
     let (promise, answer) = promise(if_broken);
     let run = async move {
-        // The future lets go of its limiter before the caller is told.
+        // The future is dropped, with any limiter that it holds, before the caller is woken.
         let value = future.await;
         promise.complete(value);
     };
@@ -32,7 +33,7 @@ pub(crate) fn start<T: Send + 'static>(
     answer
 }
 
-/// Whether this thread is in a task, and so may be the one that brings in the store's replies.
+/// Whether this thread is polling a task. It may then be the thread that reads the store's replies.
 pub(super) fn is_running() -> bool {
     WOKEN.try_with(|woken| woken.borrow().is_some()).unwrap_or(false)
 }
@@ -41,9 +42,8 @@ impl Task {
     fn poll(self: &Arc<Self>) {
         let (mut slot, waker) = (lock(&self.0), Waker::from(self.clone()));
         let Some(future) = slot.as_mut() else { return };
-        if catch_panic(|| future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending())
-            != Ok(true)
-        {
+        let polled = catch_panic(|| future.as_mut().poll(&mut Context::from_waker(&waker)));
+        if polled != Ok(Poll::Pending) {
             let _ = catch_panic(|| *slot = None);
         }
     }
@@ -59,12 +59,22 @@ impl Wake for Task {
             // The thread is ending, and its locals are gone.
             return self.poll();
         }
-        while !was_running
-            && let Some(task) = WOKEN.with_borrow_mut(|woken| {
-                woken.as_mut()?.pop_front().or_else(|| woken.take().and(None))
-            })
-        {
+        if was_running {
+            return;
+        }
+        while let Some(task) = next_woken() {
             task.poll();
         }
     }
+}
+
+/// Takes the next task from this thread's queue. With none left, the thread is no longer running one.
+fn next_woken() -> Option<Arc<Task>> {
+    WOKEN.with_borrow_mut(|woken| {
+        let next = woken.as_mut()?.pop_front();
+        if next.is_none() {
+            *woken = None;
+        }
+        next
+    })
 }

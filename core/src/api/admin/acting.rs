@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::control::Control;
-use super::naming::{Client, KeyOrDigest, Scope, Whom, listed};
+use super::naming::{Client, KeyOrDigest, ResolvedClient, Scope, describe_clients};
 use super::store::Admin;
 use crate::base::clock::Micros;
 use crate::base::error::Error;
@@ -13,7 +13,8 @@ use crate::limit::rate::{Rate, join};
 use crate::local::controls::quotas_of;
 use crate::store::inspect::Listing;
 
-/// What [`Admin::set`] can change of a whole limiter. A window that a rate leaves out is not affected.
+/// What [`Admin::set`] can change of a whole limiter. Windows that a rate does not name keep their
+/// limit.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Setting<'r> {
@@ -22,7 +23,8 @@ pub enum Setting<'r> {
     /// Lowers any rate to this one, also one from `with_rate`. Only an override or an exemption
     /// passes it.
     AtMost(&'r str),
-    /// Has it admit everything and only report, or enforce its limit. It keeps its counts.
+    /// Makes the limiter admit everything and only report, or enforce its limit. It keeps its
+    /// counts.
     DryRun(bool),
 }
 
@@ -74,6 +76,7 @@ impl Admin {
         self.set_access(scope, clients, true, length)
     }
 
+    /// Blocks or exempts clients, and lifts the opposite control from each.
     fn set_access(
         &self,
         scope: Scope,
@@ -81,43 +84,50 @@ impl Admin {
         is_exempt: bool,
         length: Duration,
     ) -> Result<Vec<Control>, Error> {
-        let (length, resolved) =
-            (check_length("a control", length)?, self.resolve(scope, clients)?);
+        let length = check_length("a control", length)?;
+        let resolved = self.resolve(scope, clients)?;
         let (now, mut made) = (self.inspector()?.now()?, Vec::new());
         let (block, ends) = (Effect::Block(Cause::Operator), now + length);
         let (effect, opposite) =
             if is_exempt { (Effect::Exempt, block) } else { (block, Effect::Exempt) };
-        for (limiter, whom) in &resolved {
-            let topics = |effect: &Effect| -> Vec<_> {
-                whom.iter()
-                    .map(|it| it.topic(is_exempt).unwrap_or((it.subject, effect.clone())))
+        for (limiter, clients) in &resolved {
+            let queries = |effect: &Effect| -> Vec<_> {
+                let on_key = |client: &ResolvedClient| (client.subject, effect.clone());
+                clients
+                    .iter()
+                    .map(|it| it.network_control(is_exempt).unwrap_or(on_key(it)))
                     .collect()
             };
             let (mut orders, mut lifts) = (Vec::new(), Vec::new());
-            let former = self.look_at(limiter, topics(&opposite), now)?;
-            for ((subject, effect), former) in topics(&effect).into_iter().zip(former) {
+            let previous = self.read_controls(limiter, queries(&opposite), now)?;
+            for ((subject, effect), previous) in queries(&effect).into_iter().zip(previous) {
                 let is_same_block =
-                    !is_exempt && (former.effect == effect || former.network().is_none());
-                if former.ends > now && former.network().is_none() {
-                    lifts.push(Action::Lift.on(former));
+                    !is_exempt && (previous.effect == effect || previous.network().is_none());
+                if previous.ends > now && previous.network().is_none() {
+                    lifts.push(Action::Lift.on(previous));
                 }
                 let action = if is_same_block { Action::Extend } else { Action::Replace };
                 orders.push(action.of(subject, effect, ends));
             }
             orders.append(&mut lifts);
-            let stands = self.inspector()?.carry_out(limiter, orders, now)?;
-            made.extend(
-                whom.iter().zip(stands).filter_map(|(it, stands)| it.control(limiter, stands, now)),
-            );
+            let stored = self.inspector()?.carry_out(limiter, orders, now)?;
+            for (client, stored) in clients.iter().zip(stored) {
+                made.extend(client.control(limiter, stored, now));
+            }
         }
-        if let Some((_, whom)) = resolved.first().filter(|_| !clients.is_empty()) {
+        if !clients.is_empty()
+            && let Some((_, clients)) = resolved.first()
+        {
             let verb = if is_exempt { "exempt" } else { "block" };
-            self.write_log(scope, &format!("{verb} {} {}", listed(whom), until(ends)))?;
+            self.write_log(
+                scope,
+                &format!("{verb} {} {}", describe_clients(clients), until(ends)),
+            )?;
         }
         Ok(made)
     }
 
-    /// Gives a key another rate. A window that it leaves out is not affected.
+    /// Gives a key another rate. Windows that you do not name keep their limit.
     pub fn override_rate(
         &self,
         name: &str,
@@ -129,11 +139,11 @@ impl Admin {
         quotas_of(&rates, &limiter.rates).map_err(Error::Invalid)?;
         let (length, now) = (check_length("a control", length)?, self.inspector()?.now()?);
         self.with_client(&limiter, client, |limiter, target| {
-            let (whom, rate) = (Whom::key(target), join(rates.clone()));
+            let (client, rate) = (ResolvedClient::key(target), join(rates.clone()));
             let order = Action::Replace.of(target.subject, Effect::Rate(rates), now + length);
             let mut made = self.impose(limiter, order, now)?;
             made.key = target.key.map(Vec::from);
-            let change = format!("override {whom} with {rate} {}", until(now + length));
+            let change = format!("override {client} with {rate} {}", until(now + length));
             self.write_log(Scope::Named(name), &change)?;
             Ok(made)
         })
@@ -170,17 +180,19 @@ impl Admin {
         };
         let (length, limiters) = (check_length("a control", length)?, self.limiters_in(scope)?);
         let (now, rates) = (self.inspector()?.now()?, effect.rates());
-        let (mut made, mut misfit) = (Vec::new(), None);
+        let (mut made, mut mismatch) = (Vec::new(), None);
         for limiter in &limiters {
             match quotas_of(rates, &limiter.rates) {
-                Err(cause) => misfit = Some(cause),
+                Err(cause) => mismatch = Some(cause),
                 Ok(_) => {
                     let order = Action::Replace.of(EVERY_KEY, effect.clone(), now + length);
                     made.push(self.impose(limiter, order, now)?);
                 }
             }
         }
-        if let Some(cause) = misfit.filter(|_| made.is_empty()) {
+        if made.is_empty()
+            && let Some(cause) = mismatch
+        {
             return Err(Error::Invalid(cause));
         }
         let what = format!("{words} {}", join(rates.iter().copied()));
@@ -189,8 +201,8 @@ impl Admin {
     }
 
     fn impose(&self, limiter: &Listing, order: Order, now: Micros) -> Result<Control, Error> {
-        let stands = self.inspector()?.carry_out(limiter, vec![order], now)?.remove(0);
-        Control::of(limiter, stands, now)
+        let stored = self.inspector()?.carry_out(limiter, vec![order], now)?.remove(0);
+        Control::of(limiter, stored, now)
             .ok_or_else(|| Error::Store("the store kept another kind of control".into()))
     }
 }

@@ -8,7 +8,7 @@ use crate::limit::control::{Action, Control};
 use crate::store::inspect::{Listing, Target};
 
 impl Admin {
-    /// Gives `work` the client's own count first. A digest names one count alone.
+    /// Calls `work` with all of a client's counts, its own first. A digest names only one count.
     pub(super) fn with_counts<T>(
         &self,
         limiter: &Listing,
@@ -28,8 +28,8 @@ impl Admin {
         })
     }
 
-    /// Controls among which are all that list a prefix. Most limiters have none, and are spared the
-    /// reading of their bans.
+    /// The limiter's controls in force, if any of them records a prefix, and otherwise none. Most
+    /// limiters have no prefix, and their bans then need not be read.
     pub(super) fn prefixes(&self, limiter: &Listing) -> Result<Vec<Control>, Error> {
         let (inspector, now) = (self.inspector()?, self.inspector()?.now()?);
         let look = Action::Look.on(Control::prefix(Vec::new(), 0));

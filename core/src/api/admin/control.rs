@@ -56,7 +56,7 @@ pub struct Control {
     pub dry_run: Option<bool>,
     /// When it ends, by the store's clock.
     pub until: SystemTime,
-    /// The time to that, when it was read.
+    /// How long it had left when it was read.
     pub left: Duration,
     stored: control::Control,
 }

@@ -31,7 +31,7 @@ impl Admin {
     pub fn status_in(&self, limiter: &Listing, client: impl Client) -> Result<Vec<Status>, Error> {
         self.with_counts(limiter, client, |targets| {
             let client = targets[0].subject;
-            let (controls, now) = self.bearing_on(limiter, targets)?;
+            let (controls, now) = self.controls_affecting(limiter, targets)?;
             let (mut statuses, mut blocked_for) = (Vec::<Status>::new(), Duration::ZERO);
             for (target, readings) in targets.iter().zip(self.inspector()?.read(limiter, targets)?)
             {
@@ -50,7 +50,8 @@ impl Admin {
     }
 }
 
-/// `subjects` are the count's own and its client's.
+/// The status of one count, under the controls on it. `subjects` are the count's own subject and
+/// its client's.
 fn status(
     limiter: &Listing,
     reading: &Reading,
@@ -81,7 +82,8 @@ fn status(
     }
 }
 
-/// `controls` have any networks from the narrowest.
+/// Ranks the blocks and exemptions for [`Access::of`]. Networks in `controls` must be in order from
+/// the narrowest.
 fn access(subjects: [Digest; 2], controls: &[Control], now: Micros) -> Access {
     let ranked = |control: &Control| {
         let own = subjects.iter().position(|subject| *subject == control.subject);
@@ -106,6 +108,8 @@ fn imposed_on(controls: &[Control], subject: Digest, reading: &Reading) -> Optio
     })
 }
 
+/// Chooses among the live nodes' rates: the one that the store recorded, or else the lowest that
+/// the key's use is within.
 fn nodes_rate(limiter: &Listing, reading: &Reading) -> Rate {
     let rates = limiter.nodes.iter().flat_map(|node| &node.rates);
     let rates =

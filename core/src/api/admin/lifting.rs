@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::control::Control;
-use super::naming::{Client, KeyOrDigest, Scope, Whom, listed};
+use super::naming::{Client, KeyOrDigest, ResolvedClient, Scope, describe_clients};
 use super::store::Admin;
 use crate::api::client_counts::prefixed_keys;
 use crate::base::clock::SECOND;
@@ -20,8 +20,8 @@ impl Admin {
 
     /// [`unset`](Self::unset) for each limiter.
     pub fn unset_settings(&self, scope: Scope) -> Result<Vec<Control>, Error> {
-        let (whole, mut lifted) =
-            ([Whom::key(Target { subject: EVERY_KEY, key: None })], Vec::new());
+        let whole = [ResolvedClient::key(Target { subject: EVERY_KEY, key: None })];
+        let mut lifted = Vec::new();
         for limiter in self.limiters_in(scope)? {
             lifted.extend(self.lift(&limiter, &whole, &Effect::all_for(EVERY_KEY))?);
         }
@@ -40,12 +40,14 @@ impl Admin {
     /// [`unset_key`](Self::unset_key) for each client in each limiter.
     pub fn unset_many(&self, scope: Scope, clients: &[KeyOrDigest]) -> Result<Vec<Control>, Error> {
         let (resolved, mut lifted) = (self.resolve(scope, clients)?, Vec::new());
-        for (limiter, whom) in &resolved {
-            let Some(first) = whom.first() else { break };
-            lifted.extend(self.lift(limiter, whom, &Effect::all_for(first.subject))?);
+        for (limiter, clients) in &resolved {
+            let Some(first) = clients.first() else { break };
+            lifted.extend(self.lift(limiter, clients, &Effect::all_for(first.subject))?);
         }
-        if let Some((_, whom)) = resolved.first().filter(|_| !lifted.is_empty()) {
-            self.write_log(scope, &format!("unset {}", listed(whom)))?;
+        if !lifted.is_empty()
+            && let Some((_, clients)) = resolved.first()
+        {
+            self.write_log(scope, &format!("unset {}", describe_clients(clients)))?;
         }
         Ok(lifted)
     }
@@ -55,13 +57,14 @@ impl Admin {
     pub fn reset(&self, name: &str, client: impl Client) -> Result<(), Error> {
         let limiter = self.find(name)?;
         self.with_counts(&limiter, client, |targets| {
-            // The counts go first, or a node that had yet to hear of them would ban the key again.
+            // Reset the counts before lifting the ban. Otherwise a node that still had the old
+            // counts would ban the key again.
             self.inspector()?.reset(&limiter, targets)?;
             // The key of an IPv6 client spells a network, and its block is stored as that network's.
             let network = targets[0].key.and_then(|key| Network::parse(key).ok()?);
-            let whom = [Whom { network, ..Whom::key(targets[0]) }];
-            self.lift(&limiter, &whom, &[Effect::Block(Cause::Operator), Effect::NO_BANS])?;
-            self.write_log(Scope::Named(name), &format!("reset {}", whom[0]))
+            let clients = [ResolvedClient { network, ..ResolvedClient::key(targets[0]) }];
+            self.lift(&limiter, &clients, &[Effect::Block(Cause::Operator), Effect::NO_BANS])?;
+            self.write_log(Scope::Named(name), &format!("reset {}", clients[0]))
         })
     }
 
@@ -69,24 +72,24 @@ impl Admin {
     fn lift(
         &self,
         limiter: &Listing,
-        whom: &[Whom],
+        clients: &[ResolvedClient],
         kinds: &[Effect],
     ) -> Result<Vec<Control>, Error> {
         let now = self.inspector()?.now()?;
-        let has_keys = whom.iter().any(|client| client.key.is_some());
+        let has_keys = clients.iter().any(|client| client.key.is_some());
         let with_routes = if has_keys { self.prefixes(limiter)? } else { Vec::new() };
         let subject_of = self.inspector()?.subjects(limiter)?;
-        let (mut clients, mut topics) = (BTreeMap::new(), Vec::new());
-        for client in whom {
-            topics.extend(client.topic(false));
-            topics.extend(kinds.iter().map(|kind| (client.subject, kind.clone())));
-            clients.insert(client.subject, client);
+        let (mut by_subject, mut queries) = (BTreeMap::new(), Vec::new());
+        for client in clients {
+            queries.extend(client.network_control(false));
+            queries.extend(kinds.iter().map(|kind| (client.subject, kind.clone())));
+            by_subject.insert(client.subject, client);
             for key in client.key.iter().flat_map(|key| prefixed_keys(&with_routes, key)) {
-                clients.insert(subject_of(&key), client);
+                by_subject.insert(subject_of(&key), client);
             }
         }
-        let of_routes = with_routes.into_iter().filter(|it| clients.contains_key(&it.subject));
-        let found = self.look_at(limiter, topics, now)?.into_iter().chain(of_routes);
+        let of_routes = with_routes.into_iter().filter(|it| by_subject.contains_key(&it.subject));
+        let found = self.read_controls(limiter, queries, now)?.into_iter().chain(of_routes);
         let is_wanted = |effect: &Effect| match effect {
             Effect::Network { is_exempt, .. } => !is_exempt || kinds.contains(&Effect::Exempt),
             _ => kinds.iter().any(|kind| kind.kind() == effect.kind()),
@@ -94,17 +97,17 @@ impl Admin {
         let found =
             found.filter(|it| is_wanted(&it.effect)).map(|it| ((it.subject, it.effect.kind()), it));
         let mut found: Vec<_> = BTreeMap::from_iter(found).into_values().collect();
-        // Nodes may still hold what the store lacks or has damaged. For a list, that would fill the
-        // store with liftings of nothing.
-        found.retain(|it| it.ends > now || whom.len() == 1);
+        // For one client, lift even controls that the store does not show, since nodes may still
+        // hold them. For a list of clients, that would fill the store with needless records.
+        found.retain(|it| it.ends > now || clients.len() == 1);
         let lifts =
             found.iter().map(|it| Action::Lift.of(it.subject, it.effect.clone(), now + SECOND));
         self.inspector()?.carry_out(limiter, lifts.collect(), now)?;
-        let lifted = found.into_iter().filter(|it| it.ends > now).filter_map(|it| {
-            match clients.get(&it.subject) {
-                Some(client) => client.control(limiter, it, now),
-                None => Control::of(limiter, it, now),
-            }
+        let lifted = found.into_iter().filter(|it| it.ends > now).filter_map(|it| match by_subject
+            .get(&it.subject)
+        {
+            Some(client) => client.control(limiter, it, now),
+            None => Control::of(limiter, it, now),
         });
         Ok(lifted.collect())
     }

@@ -19,7 +19,7 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 pub struct LogEntry {
     /// When it was made, by the store's clock.
     pub time: SystemTime,
-    /// The account that made it. Under `sudo`, the one that ran that.
+    /// The account that made it. Under `sudo`, the account that ran `sudo`.
     pub user: String,
     /// Where it was made.
     pub host: String,
@@ -51,7 +51,7 @@ impl Admin {
         Ok(self.inspector()?.log()?.iter().filter_map(|line| LogEntry::parse(line)).collect())
     }
 
-    /// Follows a change.
+    /// Logs a change that has been made.
     pub(super) fn write_log(&self, scope: Scope, change: &str) -> Result<(), Error> {
         let append = || {
             let host = rustix::system::uname().nodename().to_string_lossy().into_owned();

@@ -11,7 +11,7 @@ use crate::limit::control::{self, Action, EVERY_KEY, Effect};
 use crate::store::inspect::{Listing, Target};
 
 impl Admin {
-    /// All that are in force on a limiter, its keys and networks, by kind and then by their ends.
+    /// The controls in force on a limiter, its keys and networks, ordered by kind and then by end.
     pub fn controls(&self, name: &str) -> Result<Vec<Control>, Error> {
         self.controls_in(&self.find(name)?)
     }
@@ -26,21 +26,21 @@ impl Admin {
         Ok(controls)
     }
 
-    /// Those that bear on one key: its own, those of the networks around it from the narrowest, and
-    /// the limiter's.
+    /// The controls that affect one key: its own, those of the networks around it from the
+    /// narrowest, and the limiter's.
     pub fn controls_on(
         &self,
         limiter: &Listing,
         client: impl Client,
     ) -> Result<Vec<Control>, Error> {
         self.with_counts(limiter, client, |targets| {
-            let (controls, now) = self.bearing_on(limiter, targets)?;
+            let (controls, now) = self.controls_affecting(limiter, targets)?;
             Ok(controls.into_iter().filter_map(|it| Control::of(limiter, it, now)).collect())
         })
     }
 
-    /// As [`Self::controls_on`] orders them, and the time.
-    pub(super) fn bearing_on(
+    /// The stored controls for [`Self::controls_on`], and the store's time.
+    pub(super) fn controls_affecting(
         &self,
         limiter: &Listing,
         targets: &[Target],
@@ -55,22 +55,22 @@ impl Admin {
                 )
             })
         });
-        let topics =
+        let queries =
             targets.iter().flat_map(|it| of(it.subject)).chain(networks).chain(of(EVERY_KEY));
         let now = self.inspector()?.now()?;
-        let mut controls = self.look_at(limiter, topics.collect(), now)?;
+        let mut controls = self.read_controls(limiter, queries.collect(), now)?;
         controls.retain(|control| control.ends > now);
         Ok((controls, now))
     }
 
-    /// Each subject's control of that kind, which may be over.
-    pub(super) fn look_at(
+    /// Reads, for each subject and effect, the stored control of that kind. It may have ended.
+    pub(super) fn read_controls(
         &self,
         limiter: &Listing,
-        topics: Vec<(Digest, Effect)>,
+        queries: Vec<(Digest, Effect)>,
         now: Micros,
     ) -> Result<Vec<control::Control>, Error> {
-        let looks = topics.into_iter().map(|(subject, like)| Action::Look.of(subject, like, 0));
+        let looks = queries.into_iter().map(|(subject, like)| Action::Look.of(subject, like, 0));
         self.inspector()?.carry_out(limiter, looks.collect(), now)
     }
 }

@@ -33,7 +33,7 @@ pub enum Scope<'n> {
 #[derive(Clone, Copy, Debug)]
 pub struct Digest<'d>(pub &'d str);
 
-/// Either, for a caller that learns which as it runs.
+/// A key or a digest, for a caller that learns which at run time.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum KeyOrDigest<'c> {
@@ -69,20 +69,20 @@ impl Client for KeyOrDigest<'_> {
 }
 
 /// A client, as one limiter knows it.
-pub(super) struct Whom<'c> {
+pub(super) struct ResolvedClient<'c> {
     pub subject: digest::Digest,
     pub key: Option<&'c [u8]>,
-    /// If the key spells one.
+    /// Present if the key is the text of a network.
     pub network: Option<Network>,
 }
 
-impl<'c> Whom<'c> {
+impl<'c> ResolvedClient<'c> {
     pub(super) fn key(Target { subject, key }: Target<'c>) -> Self {
         Self { subject, key, network: None }
     }
 
-    /// The subject and the effect of a control on its network, if it is one.
-    pub(super) fn topic(&self, is_exempt: bool) -> Option<(digest::Digest, Effect)> {
+    /// If the client is a network, the subject and the effect of a control on it.
+    pub(super) fn network_control(&self, is_exempt: bool) -> Option<(digest::Digest, Effect)> {
         let Network { address, bits } = self.network?;
         Some((digest::Digest(address), Effect::Network { bits, is_exempt }))
     }
@@ -99,8 +99,8 @@ impl<'c> Whom<'c> {
     }
 }
 
-/// As the log has it. Only an address reaches the store as text.
-impl fmt::Display for Whom<'_> {
+/// How the log names a client. Only an address is stored as text, and any other key as its digest.
+impl fmt::Display for ResolvedClient<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let address = || Network::of_key(self.key.filter(|key| split_prefix(key).is_none())?);
         match self.network.or_else(address) {
@@ -110,33 +110,36 @@ impl fmt::Display for Whom<'_> {
     }
 }
 
-/// For the log.
-pub(super) fn listed(whom: &[Whom]) -> String {
-    let (named, more) = whom.split_at(whom.len().min(LOGGED_CLIENTS));
-    let more = (!more.is_empty()).then(|| format!("and {} more", more.len()));
-    Vec::from_iter(named.iter().map(Whom::to_string).chain(more)).join(", ")
+/// Names the first few clients, for the log.
+pub(super) fn describe_clients(clients: &[ResolvedClient]) -> String {
+    let (named, more) = clients.split_at(clients.len().min(LOGGED_CLIENTS));
+    let mut names: Vec<_> = named.iter().map(ResolvedClient::to_string).collect();
+    if !more.is_empty() {
+        names.push(format!("and {} more", more.len()));
+    }
+    names.join(", ")
 }
 
 impl Admin {
-    /// Each limiter with each client, so that a mistake in any is found before anything changes.
+    /// Resolves every client for every limiter, so that any mistake is found before anything
+    /// changes.
     pub(super) fn resolve<'c>(
         &self,
         scope: Scope,
         clients: &[KeyOrDigest<'c>],
-    ) -> Result<Vec<(Listing, Vec<Whom<'c>>)>, Error> {
-        let resolve = |limiter: Listing| {
+    ) -> Result<Vec<(Listing, Vec<ResolvedClient<'c>>)>, Error> {
+        let mut resolved = Vec::new();
+        for limiter in self.limiters_in(scope)? {
             let subject_of = self.inspector()?.subjects(&limiter)?;
-            let whom = |client: &KeyOrDigest<'c>| {
+            let mut resolved_clients = Vec::new();
+            for client in clients {
                 let target = self.target(&limiter, &subject_of, *client)?;
-                Ok(Whom {
-                    network: target.key.map_or(Ok(None), Network::parse)?,
-                    ..Whom::key(target)
-                })
-            };
-            let whom = clients.iter().map(whom).collect::<Result<_, Error>>()?;
-            Ok((limiter, whom))
-        };
-        self.limiters_in(scope)?.into_iter().map(resolve).collect()
+                let network = target.key.map_or(Ok(None), Network::parse)?;
+                resolved_clients.push(ResolvedClient { network, ..ResolvedClient::key(target) });
+            }
+            resolved.push((limiter, resolved_clients));
+        }
+        Ok(resolved)
     }
 
     fn target<'c>(

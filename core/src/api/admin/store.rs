@@ -9,7 +9,7 @@ use crate::base::process::PerProcess;
 use crate::base::text::{quoted, trim};
 use crate::base::url::StoreKind;
 use crate::store::inspect::{Inspect, Listing};
-use crate::store::open::left_out;
+use crate::store::open::missing_feature;
 #[cfg(feature = "redis")]
 use crate::store::redis;
 #[cfg(feature = "shm")]
@@ -54,13 +54,16 @@ impl Admin {
         Ok(Self { url, timeout: self.timeout, inspector, reason: reason.trim().into() })
     }
 
-    /// There is at least one.
+    /// The limiters in a scope. It is an error if there are none.
     pub(super) fn limiters_in(&self, scope: Scope) -> Result<Vec<Listing>, Error> {
         match scope {
             Scope::Named(name) => Ok(vec![self.find(name)?]),
-            Scope::All => Some(self.list()?)
-                .filter(|limiters| !limiters.is_empty())
-                .ok_or_else(|| Error::Invalid("the store has no limiters".into())),
+            Scope::All => match self.list()? {
+                limiters if limiters.is_empty() => {
+                    Err(Error::Invalid("the store has no limiters".into()))
+                }
+                limiters => Ok(limiters),
+            },
         }
     }
 
@@ -72,13 +75,13 @@ impl Admin {
             #[cfg(feature = "redis")]
             StoreKind::Redis => Box::new(redis::driver::Inspector::open(&self.url, self.timeout)?),
             #[cfg(feature = "shm")]
-            StoreKind::SharedMemory => Box::new(shm::Inspector::open(&self.url, self.timeout)?),
+            StoreKind::SharedMemory => Box::new(shm::ShmInspector::open(&self.url, self.timeout)?),
             StoreKind::Memory | StoreKind::Gossip => return Err(Error::Invalid(
                 "this store keeps its counts inside its nodes; only Redis and shm:// can be inspected"
                     .into(),
             )),
             #[allow(unreachable_patterns, reason = "with every feature")]
-            kind => return Err(left_out(kind)),
+            kind => return Err(missing_feature(kind)),
         };
         Ok(&**self.inspector.get_or_init(|| inspector))
     }

@@ -150,14 +150,15 @@ impl Admin {
         }
         let name =
             options.name.as_deref().map(|name| self.find(name)).transpose()?.map(|it| it.name);
-        let sampled_for = self.have_sampled(name.as_deref(), &options.samples())?;
+        let sampled_for = self.start_sampling(name.as_deref(), &options.samples())?;
         let mut reports = self.inspector()?.tallies(since.div_ceil(MINUTE))?;
         reports.retain(|report| name.as_ref().is_none_or(|name| *name == report.name));
         Ok(Top { sampled_for, ..add_up(reports, options) })
     }
 
-    /// Asks for whatever is not being sampled, and returns how long all of it has been.
-    fn have_sampled(
+    /// Makes nodes start any of these samples that is not running. Returns how long all of them
+    /// have been running.
+    fn start_sampling(
         &self,
         name: Option<&str>,
         samples: &[Sample],
@@ -219,8 +220,8 @@ fn add_up(reports: Vec<Tallied>, options: &TopOptions) -> Top {
     let busiest_minute = minutes.into_values().max().map(|(_, age)| Duration::from_micros(age));
     let mut top = Top { busiest_minute, ..Top::default() };
     for ((of, name, dry_run, subject), Sum { count, text: key, address }) in sums {
-        let (name, (refused, admitted)) =
-            (name.clone(), if options.admitted { (0, count) } else { (count, 0) });
+        let name = name.clone();
+        let (refused, admitted) = if options.admitted { (0, count) } else { (count, 0) };
         match of {
             Counted::Total => top.limiters.push(TopLimiter { name, dry_run, refused, admitted }),
             _ if top.keys.len() + top.networks.len() == options.count => {}

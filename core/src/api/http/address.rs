@@ -13,12 +13,14 @@ use crate::base::key::Key;
 /// socket, is `None`.
 pub fn parse_address(text: &[u8]) -> Option<IpAddr> {
     let text = str::from_utf8(text.trim_ascii()).ok()?;
-    text.parse().or_else(|_| text.parse().map(|socket: SocketAddr| socket.ip())).ok().or_else(
-        || {
-            let host = text.strip_prefix('[').unwrap_or(text).split([']', '%']).next()?;
-            host.parse().map(IpAddr::V6).ok()
-        },
-    )
+    if let Ok(address) = text.parse() {
+        return Some(address);
+    }
+    if let Ok(socket) = text.parse::<SocketAddr>() {
+        return Some(socket.ip());
+    }
+    let host = text.strip_prefix('[').unwrap_or(text).split([']', '%']).next()?;
+    host.parse().map(IpAddr::V6).ok()
 }
 
 /// How many leading bits of an IPv6 address name one client. The default is 64.

@@ -7,14 +7,15 @@ use matchit::{InsertError, Match, Router};
 use super::methods::Methods;
 use super::pattern::Pattern;
 
-/// Patterns under numbers, which must be added most specific first and rise.
+/// Numbered patterns. They must be added most specific first, with rising numbers.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Matcher(Vec<(Group, Router<usize>)>);
+pub(super) struct Matcher(Vec<(RouterGroup, Router<usize>)>);
 
-/// A router cannot have a parameter and a catch-all in one place. Catch-alls behind as many
-/// parameters never need to, so each such group has a router.
+/// Says which `matchit` router a pattern goes in. One router cannot have a parameter and a
+/// catch-all at the same position. Catch-alls that follow the same number of parameters never
+/// conflict in that way, so they share a router.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Group {
+struct RouterGroup {
     method: Methods,
     catch_all_behind: Option<usize>,
 }
@@ -23,25 +24,25 @@ impl Matcher {
     /// Adds a pattern for paths as they are spelled.
     pub(super) fn add(&mut self, method: Methods, pattern: &Pattern, number: usize) {
         self.add_catch_all(method, pattern, number);
-        self.insert(Group { method, catch_all_behind: None }, pattern.stem(), number);
+        self.insert(RouterGroup { method, catch_all_behind: None }, pattern.stem(), number);
     }
 
     /// Adds a canonical pattern, for [`canonical`] paths.
     pub(super) fn add_canonical(&mut self, method: Methods, pattern: &Pattern, number: usize) {
         self.add_catch_all(method, pattern, number);
         let stem = canonical(&pattern.stem()).into_owned();
-        self.insert(Group { method, catch_all_behind: None }, stem, number);
+        self.insert(RouterGroup { method, catch_all_behind: None }, stem, number);
     }
 
-    /// It needs at least a character, so the stem is added as well.
+    /// A catch-all matches one character or more, so callers also add the pattern's stem.
     fn add_catch_all(&mut self, method: Methods, pattern: &Pattern, number: usize) {
         if pattern.ends_in_wildcard() {
-            let group = Group { method, catch_all_behind: Some(pattern.parameters()) };
+            let group = RouterGroup { method, catch_all_behind: Some(pattern.parameters()) };
             self.insert(group, pattern.stem() + "{*rest}", number);
         }
     }
 
-    fn insert(&mut self, group: Group, route: String, number: usize) {
+    fn insert(&mut self, group: RouterGroup, route: String, number: usize) {
         let position = self.0.iter().position(|(known, _)| *known == group).unwrap_or_else(|| {
             self.0.push((group, Router::new()));
             self.0.len() - 1
@@ -53,7 +54,7 @@ impl Matcher {
         }
     }
 
-    /// The lowest number of those that match.
+    /// The lowest number among the patterns that match.
     #[inline]
     pub(super) fn find(&self, method: Methods, path: &str) -> Option<usize> {
         // The router lets a parameter be empty, and frameworks do not.
@@ -65,8 +66,8 @@ impl Matcher {
     }
 }
 
-/// One spelling for those that a framework may route alike: with no repeated or final slash, and
-/// no final newline, before which `$` matches in Python's regular expressions.
+/// Normalizes paths that a framework may route alike. It removes repeated and final slashes, and a
+/// final newline, before which `$` matches in Python's regular expressions.
 ///
 /// Dot segments stay. Frameworks do not resolve them, so `/files/../x` reaches `/files/*`.
 #[inline]

@@ -72,7 +72,7 @@ impl Methods {
         position.map(|position| Self(1 << position))
     }
 
-    /// The names that cover a request of this method.
+    /// The named methods that cover a request of this method: `HEAD` is covered by `GET` too.
     #[inline]
     pub(super) fn covering(method: &[u8]) -> Self {
         match Self::named(method) {
@@ -93,7 +93,7 @@ impl Methods {
         if self == Self::ALL { vec![self] } else { single.filter(|it| it.overlaps(self)).collect() }
     }
 
-    /// For one of [`each`](Self::each): lower if it covers fewer requests.
+    /// Ranks a set from [`each`](Self::each): the fewer requests it covers, the lower.
     pub(super) fn breadth(self) -> u8 {
         match self {
             Self::ALL => 2,

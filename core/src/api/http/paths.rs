@@ -3,7 +3,7 @@
 use super::matcher::Matcher;
 use super::methods::Methods;
 use super::pattern::Pattern;
-use super::readings::{Escapes, climbs, may_have_others, other_readings};
+use super::readings::{Escapes, has_dot_dot, may_have_other_readings, other_readings};
 use crate::base::error::Error;
 use crate::base::text::quoted;
 
@@ -44,7 +44,7 @@ impl Paths {
         let matches = |path: &str| self.matcher.find(Methods::ALL, path).is_some();
         let others = || other_readings(path, Escapes::Kept, self.depth);
         matches(path)
-            && (!may_have_others(path, Escapes::Kept)
-                || !climbs(path) && others().iter().all(|reading| matches(reading)))
+            && (!may_have_other_readings(path, Escapes::Kept)
+                || !has_dot_dot(path) && others().iter().all(|reading| matches(reading)))
     }
 }

@@ -9,24 +9,24 @@ pub(super) const MAX_PARAMETERS: usize = 25;
 
 /// Of two segments that match the same text, the more specific sorts first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Segment {
+enum PathSegment {
     Literal(String),
-    /// `docs*`. The longer beginning is the more specific.
-    Beginning(Reverse<String>),
+    /// Such as `docs*`. The longer prefix is the more specific.
+    Prefix(Reverse<String>),
     Parameter,
     Rest,
 }
 
 /// Of two patterns that match one path, the more specific sorts first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Pattern(Vec<Segment>);
+pub(super) struct Pattern(Vec<PathSegment>);
 
 impl Pattern {
-    /// The error is the end of a sentence about the text.
+    /// The error completes a sentence that starts with the text.
     pub(super) fn parse(text: &str) -> Result<Self, &'static str> {
         let parts = text.strip_prefix('/').ok_or("must start with `/`")?.split('/');
         let pattern = Self(parts.map(segment).collect::<Result<_, _>>()?);
-        if pattern.0.iter().rev().skip(1).any(Segment::is_wildcard) {
+        if pattern.0.iter().rev().skip(1).any(PathSegment::is_wildcard) {
             return Err("has a wildcard before its end; write `{name}` for one segment");
         }
         if pattern.parameters() > MAX_PARAMETERS {
@@ -35,13 +35,13 @@ impl Pattern {
         Ok(pattern)
     }
 
-    /// The same with no escapes and no empty segments, as a request's path is after `canonical`.
+    /// The pattern with no escapes and no empty segments, like a request's path after `canonical`.
     pub(super) fn canonical(&self) -> Self {
         let decoded = |text: &str| decode_within_segments(text);
         let segments = self.0.iter().filter_map(|segment| match segment {
-            Segment::Literal(text) if text.is_empty() => None,
-            Segment::Literal(text) => Some(Segment::Literal(decoded(text))),
-            Segment::Beginning(Reverse(text)) => Some(Segment::Beginning(Reverse(decoded(text)))),
+            PathSegment::Literal(text) if text.is_empty() => None,
+            PathSegment::Literal(text) => Some(PathSegment::Literal(decoded(text))),
+            PathSegment::Prefix(Reverse(text)) => Some(PathSegment::Prefix(Reverse(decoded(text)))),
             other => Some(other.clone()),
         });
         Self(segments.collect())
@@ -52,42 +52,46 @@ impl Pattern {
     }
 
     pub(super) fn parameters(&self) -> usize {
-        self.0.iter().filter(|segment| **segment == Segment::Parameter).count()
+        self.0.iter().filter(|segment| **segment == PathSegment::Parameter).count()
     }
 
-    /// In the router's syntax, all but a wildcard at the end.
+    /// The pattern in `matchit`'s syntax, without a final wildcard.
     pub(super) fn stem(&self) -> String {
         let mut stem = String::new();
         for segment in &self.0 {
             stem.push('/');
             match segment {
-                Segment::Literal(text) | Segment::Beginning(Reverse(text)) => stem.push_str(text),
-                Segment::Parameter => stem.push_str("{p}"),
-                Segment::Rest => {}
+                PathSegment::Literal(text) | PathSegment::Prefix(Reverse(text)) => {
+                    stem.push_str(text)
+                }
+                PathSegment::Parameter => stem.push_str("{p}"),
+                PathSegment::Rest => {}
             }
         }
         stem
     }
 
     pub(super) fn ends_in_wildcard(&self) -> bool {
-        self.0.last().is_some_and(Segment::is_wildcard)
+        self.0.last().is_some_and(PathSegment::is_wildcard)
     }
 }
 
-impl Segment {
+impl PathSegment {
     fn is_wildcard(&self) -> bool {
-        matches!(self, Self::Beginning(_) | Self::Rest)
+        matches!(self, Self::Prefix(_) | Self::Rest)
     }
 }
 
-fn segment(text: &str) -> Result<Segment, &'static str> {
+fn segment(text: &str) -> Result<PathSegment, &'static str> {
     let name = text.strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
     match (name.filter(|name| !name.contains(['{', '}'])), text.strip_suffix('*')) {
-        (Some(name), _) if name.starts_with('*') || name.ends_with(":path") => Ok(Segment::Rest),
-        (Some(name), _) if !name.is_empty() && !name.contains(':') => Ok(Segment::Parameter),
-        (_, Some("")) => Ok(Segment::Rest),
-        (_, Some(beginning)) => Ok(Segment::Beginning(Reverse(literal(beginning)?))),
-        _ => literal(text).map(Segment::Literal),
+        (Some(name), _) if name.starts_with('*') || name.ends_with(":path") => {
+            Ok(PathSegment::Rest)
+        }
+        (Some(name), _) if !name.is_empty() && !name.contains(':') => Ok(PathSegment::Parameter),
+        (_, Some("")) => Ok(PathSegment::Rest),
+        (_, Some(prefix)) => Ok(PathSegment::Prefix(Reverse(literal(prefix)?))),
+        _ => literal(text).map(PathSegment::Literal),
     }
 }
 

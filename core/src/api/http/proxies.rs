@@ -73,7 +73,7 @@ impl TrustedProxies {
     /// Whether [`client_key`](Self::client_key) would look at the header, for a server in which
     /// finding it takes time.
     pub fn reads_header_from(&self, peer: Option<IpAddr>) -> bool {
-        self.trusts(peer) || deserves_warning(peer)
+        self.trusts(peer) || should_warn_about(peer)
     }
 
     /// The default key of a request: the first address that is not a trusted proxy, starting at
@@ -99,7 +99,7 @@ impl TrustedProxies {
     {
         let mut client = peer;
         let mut trusted = self.trusts(client);
-        if !trusted && !deserves_warning(client) {
+        if !trusted && !should_warn_about(client) {
             return client;
         }
         for line in forwarded_for.into_iter().rev() {
@@ -108,7 +108,7 @@ impl TrustedProxies {
                 let next = parse_address(entry);
                 if !trusted {
                     // Equal if the server has already put the forwarded address in the peer's place.
-                    if next != client && deserves_warning(client) {
+                    if next != client && should_warn_about(client) {
                         warn_of_shared_key(client);
                     }
                     return client;
@@ -121,7 +121,7 @@ impl TrustedProxies {
                 trusted = self.trusts(client);
             }
         }
-        if client.is_none() && !trusted && deserves_warning(client) {
+        if client.is_none() && !trusted && should_warn_about(client) {
             warn_of_shared_key(client);
         }
         client
@@ -153,8 +153,8 @@ fn parse_network(word: &str) -> Result<IpNet, Error> {
     Ok(network)
 }
 
-/// Whether a peer is where proxies live, and the operator has not been told yet.
-fn deserves_warning(peer: Option<IpAddr>) -> bool {
+/// Whether the peer has a private address, as a proxy would, and no warning has been logged yet.
+fn should_warn_about(peer: Option<IpAddr>) -> bool {
     let is_private = |peer: IpAddr| PRIVATE.iter().any(|network| network.contains(&peer));
     !WARNED.load(Relaxed) && peer.is_none_or(|peer| is_private(peer.to_canonical()))
 }

@@ -1,4 +1,4 @@
-//! The paths that a file server or a proxy may take a request's path for.
+//! The *readings* of a request's path: the paths that a file server or a proxy may take it for.
 //!
 //! A router matches a path as it is written. A file server drops `.`, resolves `..`, and may take
 //! `%2F` or `\` for a slash. It also resolves `..` on its disk and not in the URL: with `/static`
@@ -21,7 +21,7 @@ pub(super) enum Escapes {
 
 /// False if the path has only one reading.
 #[inline]
-pub(super) fn may_have_others(path: &str, escapes: Escapes) -> bool {
+pub(super) fn may_have_other_readings(path: &str, escapes: Escapes) -> bool {
     let mut before = b'/';
     path.bytes().any(|byte| {
         let starts_with_dot = (std::mem::replace(&mut before, byte), byte) == (b'/', b'.');
@@ -31,8 +31,8 @@ pub(super) fn may_have_others(path: &str, escapes: Escapes) -> bool {
 
 /// Whether a path has a `..` segment, by which whatever resolves it could leave a pattern.
 #[inline]
-pub(super) fn climbs(path: &str) -> bool {
-    may_have_others(path, Escapes::Kept)
+pub(super) fn has_dot_dot(path: &str) -> bool {
+    may_have_other_readings(path, Escapes::Kept)
         && percent_decode_str(path).decode_utf8_lossy().split(['/', '\\']).any(|it| it == "..")
 }
 
@@ -45,20 +45,20 @@ pub(super) fn other_readings(path: &str, escapes: Escapes, depth: usize) -> Vec<
         Escapes::Decoded => path.into(),
     };
     let unescaped = with_slashes(path, "%2F");
-    let unslanted = with_slashes(&unescaped, "%5C").replace('\\', "/");
-    let mut spellings = vec![path, &unescaped, &unslanted];
+    let without_backslashes = with_slashes(&unescaped, "%5C").replace('\\', "/");
+    let mut spellings = vec![path, &unescaped, &without_backslashes];
     spellings.dedup();
 
     let mut readings = Vec::new();
     for spelling in spellings {
         let all = spelling.split('/').filter(|it| !it.is_empty()).map(|it| as_dots(it, escapes));
         let segments = Vec::from_iter(all.clone().filter(|it| *it != "."));
-        let first_climb = segments.iter().position(|it| *it == "..");
-        if spelling == path && first_climb.is_none() && segments.len() == all.count() {
+        let first_dot_dot = segments.iter().position(|it| *it == "..");
+        if spelling == path && first_dot_dot.is_none() && segments.len() == all.count() {
             continue;
         }
         // The server may be mounted at any place before the first `..`.
-        for mount in 0..=first_climb.unwrap_or(0).min(depth) {
+        for mount in 0..=first_dot_dot.unwrap_or(0).min(depth) {
             let (climbed, rest) = resolve(&segments[mount..]);
             // A path that has left the folder may come back, in up to as many segments.
             for way_back in 0..=climbed.min(rest.len()).min(DEEPEST_FOLDER) {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::matcher::{Matcher, canonical};
 use super::methods::Methods;
 use super::pattern::{Pattern, decode_within_segments};
-use super::readings::{Escapes, climbs, may_have_others, other_readings};
+use super::readings::{Escapes, has_dot_dot, may_have_other_readings, other_readings};
 use crate::base::error::Error;
 use crate::base::text::{quoted, trim};
 
@@ -23,7 +23,7 @@ use crate::base::text::{quoted, trim};
 #[derive(Clone, Debug)]
 pub struct RouteMap<T> {
     values: Vec<Option<T>>,
-    /// Most specific first. The matchers' numbers are places in it.
+    /// Most specific first. The matchers' numbers are indexes into it.
     ranked: Vec<Ranked>,
     limited: Matcher,
     exempt: Matcher,
@@ -136,7 +136,7 @@ impl<T> RouteMap<T> {
         if self.is_empty() {
             return self.routed(method, None);
         }
-        if may_have_others(path, escapes) {
+        if may_have_other_readings(path, escapes) {
             return self.route_each_reading(method, path, escapes);
         }
         self.routed(method, self.best(method, path, path))
@@ -172,7 +172,7 @@ impl<T> RouteMap<T> {
     #[inline]
     fn best(&self, method: &[u8], spelled: &str, decoded: &str) -> Option<usize> {
         let method = Methods::covering(method);
-        let exempt = self.exempt.find(method, spelled).filter(|_| !climbs(spelled));
+        let exempt = self.exempt.find(method, spelled).filter(|_| !has_dot_dot(spelled));
         self.limited.find(method, &canonical(decoded)).into_iter().chain(exempt).min()
     }
 
@@ -189,7 +189,7 @@ impl<T> RouteMap<T> {
     }
 }
 
-/// The error is the end of a sentence about the text.
+/// The error completes a sentence that starts with the text.
 fn parse(text: &str) -> Result<(Methods, Pattern), String> {
     let text = trim(text);
     let (methods, path) = text.split_at(text.find('/').unwrap_or(text.len()));

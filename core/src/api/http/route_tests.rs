@@ -277,7 +277,10 @@ fn random_text_is_a_route_or_an_error_and_never_a_panic() {
         for _ in 0..20 {
             let path = text(6);
             let found = [routes.find(b"GET", &path), routes.find_encoded(b"GET", &path[1..])];
-            assert!(!readings::climbs(&path) || found[0] != Routed::Exempt, "{texts:?} {path:?}");
+            assert!(
+                !readings::has_dot_dot(&path) || found[0] != Routed::Exempt,
+                "{texts:?} {path:?}"
+            );
         }
         for plain in texts.iter().filter(|it| it.starts_with('/') && !it.contains(['*', '{'])) {
             let found = routes.find_encoded(b"POST", plain.trim());

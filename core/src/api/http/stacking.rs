@@ -7,29 +7,29 @@ use crate::api::limiter::Limiter;
 use crate::base::log::warn;
 use crate::limit::decision::{Decision, Reason};
 
-/// What one limit has made of a request. It names its limiter by address, so keep the limiter
-/// alive for as long as this is used.
+/// The result of one limit's check of a request. It identifies its limiter by address, so keep the
+/// limiter alive for as long as this is used.
 #[derive(Clone, Copy, Debug)]
 pub struct Charge {
     limiter_id: usize,
     has_own_rates: bool,
     /// All that the request has cost under this limiter and key, if it was admitted.
     cost: u64,
-    /// The part of that which this limit charged.
+    /// The part of `cost` that this limit charged.
     charged: u64,
     /// The answer to give.
     pub decision: Decision,
 }
 
 impl Charge {
-    /// Whether it went to this limiter's counts, which those from `with_rate` share.
+    /// Whether the charge went to this limiter's counts, which limiters from `with_rate` share.
     #[inline]
     pub fn is_to(&self, limiter: &Limiter) -> bool {
         self.limiter_id == limiter.id()
     }
 
-    /// The decision as it stands once the reservation of what was [`due`](Bill::due) has been
-    /// settled for nothing, with this outcome.
+    /// The decision after a refund of what was [`due`](Bill::due). `outcome` is the refund's
+    /// result.
     pub fn after_refund(&self, outcome: Result<(), impl Display>) -> Decision {
         static WARNED: AtomicBool = AtomicBool::new(false);
         // The response is on its way, and must not fail for this.
@@ -66,7 +66,8 @@ impl Bill {
         self.due
     }
 
-    /// The earlier decision, if a check could add nothing to it.
+    /// The earlier decision, if nothing is due and the rates are the same, so that no check is
+    /// needed.
     #[inline]
     pub fn standing(&self, limiter: &Limiter, earlier: Option<&Charge>) -> Option<Decision> {
         let has_same_rates =

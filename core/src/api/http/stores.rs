@@ -1,5 +1,5 @@
-//! Under a server that runs several processes, a limit with no store would count in each alone, and
-//! nothing would show it.
+//! Requires that a web integration's limits have a store. Under a server with several processes, a
+//! limit with none would silently count in each process alone.
 
 use crate::api::in_flight::handle::InFlight;
 use crate::api::limiter::Limiter;
@@ -7,9 +7,10 @@ use crate::base::error::Error;
 
 /// Fails for a limiter whose store was never chosen, since each worker would count alone.
 pub fn require_store(limiter: &Limiter) -> Result<(), Error> {
-    match limiter.has_store() {
-        true => Ok(()),
-        false => Err(no_store(&format!("the limiter for `{}`", limiter.rate()))),
+    if limiter.has_store() {
+        Ok(())
+    } else {
+        Err(no_store(&format!("the limiter for `{}`", limiter.rate())))
     }
 }
 

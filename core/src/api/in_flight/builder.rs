@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::handle::{InFlight, checked};
+use super::handle::{InFlight, check_limit};
 use crate::api::builder::Builder;
-use crate::api::limiter::Limiter;
+
 use crate::base::error::Error;
 use crate::base::process::random;
 use crate::base::url::StoreKind;
 use crate::limit::options::{Mode, OnOutage};
-use crate::store::open::left_out;
+use crate::store::open::missing_feature;
 #[cfg(all(feature = "redis", not(tidegate_loom)))]
 use crate::store::redis;
 #[cfg(all(feature = "shm", not(tidegate_loom)))]
@@ -21,10 +21,9 @@ impl InFlight {
         Self::builder(limit).build()
     }
 
-    /// Starts one with options.
+    /// Starts an `InFlight` with options.
     pub fn builder(limit: u64) -> InFlightBuilder {
-        // Its options are checked as a strict limiter's are. Nothing is counted under the rate.
-        let options = Limiter::builder("0/second").mode(Mode::Strict).on_outage(OnOutage::Local);
+        let options = Builder::for_store_options(OnOutage::Local).mode(Mode::Strict);
         InFlightBuilder { limit, options }
     }
 }
@@ -38,7 +37,7 @@ pub struct InFlightBuilder {
 }
 
 impl InFlightBuilder {
-    /// Those with one name share their holders. Required with any store but `memory://`.
+    /// `InFlight`s with the same name share their holders. Required with any store but `memory://`.
     pub fn name(self, name: impl AsRef<str>) -> Self {
         Self { options: self.options.name(name), ..self }
     }
@@ -67,8 +66,8 @@ impl InFlightBuilder {
     ///
     /// A bad option or rejected credentials are an error. A store that is only down is not.
     pub fn build(self) -> Result<InFlight, Error> {
-        let (limit, (kind, settings)) = (checked(self.limit)?, self.options.check()?);
-        let store = match kind {
+        let (limit, (kind, settings)) = (check_limit(self.limit)?, self.options.check()?);
+        let (store, seed) = match kind {
             StoreKind::Memory => (None, random()?),
             StoreKind::Gossip => {
                 return Err(Error::Invalid(
@@ -84,8 +83,8 @@ impl InFlightBuilder {
             #[cfg(all(feature = "redis", not(tidegate_loom)))]
             StoreKind::Redis => (Some(redis::driver::permits::open(&settings)?), random()?),
             #[allow(unreachable_patterns, reason = "with every feature")]
-            _ => return Err(left_out(kind)),
+            _ => return Err(missing_feature(kind)),
         };
-        InFlight::over(store, (kind, settings), limit)
+        InFlight::over(store, seed, kind, settings, limit)
     }
 }

@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::node::{Anchors, Counts, Terms, Uninherited, may_pass};
 use super::permit::Permit;
+use super::process::{ParentOnly, PermitCounts, PermitHandles, WaitOptions, is_worth_waiting};
 use crate::api::limiter::{FOR_EVER, intern};
 use crate::base::clock::Clock;
 use crate::base::error::Error;
@@ -14,7 +14,7 @@ use crate::base::future::{Pending, block_on};
 use crate::base::key::Key;
 use crate::base::log::warn;
 use crate::base::process::Retried;
-use crate::base::url::{StoreKind, redact};
+use crate::base::url::StoreKind;
 use crate::limit::decision::Reason;
 use crate::limit::options::OnOutage;
 use crate::local::holders::Holders;
@@ -38,13 +38,13 @@ const MAX_LIMIT: u32 = 1_000_000_000;
 /// ```
 #[derive(Clone)]
 pub struct InFlight {
-    shared: Arc<Shared>,
+    shared: Arc<InFlightInner>,
     limit: u32,
 }
 
-struct Shared {
+struct InFlightInner {
     hasher: Hasher,
-    anchors: Retried<Anchors>,
+    handles: Retried<PermitHandles>,
     /// `None` for `memory://`.
     store: Option<Arc<dyn PermitStore>>,
     kind: StoreKind,
@@ -52,49 +52,53 @@ struct Shared {
     settings: Settings,
 }
 
-pub(super) fn checked(limit: u64) -> Result<u32, Error> {
+pub(super) fn check_limit(limit: u64) -> Result<u32, Error> {
     u32::try_from(limit).ok().filter(|limit| *limit <= MAX_LIMIT).ok_or_else(|| {
         Error::Invalid(format!("an in-flight limit must be from 0 to {MAX_LIMIT}, not {limit}"))
     })
 }
 
-impl Shared {
-    fn join(&self) -> Result<Anchors, Error> {
-        Ok(Anchors::new(match &self.store {
-            None => Counts::Private(Holders::private(self.settings.max_keys, Clock::new(None))?),
-            Some(store) => Counts::Shared(store.clone().join()?),
+impl InFlightInner {
+    fn join(&self) -> Result<PermitHandles, Error> {
+        Ok(PermitHandles::new(match &self.store {
+            None => {
+                PermitCounts::Private(Holders::private(self.settings.max_keys, Clock::new(None))?)
+            }
+            Some(store) => PermitCounts::Shared(store.clone().join()?),
         }))
     }
 
-    fn anchors(&self) -> Option<&Anchors> {
+    fn handles(&self) -> Option<&PermitHandles> {
         let join = |is_first_try| {
-            self.join().inspect_err(|cause| {
-                if is_first_try {
-                    warn(&format!("this forked process gets no permits yet: {cause}"));
-                }
-            })
+            let joined = self.join();
+            if is_first_try && let Err(cause) = &joined {
+                warn(&format!("this forked process gets no permits yet: {cause}"));
+            }
+            joined
         };
-        self.anchors.get_or_try(join).ok()
+        self.handles.get_or_try(join).ok()
     }
 }
 
 impl InFlight {
     pub(super) fn over(
-        (store, seed): (Option<Arc<dyn PermitStore>>, u64),
-        (kind, settings): (StoreKind, Settings),
+        store: Option<Arc<dyn PermitStore>>,
+        seed: u64,
+        kind: StoreKind,
+        settings: Settings,
         limit: u32,
     ) -> Result<Self, Error> {
-        let (hasher, anchors) = (Hasher::new(seed), Retried::new());
+        let (hasher, handles) = (Hasher::new(seed), Retried::new());
         let name = settings.name.as_deref().map(intern);
-        let shared = Arc::new(Shared { hasher, anchors, store, kind, name, settings });
-        shared.anchors.get_or_try(|_| shared.join())?;
+        let shared = Arc::new(InFlightInner { hasher, handles, store, kind, name, settings });
+        shared.handles.get_or_try(|_| shared.join())?;
         Ok(Self { shared, limit })
     }
 
-    /// One that shares this one's holders and options, and judges by another limit. It does no I/O
+    /// An `InFlight` that shares this one's holders and options, with another limit. It does no I/O
     /// and no allocation, so it can be made on each request.
     pub fn with_limit(&self, limit: u64) -> Result<Self, Error> {
-        Ok(Self { limit: checked(limit)?, shared: self.shared.clone() })
+        Ok(Self { limit: check_limit(limit)?, shared: self.shared.clone() })
     }
 
     /// Takes one of the key's permits, waiting up to `timeout` for one to be free. Waiters are
@@ -104,7 +108,7 @@ impl InFlight {
         self.with_claim(
             key,
             #[inline(always)]
-            |claim| self.take_quickly(claim).unwrap_or_else(|| self.block(claim, timeout)),
+            |claim| self.take_in_memory(claim).unwrap_or_else(|| self.block(claim, timeout)),
         )
     }
 
@@ -112,14 +116,15 @@ impl InFlight {
     /// and dropping it leaves nothing taken. One that needs no wait is ready, and allocates nothing.
     pub fn acquire_async(&self, key: impl Key, timeout: Duration) -> Pending<Permit> {
         self.with_claim(key, |claim| {
-            if let Some(permit) = self.take_quickly(claim).or_else(|| self.at_once(claim, timeout))
+            if let Some(permit) =
+                self.take_in_memory(claim).or_else(|| self.at_once(claim, timeout))
             {
                 return Pending::ready(permit);
             }
             let (this, key, fingerprint) = (self.clone(), claim.key.to_vec(), claim.fingerprint);
-            let terms = self.terms(timeout, false);
-            let wait = async move { this.wait(this.claim(&key, fingerprint), terms).await };
-            let (wait, if_forked) = (Uninherited::new(wait), self.unreachable());
+            let options = self.options(timeout, false);
+            let wait = async move { this.wait(this.claim(&key, fingerprint), options).await };
+            let (wait, if_forked) = (ParentOnly::new(wait), self.unreachable());
             Pending::from_future(async move { wait.await.unwrap_or(if_forked) })
         })
     }
@@ -129,7 +134,7 @@ impl InFlight {
     #[inline]
     pub fn acquire_at_once(&self, key: impl Key, timeout: Duration) -> Option<Permit> {
         self.with_claim(key, |claim| {
-            self.take_quickly(claim).or_else(|| self.at_once(claim, timeout))
+            self.take_in_memory(claim).or_else(|| self.at_once(claim, timeout))
         })
     }
 
@@ -149,43 +154,45 @@ impl InFlight {
 
     /// Grants a permit on `memory://` if one is free and nobody waits.
     #[inline(always)]
-    fn take_quickly(&self, Claim { fingerprint, limit, .. }: Claim) -> Option<Permit> {
-        let anchors = self.shared.anchors.get()?;
-        let Counts::Private(holders) = &anchors.node.counts else { return None };
-        if anchors.node.lines.may_have_waiters(fingerprint) {
+    fn take_in_memory(&self, Claim { fingerprint, limit, .. }: Claim) -> Option<Permit> {
+        let handles = self.shared.handles.get()?;
+        let PermitCounts::Private(holders) = &handles.permits.counts else { return None };
+        if handles.permits.wait_lists.may_have_waiters(fingerprint) {
             return None;
         }
-        Some(Permit::granted(anchors, holders.take(fingerprint, limit)?.into(), fingerprint, limit))
+        Some(Permit::granted(handles, holders.take(fingerprint, limit)?.into(), fingerprint, limit))
     }
 
     #[inline(never)]
     fn at_once(&self, claim: Claim, timeout: Duration) -> Option<Permit> {
-        let Some(anchors) = self.shared.anchors() else { return Some(self.unreachable()) };
-        let ahead = anchors.node.lines.len(claim.fingerprint);
-        let verdict = anchors.node.try_take(Claim { ahead, ..claim })?;
-        let is_final = timeout.is_zero() || !may_pass(&verdict);
-        is_final.then(|| self.permit(anchors, verdict, claim))
+        let Some(handles) = self.shared.handles() else { return Some(self.unreachable()) };
+        let ahead = handles.permits.wait_lists.len(claim.fingerprint);
+        let result = handles.permits.try_take(Claim { ahead, ..claim })?;
+        if !timeout.is_zero() && is_worth_waiting(&result) {
+            return None;
+        }
+        Some(self.permit(handles, result, claim))
     }
 
     #[inline(never)]
     fn block(&self, claim: Claim, timeout: Duration) -> Permit {
         self.at_once(claim, timeout)
-            .unwrap_or_else(|| block_on(self.wait(claim, self.terms(timeout, true))))
+            .unwrap_or_else(|| block_on(self.wait(claim, self.options(timeout, true))))
     }
 
-    fn terms(&self, patience: Duration, may_block: bool) -> Terms {
-        let patience = patience.min(FOR_EVER);
-        Terms { arrived: Instant::now(), patience, store_timeout: self.timeout(), may_block }
+    fn options(&self, timeout: Duration, may_block: bool) -> WaitOptions {
+        let timeout = timeout.min(FOR_EVER);
+        WaitOptions { arrived: Instant::now(), timeout, store_timeout: self.timeout(), may_block }
     }
 
-    async fn wait(&self, claim: Claim<'_>, terms: Terms) -> Permit {
-        let Some(anchors) = self.shared.anchors() else { return self.unreachable() };
-        self.permit(anchors, anchors.node.acquire(claim, terms).await, claim)
+    async fn wait(&self, claim: Claim<'_>, options: WaitOptions) -> Permit {
+        let Some(handles) = self.shared.handles() else { return self.unreachable() };
+        self.permit(handles, handles.permits.acquire(claim, options).await, claim)
     }
 
-    fn permit(&self, anchors: &Anchors, verdict: PermitResult, claim: Claim) -> Permit {
-        match verdict {
-            Ok(grant) => Permit::granted(anchors, grant, claim.fingerprint, self.limit),
+    fn permit(&self, handles: &PermitHandles, result: PermitResult, claim: Claim) -> Permit {
+        match result {
+            Ok(grant) => Permit::granted(handles, grant, claim.fingerprint, self.limit),
             Err(refusal) => Permit::refused(refusal.reason, self.limit),
         }
     }
@@ -197,8 +204,10 @@ impl InFlight {
     /// Returns when the store knows of every permit released so far, or fails with the cause. Only
     /// a process that is about to be frozen, or to end by `_exit`, needs it.
     pub fn flush(&self, timeout: Duration) -> Result<(), Error> {
-        match self.shared.anchors.get().map(|it| &it.node.counts) {
-            Some(Counts::Shared(holder)) => holder.flush(Instant::now() + timeout.min(FOR_EVER)),
+        match self.shared.handles.get().map(|it| &it.permits.counts) {
+            Some(PermitCounts::Shared(holder)) => {
+                holder.flush(Instant::now() + timeout.min(FOR_EVER))
+            }
             _ => Ok(()),
         }
     }
@@ -215,7 +224,7 @@ impl InFlight {
 
     /// The store's URL with any secret hidden, or `None` if no store was chosen.
     pub fn store(&self) -> Option<String> {
-        self.shared.settings.url.as_deref().map(redact)
+        self.shared.settings.redacted_url()
     }
 
     /// What `acquire` does during an outage.

@@ -2,6 +2,6 @@
 
 pub(crate) mod builder;
 pub(crate) mod handle;
-mod node;
 pub(crate) mod permit;
+mod process;
 pub(crate) mod wait_lists;

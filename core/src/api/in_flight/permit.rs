@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::node::{Anchor, Anchors};
+use super::process::{PermitHandle, PermitHandles};
 use crate::limit::decision::Reason;
 use crate::store::permits::{PermitGrant, Token};
 
@@ -12,8 +12,8 @@ use crate::store::permits::{PermitGrant, Token};
 /// child it holds nothing and frees nothing.
 #[must_use = "it is released when it is dropped, and limits nothing unless `is_granted` is read"]
 pub struct Permit {
-    /// Present while it is held.
-    node: Option<Anchor>,
+    /// Present while the permit is held.
+    permits: Option<PermitHandle>,
     token: Token,
     fingerprint: u64,
     limit: u32,
@@ -24,18 +24,19 @@ pub struct Permit {
 impl Permit {
     #[inline(always)]
     pub(super) fn granted(
-        anchors: &Anchors,
+        handles: &PermitHandles,
         grant: PermitGrant,
         fingerprint: u64,
         limit: u32,
     ) -> Self {
-        let (node, remaining) = (Some(anchors.anchor()), limit.saturating_sub(grant.held));
-        Self { node, token: grant.token, fingerprint, limit, remaining, reason: None }
+        let permits = Some(handles.for_this_thread());
+        let remaining = limit.saturating_sub(grant.held);
+        Self { permits, token: grant.token, fingerprint, limit, remaining, reason: None }
     }
 
     pub(super) fn refused(reason: Reason, limit: u32) -> Self {
         let reason = Some(reason);
-        Self { node: None, token: [0; 2], fingerprint: 0, limit, remaining: 0, reason }
+        Self { permits: None, token: [0; 2], fingerprint: 0, limit, remaining: 0, reason }
     }
 
     /// Whether to go ahead. Releasing does not change it.
@@ -62,9 +63,9 @@ impl Permit {
     /// Gives it back, as dropping it does. It never waits, and a second call does nothing.
     #[inline]
     pub fn release(&mut self) {
-        match self.node.take() {
-            Some(node) if node.is_inherited() => std::mem::forget(node),
-            Some(node) => node.give_back(self.token, self.fingerprint),
+        match self.permits.take() {
+            Some(permits) if permits.is_inherited() => std::mem::forget(permits),
+            Some(permits) => permits.give_back(self.token, self.fingerprint),
             None => {}
         }
     }

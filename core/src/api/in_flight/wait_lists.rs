@@ -1,11 +1,12 @@
 //! A process's waiters for permits, by key and in order of arrival.
 //!
-//! Each permit that is given back calls the first waiter that has not been called. A waiter may take
-//! a permit only if that leaves one for each waiter ahead of it, so one that is slow to answer keeps
-//! its own permit from the others and no more.
+//! Each released permit notifies the first waiter that has not been notified. A waiter may take a
+//! permit only if that leaves one for each waiter ahead of it. So a waiter that is slow to respond
+//! holds up one permit, and no more.
 //!
-//! A waiter counts itself and then looks for a permit. A holder gives its permit back and then looks
-//! at that count. With a fence between the two steps of each, one sees the other.
+//! A waiter increments the count of waiters and then tries for a permit. A holder releases its
+//! permit and then reads that count. Each has a fence between its two steps, so at least one sees
+//! the other.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -21,39 +22,40 @@ use crate::base::atomic::{AtomicU32, fence};
 const STRIPES: usize = if cfg!(tidegate_loom) { 1 } else { 256 };
 
 pub(crate) struct WaitLists {
-    /// The number of waiters, by a part of the fingerprint, so that other keys take no lock.
+    /// The number of waiters, striped by fingerprint, so that a key with none rarely takes the
+    /// lock.
     waiting: [AtomicU32; STRIPES],
-    by_key: Mutex<HashMap<u64, Line>>,
+    by_key: Mutex<HashMap<u64, WaitList>>,
 }
 
 #[derive(Default)]
-struct Line {
-    waiters: BTreeMap<u64, Waiter>,
-    numbered: u64,
+struct WaitList {
+    waiters: BTreeMap<u64, ListedWaiter>,
+    last_number: u64,
 }
 
 #[derive(Default)]
-struct Waiter {
-    is_called: bool,
+struct ListedWaiter {
+    is_notified: bool,
     waker: Option<Waker>,
 }
 
-/// A waiter's place, which it must [leave](WaitLists::leave).
+/// Identifies a waiter. It must be given back to [`WaitLists::leave`].
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct WaitTicket {
     fingerprint: u64,
     number: u64,
 }
 
-impl Line {
-    fn call_next(&mut self) -> Option<Waker> {
-        let waiter = self.waiters.values_mut().find(|waiter| !waiter.is_called)?;
-        waiter.is_called = true;
+impl WaitList {
+    fn notify_next(&mut self) -> Option<Waker> {
+        let waiter = self.waiters.values_mut().find(|waiter| !waiter.is_notified)?;
+        waiter.is_notified = true;
         waiter.waker.take()
     }
 
-    fn is_first(&self, place: Place) -> bool {
-        self.waiters.keys().next() == Some(&place.number)
+    fn is_first(&self, ticket: WaitTicket) -> bool {
+        self.waiters.keys().next() == Some(&ticket.number)
     }
 }
 
@@ -67,7 +69,7 @@ impl WaitLists {
         &self.waiting[fingerprint as usize % STRIPES]
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<u64, Line>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<u64, WaitList>> {
         self.by_key.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
@@ -80,70 +82,75 @@ impl WaitLists {
         if !self.may_have_waiters(fingerprint) {
             return 0;
         }
-        self.lock().get(&fingerprint).map_or(0, |line| line.waiters.len() as u32)
+        self.lock().get(&fingerprint).map_or(0, |list| list.waiters.len() as u32)
     }
 
-    pub(crate) fn join(&self, fingerprint: u64) -> Place {
-        let mut lines = self.lock();
-        let line = lines.entry(fingerprint).or_default();
-        line.numbered += 1;
-        line.waiters.insert(line.numbered, Waiter::default());
+    pub(crate) fn join(&self, fingerprint: u64) -> WaitTicket {
+        let mut wait_lists = self.lock();
+        let list = wait_lists.entry(fingerprint).or_default();
+        list.last_number += 1;
+        list.waiters.insert(list.last_number, ListedWaiter::default());
         self.stripe(fingerprint).fetch_add(1, Relaxed);
         fence(SeqCst);
-        Place { fingerprint, number: line.numbered }
+        WaitTicket { fingerprint, number: list.last_number }
     }
 
-    /// Comes before each look for a permit. Returns how many are ahead, counting up to `most`.
-    pub(crate) fn begin_look(&self, place: Place, most: u32) -> u32 {
-        let mut lines = self.lock();
-        let Some(line) = lines.get_mut(&place.fingerprint) else { return 0 };
-        line.waiters.entry(place.number).and_modify(|waiter| waiter.is_called = false);
-        line.waiters.range(..place.number).take(most as usize).count() as u32
+    /// Call this before each attempt to take a permit. Returns how many waiters are ahead, up to
+    /// `most`.
+    pub(crate) fn begin_attempt(&self, ticket: WaitTicket, most: u32) -> u32 {
+        let mut wait_lists = self.lock();
+        let Some(list) = wait_lists.get_mut(&ticket.fingerprint) else { return 0 };
+        list.waiters.entry(ticket.number).and_modify(|waiter| waiter.is_notified = false);
+        list.waiters.range(..ticket.number).take(most as usize).count() as u32
     }
 
-    /// Ready if it has been called since its last look began.
-    pub(crate) fn poll_call(&self, place: Place, context: &Context) -> Poll<()> {
+    /// Ready if the waiter has been notified since its last attempt began.
+    pub(crate) fn poll_notified(&self, ticket: WaitTicket, context: &Context) -> Poll<()> {
         // Cloning and dropping a waker run its executor's code, so not under the lock.
         let mut waker = Some(context.waker().clone());
-        let mut lines = self.lock();
-        let line = lines.get_mut(&place.fingerprint);
-        match line.and_then(|line| line.waiters.get_mut(&place.number)) {
-            Some(waiter) if !waiter.is_called => std::mem::swap(&mut waiter.waker, &mut waker),
+        let mut wait_lists = self.lock();
+        let list = wait_lists.get_mut(&ticket.fingerprint);
+        match list.and_then(|list| list.waiters.get_mut(&ticket.number)) {
+            Some(waiter) if !waiter.is_notified => std::mem::swap(&mut waiter.waker, &mut waker),
             _ => return Poll::Ready(()),
         }
         Poll::Pending
     }
 
-    /// Follows the giving back of a permit, and a fence.
+    /// Call this after releasing a permit and a fence.
     #[inline(always)]
-    pub(crate) fn call_next(&self, fingerprint: u64) {
+    pub(crate) fn notify_next(&self, fingerprint: u64) {
         #[cold]
-        fn call(lines: &WaitLists, fingerprint: u64) {
-            let waker = lines.lock().get_mut(&fingerprint).and_then(Line::call_next);
-            waker.into_iter().for_each(Waker::wake);
+        fn notify(wait_lists: &WaitLists, fingerprint: u64) {
+            let waker = wait_lists.lock().get_mut(&fingerprint).and_then(WaitList::notify_next);
+            if let Some(waker) = waker {
+                waker.wake();
+            }
         }
         if self.may_have_waiters(fingerprint) {
-            call(self, fingerprint);
+            notify(self, fingerprint);
         }
     }
 
-    /// Returns whether it was the last.
-    pub(crate) fn leave(&self, place: Place, is_served: bool) -> bool {
-        let mut lines = self.lock();
-        let Some(line) = lines.get_mut(&place.fingerprint) else { return true };
-        let was_first = line.is_first(place);
-        let waiter = line.waiters.remove(&place.number);
-        let was_called = waiter.as_ref().is_some_and(|waiter| waiter.is_called);
-        let next = (is_served || was_first || was_called).then(|| line.call_next()).flatten();
-        let was_last = line.waiters.is_empty();
+    /// Removes a waiter, and returns whether it was the key's last.
+    pub(crate) fn leave(&self, ticket: WaitTicket, is_served: bool) -> bool {
+        let mut wait_lists = self.lock();
+        let Some(list) = wait_lists.get_mut(&ticket.fingerprint) else { return true };
+        let was_first = list.is_first(ticket);
+        let waiter = list.waiters.remove(&ticket.number);
+        let was_notified = waiter.as_ref().is_some_and(|waiter| waiter.is_notified);
+        let next = if is_served || was_first || was_notified { list.notify_next() } else { None };
+        let was_last = list.waiters.is_empty();
         if was_last {
-            lines.remove(&place.fingerprint);
+            wait_lists.remove(&ticket.fingerprint);
         }
-        self.stripe(place.fingerprint).fetch_sub(1, Relaxed);
-        drop(lines);
+        self.stripe(ticket.fingerprint).fetch_sub(1, Relaxed);
+        drop(wait_lists);
         // An executor may keep something for a cancelled waiter until it is woken.
         let own = waiter.and_then(|waiter| waiter.waker).filter(|_| !is_served);
-        next.into_iter().chain(own).for_each(Waker::wake);
+        for waker in [next, own].into_iter().flatten() {
+            waker.wake();
+        }
         was_last
     }
 }

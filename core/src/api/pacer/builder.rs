@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use rapidhash::v3::rapidhash_v3;
 
-use super::config::{Config, REQUESTS};
+use super::config::{PacerConfig, REQUESTS};
 use super::handle::Pacer;
 use crate::api::builder::Builder;
-use crate::api::limiter::Limiter;
+
 use crate::base::error::Error;
 use crate::base::text::{quoted, trim};
 use crate::limit::options::OnOutage;
 use crate::limit::rate::{DAY, MAX_RATES, MONTH, Rate};
-use crate::limit::schedule::entry::{Costs, Terms};
+use crate::limit::schedule::entry::{Costs, PacedRate};
 use crate::store::pacer::PacerStore;
 
-/// The arguments of Python's `acquire`, beside which costs are named.
+/// Python's `acquire` takes costs as keyword arguments, so no rate may have the name of another.
 const RESERVED_NAMES: [&str; 4] = ["key", "priority", "tenant", "timeout"];
 
 impl Pacer {
@@ -34,8 +34,7 @@ impl Pacer {
                 .map(|(name, rate)| (trim(name.as_ref()).into(), rate.as_ref().into()))
                 .collect(),
             in_flight: None,
-            // Its options are checked as a limiter's are. Nothing is counted under the rate.
-            options: Limiter::builder("0/second").on_outage(OnOutage::Divide),
+            options: Builder::for_store_options(OnOutage::Divide),
         }
     }
 }
@@ -79,11 +78,11 @@ impl PacerBuilder {
     ///
     /// A bad option or rejected credentials are an error. A store that is only down is not.
     pub fn build(self) -> Result<Pacer, Error> {
-        let (mut rates, mut terms) = (Vec::<(String, Rate)>::new(), Vec::new());
+        let (mut rates, mut paced_rates) = (Vec::<(String, Rate)>::new(), Vec::new());
         for (name, text) in &self.limits {
             check_name(name, rates.iter().any(|(other, _)| other == name))?;
-            for (place, rate) in Rate::parse_all(text)?.into_iter().enumerate() {
-                terms.push(terms_of(name, &rate, place == 0));
+            for (index, rate) in Rate::parse_all(text)?.into_iter().enumerate() {
+                paced_rates.push(paced_rate(name, &rate, index == 0));
                 rates.push((name.clone(), rate));
             }
         }
@@ -103,9 +102,9 @@ impl PacerBuilder {
         let (kind, settings) = self.options.check()?;
         let store = PacerStore::open(kind, &settings)?;
         let (max_in_flight, has_warned) = (self.in_flight, false.into());
-        Ok(Pacer::over(Config {
+        Ok(Pacer::over(PacerConfig {
             rates,
-            terms,
+            paced_rates,
             default_costs,
             max_in_flight,
             settings,
@@ -131,8 +130,8 @@ fn check_name(name: &str, is_taken: bool) -> Result<(), Error> {
 
 /// Only a name's shortest window is spent evenly: spreading `1000/day` would make `60/minute`
 /// beside it meaningless.
-fn terms_of(name: &str, rate: &Rate, is_shortest: bool) -> Terms {
-    Terms {
+fn paced_rate(name: &str, rate: &Rate, is_shortest: bool) -> PacedRate {
+    PacedRate {
         name: rapidhash_v3(name.as_bytes()),
         window: if rate.window == MONTH { 31 * DAY } else { rate.window } as f64,
         // No cost fits a limit of zero, so none reaches the schedule.

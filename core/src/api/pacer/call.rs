@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use crate::base::error::Error;
 use crate::base::key::Key;
 use crate::base::text::{quoted, trim};
-use crate::limit::schedule::entry::Lane;
+use crate::limit::schedule::entry::Flow;
 
 /// A higher priority goes first, in whichever process it waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,8 +94,8 @@ impl Call {
     }
 
     #[inline]
-    pub(super) fn lane(&self) -> Lane {
-        Lane { priority: self.priority as u8, tenant: self.tenant }
+    pub(super) fn flow(&self) -> Flow {
+        Flow { priority: self.priority as u8, tenant: self.tenant }
     }
 }
 

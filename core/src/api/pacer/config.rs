@@ -4,17 +4,17 @@ use std::sync::atomic::AtomicBool;
 
 use crate::base::text::quoted;
 use crate::limit::rate::{MAX_QUOTA, Rate};
-use crate::limit::schedule::entry::{Costs, Terms};
+use crate::limit::schedule::entry::{Costs, PacedRate};
 use crate::store::pacer::PacerStore;
 use crate::store::settings::Settings;
 
 pub(super) const REQUESTS: &str = "requests";
 
-pub(super) struct Config {
-    /// With their names. Those of one name are together, shortest window first.
+pub(super) struct PacerConfig {
+    /// Each rate with its name. Rates of one name are together, shortest window first.
     pub rates: Vec<(String, Rate)>,
-    /// The same, as a schedule has them.
-    pub terms: Vec<Terms>,
+    /// The same rates, in the form that a schedule takes.
+    pub paced_rates: Vec<PacedRate>,
     /// What a call costs unless it says otherwise.
     pub default_costs: Costs,
     pub max_in_flight: Option<u64>,
@@ -25,7 +25,7 @@ pub(super) struct Config {
     pub has_warned: AtomicBool,
 }
 
-impl Config {
+impl PacerConfig {
     /// Sets the cost in each rate of this name.
     #[inline]
     pub fn set(&self, costs: &mut Costs, name: &[u8], amount: u64) -> Result<(), String> {

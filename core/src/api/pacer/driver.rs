@@ -1,7 +1,9 @@
-//! Takes a key's turns for this process, for as long as it has calls that wait or news to give.
+//! The task that takes a key's turns for this process, while it has waiting calls or reports to
+//! send.
 //!
-//! A turn offers the first few waiters to the schedule, and brings back those that may go. The
-//! replica then tells when the next one will, so the driver sleeps until then.
+//! A *turn* offers the first few waiting calls to the key's schedule, and returns those that may
+//! go. The process's replica of the schedule then shows when the next call fits, and the driver
+//! sleeps until then.
 
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
@@ -11,61 +13,69 @@ use std::sync::{Arc, MutexGuard};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::queue::{KeyQueue, Knowledge, Outage, State};
+use super::queue::{DriverState, KeyQueue, Outage, QueueState};
 use crate::base::clock::monotonic;
 use crate::base::future::within;
 use crate::base::log::warn;
 use crate::base::process::random;
 use crate::limit::options::OnOutage;
-use crate::limit::schedule::entry::{Entry, Grant, Lane, Report, Want};
-use crate::limit::schedule::{LAPSE, Schedule};
+use crate::limit::schedule::entry::{Admission, CallReport, Flow, ScheduleEntry, WaitingCall};
+use crate::limit::schedule::{PROCESS_TIMEOUT, Schedule};
 use crate::store::pacer::PacerStore;
 use crate::store::pacer::turn::Turn;
 use crate::store::task;
 
-/// How many waiters a turn offers: these, and twice as many as the last turn brought.
-const FEWEST_WANTS: usize = 6;
-const MOST_WANTS: usize = 256;
+/// A turn offers this many waiters, plus twice as many as the last turn admitted.
+const FEWEST_OFFERED: usize = 6;
+const MOST_OFFERED: usize = 256;
 
-/// A process that waits or has calls in flight takes a turn this often, or it would lapse.
-const HEARTBEAT: Duration = Duration::from_micros(LAPSE as u64 / 3);
+/// A process with calls waiting or in flight takes a turn this often, or the schedule would time it
+/// out.
+const HEARTBEAT: Duration = Duration::from_micros(PROCESS_TIMEOUT as u64 / 3);
 
 /// The longest pause between turns while a waiter depends on what other processes do.
 const LONGEST_POLL: Duration = Duration::from_millis(100);
 
-/// How long after an outage other processes may still be going on alone.
+/// How long after an outage other processes may still be pacing without the store.
 const RECOVERY: Duration = Duration::from_millis(1500);
 
 /// Asks for a turn within `delay`, and unlocks the state.
-pub(super) fn request_turn(queue: &Arc<KeyQueue>, mut state: MutexGuard<State>, delay: Duration) {
+pub(super) fn request_turn(
+    queue: &Arc<KeyQueue>,
+    mut state: MutexGuard<QueueState>,
+    delay: Duration,
+) {
     let due = Instant::now() + delay;
     if state.due.is_some_and(|earlier| earlier <= due) {
         return;
     }
     state.due = Some(due);
-    let (idle, sleeping) = (state.idle.take(), state.driver.take());
+    let (idle_driver, sleeping) = (state.idle_driver.take(), state.driver_waker.take());
     drop(state);
-    if let Some(knowledge) = idle {
-        drop(task::start(drive(queue.clone(), knowledge), || ()));
-    } else if let Some(driver) = sleeping {
-        driver.wake();
+    if let Some(driver_state) = idle_driver {
+        drop(task::start(drive(queue.clone(), driver_state), || ()));
+    } else if let Some(driver_waker) = sleeping {
+        driver_waker.wake();
     }
 }
 
-async fn drive(queue: Arc<KeyQueue>, mut knowledge: Box<Knowledge>) {
+async fn drive(queue: Arc<KeyQueue>, mut driver_state: Box<DriverState>) {
     loop {
         let due = {
             let Some(mut state) = queue.state() else { return };
-            let Some(due) = state.due else { return state.idle = Some(knowledge) };
+            let Some(due) = state.due else {
+                state.idle_driver = Some(driver_state);
+                return;
+            };
             due
         };
         if due <= Instant::now() {
-            take_turn(&queue, &mut knowledge).await;
+            take_turn(&queue, &mut driver_state).await;
             continue;
         }
         let is_sooner = poll_fn(|context| match queue.state() {
             Some(mut state) if state.due == Some(due) => {
-                state.driver = Some(context.waker().clone());
+                state.driver_waker = Some(context.waker().clone());
                 Poll::Pending
             }
             _ => Poll::Ready(()),
@@ -74,36 +84,37 @@ async fn drive(queue: Arc<KeyQueue>, mut knowledge: Box<Knowledge>) {
     }
 }
 
-async fn take_turn(queue: &Arc<KeyQueue>, knowledge: &mut Knowledge) -> Option<()> {
+async fn take_turn(queue: &Arc<KeyQueue>, driver_state: &mut DriverState) -> Option<()> {
     let config = &queue.config;
-    if knowledge.process == 0 || std::mem::take(&mut knowledge.replica.has_twin) {
-        knowledge.process = random().unwrap_or(monotonic());
+    if driver_state.process == 0 || std::mem::take(&mut driver_state.replica.has_duplicate_id) {
+        driver_state.process = random().unwrap_or(monotonic());
     }
     let (entry, last_id, flushes) = {
         let mut state = queue.state()?;
         state.due = None;
-        let depth = (FEWEST_WANTS + 2 * knowledge.last_granted).min(MOST_WANTS);
-        let entry = Entry {
-            process: knowledge.process,
-            rates: config.terms.clone(),
+        let depth = (FEWEST_OFFERED + 2 * driver_state.last_admitted).min(MOST_OFFERED);
+        let entry = ScheduleEntry {
+            process: driver_state.process,
+            rates: config.paced_rates.clone(),
             max_in_flight: config.max_in_flight,
             in_flight: state.in_flight,
-            wants: offer(&mut state, knowledge.schedule(), depth),
+            calls: offer(&mut state, driver_state.schedule(), depth),
             reports: std::mem::take(&mut state.reports),
         };
         (entry, state.last_id, std::mem::take(&mut state.flushes))
     };
-    let grants = match &config.store {
-        None => knowledge.apply_in_memory(&entry),
-        Some(store) => knowledge.apply_in_store(queue, store, &entry).await,
+    let admissions = match &config.store {
+        None => driver_state.apply_in_memory(&entry),
+        Some(store) => driver_state.apply_in_store(queue, store, &entry).await,
     };
-    let is_refused = grants.len() < entry.wants.len();
-    knowledge.last_granted = grants.len();
-    knowledge.misses = if is_refused && grants.is_empty() { knowledge.misses + 1 } else { 0 };
-    let wait = is_refused.then(|| knowledge.wait(queue));
+    let is_refused = admissions.len() < entry.calls.len();
+    driver_state.last_admitted = admissions.len();
+    driver_state.misses =
+        if is_refused && admissions.is_empty() { driver_state.misses + 1 } else { 0 };
+    let wait = if is_refused { Some(driver_state.wait(queue)) } else { None };
 
     let mut state = queue.state()?;
-    let mut woken = deliver(&mut state, &entry, grants);
+    let mut woken = deliver(&mut state, &entry, admissions);
     if is_refused {
         state.refused_up_to = last_id;
         woken.extend(time_out(&mut state, last_id));
@@ -112,98 +123,108 @@ async fn take_turn(queue: &Arc<KeyQueue>, knowledge: &mut Knowledge) -> Option<(
     }
     let is_shared = config.store.is_some();
     let pause = if !state.reports.is_empty() && !is_shared
-        || knowledge.replica.owes_snapshot() && knowledge.outage.is_none()
+        || driver_state.replica.owes_snapshot() && driver_state.outage.is_none()
     {
         Some(Duration::ZERO)
     } else if !state.waiters.is_empty() {
         wait.or(Some(Duration::ZERO))
     } else if is_refused {
-        // The schedule still has wants whose waiters have gone.
+        // The schedule still has calls whose callers have gone.
         Some(Duration::ZERO)
     } else {
-        // What it admitted alone must reach the store, unless the pacer has gone.
-        let has_news = knowledge.outage.is_some() && Arc::strong_count(queue) > 1;
-        (is_shared && (state.in_flight > 0 || has_news)).then_some(HEARTBEAT)
+        // What was admitted during an outage must reach the store, unless the pacer was dropped.
+        let has_unsent = driver_state.outage.is_some() && Arc::strong_count(queue) > 1;
+        (is_shared && (state.in_flight > 0 || has_unsent)).then_some(HEARTBEAT)
     };
     state.due = state.due.into_iter().chain(pause.map(|pause| Instant::now() + pause)).min();
     drop(state);
-    woken.into_iter().for_each(Waker::wake);
-    let outcome = knowledge.outage.as_ref().map_or(Ok(()), |outage| Err(outage.cause.clone()));
-    flushes.into_iter().for_each(|flush| flush.complete(outcome.clone()));
+    for waker in woken {
+        waker.wake();
+    }
+    let outcome = driver_state.outage.as_ref().map_or(Ok(()), |outage| Err(outage.cause.clone()));
+    for flush in flushes {
+        flush.complete(outcome.clone());
+    }
     Some(())
 }
 
-/// A lane's next waiter. The greatest is the one that a schedule would choose.
-struct Candidate {
-    lane: Lane,
+/// A flow's next waiter. The greatest is the one that a schedule would choose.
+struct NextInFlow {
+    flow: Flow,
     served: f64,
     id: u64,
 }
 
-impl Ord for Candidate {
+impl Ord for NextInFlow {
     fn cmp(&self, other: &Self) -> Ordering {
-        let by_priority = other.lane.priority.cmp(&self.lane.priority);
+        let by_priority = other.flow.priority.cmp(&self.flow.priority);
         by_priority.then(other.served.total_cmp(&self.served)).then(other.id.cmp(&self.id))
     }
 }
 
-impl PartialOrd for Candidate {
+impl PartialOrd for NextInFlow {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Candidate {
+impl PartialEq for NextInFlow {
     fn eq(&self, other: &Self) -> bool {
         self.id == other.id
     }
 }
 
-impl Eq for Candidate {}
+impl Eq for NextInFlow {}
 
 /// The `depth` waiters that would go first.
-fn offer(state: &mut State, schedule: &Schedule, depth: usize) -> Vec<Want> {
-    let after = |state: &State, lane, id: u64| {
-        let bounds = (std::ops::Bound::Excluded((lane, id)), std::ops::Bound::Unbounded);
-        state.waiters.range(bounds).next().map(|(place, _)| *place)
+fn offer(state: &mut QueueState, schedule: &Schedule, depth: usize) -> Vec<WaitingCall> {
+    let after = |state: &QueueState, flow, id: u64| {
+        let bounds = (std::ops::Bound::Excluded((flow, id)), std::ops::Bound::Unbounded);
+        state.waiters.range(bounds).next().map(|(index, _)| *index)
     };
-    let firsts = std::iter::successors(state.waiters.keys().next().copied(), |(lane, _)| {
-        after(state, *lane, u64::MAX)
+    let firsts = std::iter::successors(state.waiters.keys().next().copied(), |(flow, _)| {
+        after(state, *flow, u64::MAX)
     });
     let mut candidates: BinaryHeap<_> =
-        firsts.map(|(lane, id)| Candidate { lane, served: schedule.served(lane), id }).collect();
-    let mut wants = Vec::new();
-    while wants.len() < depth
-        && let Some(Candidate { lane, served, id }) = candidates.pop()
-        && let Some(waiter) = state.waiters.get_mut(&(lane, id))
+        firsts.map(|(flow, id)| NextInFlow { flow, served: schedule.served(flow), id }).collect();
+    let mut calls = Vec::new();
+    while calls.len() < depth
+        && let Some(NextInFlow { flow, served, id }) = candidates.pop()
+        && let Some(waiter) = state.waiters.get_mut(&(flow, id))
     {
         waiter.is_offered = true;
         let costs = waiter.costs;
-        wants.push(Want { id, lane, costs });
-        if let Some((_, id)) = after(state, lane, id).filter(|(next, _)| *next == lane) {
+        calls.push(WaitingCall { id, flow, costs });
+        if let Some((_, id)) = after(state, flow, id).filter(|(next, _)| *next == flow) {
             let served = served + schedule.share_of(costs.map(|cost| cost as f64));
-            candidates.push(Candidate { lane, served, id });
+            candidates.push(NextInFlow { flow, served, id });
         }
     }
     state.offered_down_to =
-        wants.last().filter(|_| wants.len() == depth).map(|it| it.lane.priority);
-    wants
+        calls.last().filter(|_| calls.len() == depth).map(|it| it.flow.priority);
+    calls
 }
 
-fn deliver(state: &mut State, entry: &Entry, grants: Vec<(u64, Grant)>) -> Vec<Waker> {
+/// Gives each admission to its waiter, and returns the wakers to wake.
+fn deliver(
+    state: &mut QueueState,
+    entry: &ScheduleEntry,
+    admissions: Vec<(u64, Admission)>,
+) -> Vec<Waker> {
     let mut woken = Vec::new();
-    for (id, grant) in grants {
-        let Some(Want { lane, costs, .. }) = entry.wants.iter().find(|it| it.id == id) else {
+    for (id, admission) in admissions {
+        let Some(WaitingCall { flow, costs, .. }) = entry.calls.iter().find(|it| it.id == id)
+        else {
             continue;
         };
-        if let Some(waiter) = state.waiters.remove(&(*lane, id)) {
+        if let Some(waiter) = state.waiters.remove(&(*flow, id)) {
             state.in_flight += u64::from(entry.max_in_flight.is_some());
-            state.answers.insert(id, Some(grant));
+            state.answers.insert(id, Some(admission));
             woken.extend(waiter.waker);
         } else {
             // It was cancelled during the turn.
             let changes = costs.map(|cost| -(cost as i64));
-            state.reports.push(Report::Settled { at: grant.at, lane: *lane, changes });
+            state.reports.push(CallReport::Settled { at: admission.at, flow: *flow, changes });
             state.due = Some(Instant::now());
         }
     }
@@ -211,12 +232,12 @@ fn deliver(state: &mut State, entry: &Entry, grants: Vec<(u64, Grant)>) -> Vec<W
 }
 
 /// Ends the waiters up to `last_id` whose timeout had passed before their first turn.
-fn time_out(state: &mut State, last_id: u64) -> Vec<Waker> {
+fn time_out(state: &mut QueueState, last_id: u64) -> Vec<Waker> {
     let mut woken = Vec::new();
-    for (lane, id) in std::mem::take(&mut state.overdue) {
+    for (flow, id) in std::mem::take(&mut state.overdue) {
         if id > last_id {
-            state.overdue.push((lane, id));
-        } else if let Some(waiter) = state.waiters.remove(&(lane, id)) {
+            state.overdue.push((flow, id));
+        } else if let Some(waiter) = state.waiters.remove(&(flow, id)) {
             state.answers.insert(id, None);
             state.due = Some(Instant::now());
             woken.extend(waiter.waker);
@@ -225,26 +246,27 @@ fn time_out(state: &mut State, last_id: u64) -> Vec<Waker> {
     woken
 }
 
-/// The entry of a process that stands for `weight` processes.
-fn weighted(entry: &Entry, weight: u64) -> Entry {
+/// Multiplies an entry's costs by `weight`, so that the process keeps to `1 / weight` of each
+/// limit.
+fn weighted(entry: &ScheduleEntry, weight: u64) -> ScheduleEntry {
     let mut entry = entry.clone();
-    for want in &mut entry.wants {
-        want.costs = want.costs.map(|cost| cost.saturating_mul(weight));
+    for call in &mut entry.calls {
+        call.costs = call.costs.map(|cost| cost.saturating_mul(weight));
     }
     for report in &mut entry.reports {
-        if let Report::Settled { changes, .. } = report {
+        if let CallReport::Settled { changes, .. } = report {
             *changes = changes.map(|change| change.saturating_mul(weight as i64));
         }
     }
     entry
 }
 
-impl Knowledge {
+impl DriverState {
     fn schedule(&self) -> &Schedule {
         self.outage.as_ref().map_or(&self.replica.schedule, |outage| &outage.schedule)
     }
 
-    fn apply_in_memory(&mut self, entry: &Entry) -> Vec<(u64, Grant)> {
+    fn apply_in_memory(&mut self, entry: &ScheduleEntry) -> Vec<(u64, Admission)> {
         self.read_at = monotonic() as f64;
         self.replica.schedule.apply(entry, self.read_at)
     }
@@ -253,12 +275,12 @@ impl Knowledge {
         &mut self,
         queue: &KeyQueue,
         store: &PacerStore,
-        entry: &Entry,
-    ) -> Vec<(u64, Grant)> {
+        entry: &ScheduleEntry,
+    ) -> Vec<(u64, Admission)> {
         let settings = &queue.config.settings;
         if self.outage.as_ref().is_none_or(|outage| store.may_be_back(outage.failed_at)) {
             match self.ask(queue, store, entry).await {
-                Ok(grants) => return grants,
+                Ok(admissions) => return admissions,
                 Err(cause) => self.fail(queue, store, cause),
             }
         }
@@ -266,7 +288,7 @@ impl Knowledge {
         let mut entry = weighted(entry, *weight);
         entry.max_in_flight = entry.max_in_flight.map(|most| most.div_ceil(*weight));
         if settings.on_outage == OnOutage::Deny {
-            entry.wants.clear();
+            entry.calls.clear();
         }
         self.read_at = monotonic() as f64;
         schedule.apply(&entry, self.read_at)
@@ -276,8 +298,8 @@ impl Knowledge {
         &mut self,
         queue: &KeyQueue,
         store: &PacerStore,
-        entry: &Entry,
-    ) -> Result<Vec<(u64, Grant)>, String> {
+        entry: &ScheduleEntry,
+    ) -> Result<Vec<(u64, Admission)>, String> {
         let (config, sent) = (&queue.config, monotonic() as f64);
         if let Some(outage) = &self.outage {
             self.recovery = Some((Instant::now() + RECOVERY, outage.weight));
@@ -288,16 +310,20 @@ impl Knowledge {
             entry.reports.extend(schedule.reports_since(*started, *weight as f64, sent));
         }
         let pauses = entry.reports.iter().map(|report| match report {
-            Report::Paused { length } => *length,
-            Report::Heard { allowance, .. } => allowance.reset.unwrap_or(0.0),
+            CallReport::Paused { length } => *length,
+            CallReport::Observed { allowance, .. } => allowance.reset.unwrap_or(0.0),
             _ => 0.0,
         });
         let longest =
-            config.terms.iter().map(|it| 2.0 * it.window).chain(pauses).fold(0.0, f64::max);
+            config.paced_rates.iter().map(|it| 2.0 * it.window).chain(pauses).fold(0.0, f64::max);
         let deadline = Instant::now() + config.settings.timeout;
-        let turn =
-            Turn { key: queue.key, entry: &entry, keep_for: longest + 20.0 * LAPSE, deadline };
-        let grants = store.take_turn(&mut self.replica, turn).await?;
+        let turn = Turn {
+            key: queue.key,
+            entry: &entry,
+            keep_for: longest + 20.0 * PROCESS_TIMEOUT,
+            deadline,
+        };
+        let admissions = store.take_turn(&mut self.replica, turn).await?;
         self.read_at = sent.midpoint(monotonic() as f64);
         if self.outage.take().is_some() && config.has_warned.swap(false, Relaxed) {
             warn(&format!(
@@ -305,7 +331,7 @@ impl Knowledge {
                 config.settings.name.as_deref().unwrap_or_default()
             ));
         }
-        Ok(grants)
+        Ok(admissions)
     }
 
     fn fail(&mut self, queue: &KeyQueue, store: &PacerStore, cause: String) {
@@ -330,7 +356,7 @@ impl Knowledge {
     /// How long to sleep for, when the last turn left calls waiting.
     fn wait(&self, queue: &KeyQueue) -> Duration {
         let is_alone = queue.config.store.is_none() || self.outage.is_some();
-        // Others' calls keep coming ahead, or it is up to them when there is room.
+        // Poll with backoff if other processes' calls keep going first, or if room depends on them.
         let backoff = LONGEST_POLL.min(Duration::from_micros(250) * (1 << self.misses.min(10)));
         let wait = match self.schedule().wait_of(self.process) {
             Some(wait) => {
@@ -338,7 +364,7 @@ impl Knowledge {
                 let left = Duration::from_micros(left as u64);
                 if is_alone || self.misses < 2 { left } else { left.max(backoff) }
             }
-            None if is_alone && self.last_granted == 0 => HEARTBEAT,
+            None if is_alone && self.last_admitted == 0 => HEARTBEAT,
             None => backoff,
         };
         wait.min(HEARTBEAT)

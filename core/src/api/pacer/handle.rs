@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use rapidhash::RapidHashMap;
 
 use super::call::{AcquireError, Call};
-use super::config::{Config, largest_of};
+use super::config::{PacerConfig, largest_of};
 use super::driver::request_turn;
 use super::llm;
-use super::queue::{KeyQueue, Waiter};
+use super::queue::{KeyQueue, QueuedCall};
 use super::ticket::Ticket;
 use crate::api::limiter::FOR_EVER;
 use crate::base::clock::monotonic;
@@ -20,28 +20,28 @@ use crate::base::error::Error;
 use crate::base::future::{Pending, block_on, block_until, promise, within};
 use crate::base::process::PerProcess;
 use crate::base::thread::lock;
-use crate::base::url::redact;
+
 use crate::limit::rate::Rate;
-use crate::limit::schedule::entry::{Costs, Lane};
+use crate::limit::schedule::entry::{Costs, Flow};
 
 /// Changes to the waiters that are not urgent wait this long, so that many share one turn.
-const GATHER: Duration = Duration::from_millis(2);
+const BATCH_DELAY: Duration = Duration::from_millis(2);
 
 const LONGEST_DROP: Duration = Duration::from_secs(10);
 
-/// Spends a partner's allowance evenly across a fleet, by priority and tenant. Clones share their
+/// Spends a provider's allowance evenly across a fleet, by priority and tenant. Clones share their
 /// state, any thread may call it, and it goes on working in a forked child.
 #[derive(Clone)]
-pub struct Pacer(Arc<Shared>);
+pub struct Pacer(Arc<PacerInner>);
 
-type Queues = RapidHashMap<Box<[u8]>, Arc<KeyQueue>>;
+type QueuesByKey = RapidHashMap<Box<[u8]>, Arc<KeyQueue>>;
 
-struct Shared {
-    config: Arc<Config>,
-    queues: PerProcess<Mutex<Queues>>,
+struct PacerInner {
+    config: Arc<PacerConfig>,
+    queues: PerProcess<Mutex<QueuesByKey>>,
 }
 
-impl Shared {
+impl PacerInner {
     fn flush(&self, timeout: Duration) -> Result<(), Error> {
         let (Some(queues), Some(_)) = (self.queues.get(), &self.config.store) else {
             return Ok(());
@@ -49,7 +49,7 @@ impl Shared {
         let queues: Vec<_> = lock(queues).values().cloned().collect();
         let mut turns = Vec::new();
         for queue in &queues {
-            if let Some(mut state) = queue.state().filter(|state| state.idle.is_none()) {
+            if let Some(mut state) = queue.state().filter(|state| state.idle_driver.is_none()) {
                 let (promise, turn) = promise(|| Err("the process has forked".into()));
                 state.flushes.push(promise);
                 turns.push(turn);
@@ -66,15 +66,15 @@ impl Shared {
     }
 }
 
-impl Drop for Shared {
+impl Drop for PacerInner {
     fn drop(&mut self) {
         let _ = self.flush(self.config.settings.timeout.min(LONGEST_DROP));
     }
 }
 
 impl Pacer {
-    pub(super) fn over(config: Config) -> Self {
-        Self(Arc::new(Shared { config: Arc::new(config), queues: PerProcess::new() }))
+    pub(super) fn over(config: PacerConfig) -> Self {
+        Self(Arc::new(PacerInner { config: Arc::new(config), queues: PerProcess::new() }))
     }
 
     /// Waits until every cost of the call fits, and charges them together.
@@ -89,11 +89,11 @@ impl Pacer {
             Ok(costs) => costs,
             Err(error) => return Pending::ready(Err(error)),
         };
-        let (queue, lane, timeout) = (self.queue(&call.key), call.lane(), call.timeout);
+        let (queue, flow, timeout) = (self.queue(&call.key), call.flow(), call.timeout);
         Pending::from_future(async move {
-            match admit(queue, lane, costs) {
+            match admit(queue, flow, costs) {
                 Ok(ticket) => Ok(ticket),
-                Err(queue) => wait(queue, lane, costs, timeout).await,
+                Err(queue) => wait(queue, flow, costs, timeout).await,
             }
         })
     }
@@ -103,7 +103,7 @@ impl Pacer {
     #[inline]
     pub fn try_acquire(&self, call: &Call) -> Result<Option<Ticket>, AcquireError> {
         let costs = self.costs_of(call)?;
-        Ok(admit(self.queue(&call.key), call.lane(), costs).ok())
+        Ok(admit(self.queue(&call.key), call.flow(), costs).ok())
     }
 
     /// If the pacer counts tokens and the request is a call to OpenAI or Anthropic, the estimate of
@@ -111,10 +111,13 @@ impl Pacer {
     pub fn estimate(&self, path: &str, body: &[u8]) -> Vec<(&'static str, u64)> {
         let config = &self.0.config;
         let counts_tokens = llm::NAMES.iter().any(|name| config.largest(name).is_some());
-        let costs = counts_tokens.then(|| llm::estimate(path, body)).flatten().map(|it| it.costs());
-        // Only the partner knows whether a call is really too large.
+        if !counts_tokens {
+            return Vec::new();
+        }
+        let Some(tokens) = llm::estimate(path, body) else { return Vec::new() };
+        // Only the provider knows whether a call is really too large.
         let fitted = |(name, cost): (_, u64)| Some((name, cost.min(config.largest(name)?.max(1))));
-        costs.into_iter().flatten().filter_map(fitted).collect()
+        tokens.costs().into_iter().filter_map(fitted).collect()
     }
 
     /// Returns when the store has all that this process's tickets have reported, or fails with the
@@ -143,7 +146,7 @@ impl Pacer {
 
     /// The store's URL with any secret hidden, or `None` if no store was chosen.
     pub fn store(&self) -> Option<String> {
-        self.0.config.settings.url.as_deref().map(redact)
+        self.0.config.settings.redacted_url()
     }
 
     /// The longest of any one wait on the store.
@@ -189,46 +192,48 @@ impl Pacer {
         queue
     }
 
-    /// A replica is kept for as long as its own calls count, to go on from in an outage.
+    /// Whether a key's queue can be removed. It is kept while its calls still count, since an
+    /// outage would start from its replica.
     fn may_forget(&self, queue: &KeyQueue) -> bool {
         let Some(mut state) = queue.state() else { return true };
-        let Some(knowledge) = &mut state.idle else { return false };
-        let (schedule, now) = (&mut knowledge.replica.schedule, monotonic() as f64);
+        let Some(driver_state) = &mut state.idle_driver else { return false };
+        let (schedule, now) = (&mut driver_state.replica.schedule, monotonic() as f64);
         if self.is_shared() {
-            schedule.fork(knowledge.read_at).is_idle(now)
+            schedule.fork(driver_state.read_at).is_idle(now)
         } else {
             schedule.is_idle(now)
         }
     }
 }
 
-/// On `memory://`, a call that fits needs no turn while none waits. Otherwise the queue comes back.
+/// Admits a call without a turn, which works on `memory://` if it fits and no call is waiting.
+/// Otherwise it returns the queue.
 #[inline]
-fn admit(queue: Arc<KeyQueue>, lane: Lane, costs: Costs) -> Result<Ticket, Arc<KeyQueue>> {
+fn admit(queue: Arc<KeyQueue>, flow: Flow, costs: Costs) -> Result<Ticket, Arc<KeyQueue>> {
     let admitted = queue.state().filter(|_| queue.config.store.is_none()).and_then(|mut state| {
         let most = queue.config.max_in_flight;
         if most.is_some_and(|most| state.in_flight >= most) {
             return None;
         }
         let now = monotonic();
-        let grant = state.idle.as_mut()?.replica.schedule.admit(&costs, now as f64)?;
+        let admission = state.idle_driver.as_mut()?.replica.schedule.admit(&costs, now as f64)?;
         state.in_flight += u64::from(most.is_some());
-        Some((grant, now))
+        Some((admission, now))
     });
     match admitted {
-        Some((grant, now)) => Ok(Ticket::new(queue, (lane, costs), grant, now)),
+        Some((admission, now)) => Ok(Ticket::new(queue, flow, costs, admission, now)),
         None => Err(queue),
     }
 }
 
 async fn wait(
     queue: Arc<KeyQueue>,
-    lane: Lane,
+    flow: Flow,
     costs: Costs,
     timeout: Option<Duration>,
 ) -> Result<Ticket, AcquireError> {
     let deadline = timeout.filter(|it| *it < FOR_EVER).map(|timeout| Instant::now() + timeout);
-    let waiting = Waiting::join(queue, lane, costs)?;
+    let waiting = WaitingGuard::join(queue, flow, costs)?;
     if let Some(deadline) = deadline {
         if let Some(answer) = within(deadline, poll_fn(|context| waiting.poll(context))).await {
             return answer;
@@ -243,71 +248,73 @@ fn forked() -> AcquireError {
 }
 
 /// A call's place among the waiters, which it leaves however the wait ends.
-struct Waiting {
+struct WaitingGuard {
     queue: Arc<KeyQueue>,
-    lane: Lane,
+    flow: Flow,
     id: u64,
     costs: Costs,
 }
 
-impl Waiting {
-    fn join(queue: Arc<KeyQueue>, lane: Lane, costs: Costs) -> Result<Self, AcquireError> {
+impl WaitingGuard {
+    fn join(queue: Arc<KeyQueue>, flow: Flow, costs: Costs) -> Result<Self, AcquireError> {
         let mut state = queue.state().ok_or_else(forked)?;
         state.last_id += 1;
         let id = state.last_id;
-        let is_first = state.waiters.range((lane, 0)..(lane, id)).next().is_none();
-        state.waiters.insert((lane, id), Waiter { costs, waker: None, is_offered: false });
-        if state.offered_down_to.is_none_or(|lowest| lane.priority < lowest) {
+        let is_first = state.waiters.range((flow, 0)..(flow, id)).next().is_none();
+        state.waiters.insert((flow, id), QueuedCall { costs, waker: None, is_offered: false });
+        if state.offered_down_to.is_none_or(|lowest| flow.priority < lowest) {
             request_turn(&queue, state, Duration::ZERO);
-        } else if is_first || state.idle.is_some() {
-            request_turn(&queue, state, GATHER);
+        } else if is_first || state.idle_driver.is_some() {
+            request_turn(&queue, state, BATCH_DELAY);
         } else {
             drop(state);
         }
-        Ok(Self { queue, lane, id, costs })
+        Ok(Self { queue, flow, id, costs })
     }
 
     fn poll(&self, context: &Context) -> Poll<Result<Ticket, AcquireError>> {
         // Cloning and dropping a waker run its executor's code, so not under the lock.
         let mut waker = Some(context.waker().clone());
         let mut state = self.queue.state().ok_or_else(forked)?;
-        if let Some(waiter) = state.waiters.get_mut(&(self.lane, self.id)) {
+        if let Some(waiter) = state.waiters.get_mut(&(self.flow, self.id)) {
             std::mem::swap(&mut waiter.waker, &mut waker);
             return Poll::Pending;
         }
-        let grant = state.answers.remove(&self.id).flatten().ok_or(AcquireError::TimedOut)?;
+        let admission = state.answers.remove(&self.id).flatten().ok_or(AcquireError::TimedOut)?;
         Poll::Ready(Ok(Ticket::new(
             self.queue.clone(),
-            (self.lane, self.costs),
-            grant,
+            self.flow,
+            self.costs,
+            admission,
             monotonic(),
         )))
     }
 
-    /// Fails if a turn has had no room for it. So even a timeout of zero gets one answer.
+    /// Called at the timeout. It fails if a turn has already refused the call, and otherwise asks
+    /// for one more turn, so that even a timeout of zero gets one try.
     fn ask_for_last_turn(&self) -> Result<(), AcquireError> {
         let mut state = self.queue.state().ok_or_else(forked)?;
         if self.id <= state.refused_up_to {
             return Err(AcquireError::TimedOut);
         }
-        state.overdue.push((self.lane, self.id));
+        state.overdue.push((self.flow, self.id));
         request_turn(&self.queue, state, Duration::ZERO);
         Ok(())
     }
 }
 
-impl Drop for Waiting {
+impl Drop for WaitingGuard {
     fn drop(&mut self) {
         let Some(mut state) = self.queue.state() else { return };
-        let waiter = state.waiters.remove(&(self.lane, self.id));
+        let waiter = state.waiters.remove(&(self.flow, self.id));
         if waiter.as_ref().is_some_and(|waiter| waiter.is_offered) {
             state.offered_down_to = None;
-            return request_turn(&self.queue, state, GATHER);
+            return request_turn(&self.queue, state, BATCH_DELAY);
         }
         let untaken = state.answers.remove(&self.id).flatten();
         drop(state);
-        if let Some(grant) = untaken {
-            Ticket::new(self.queue.clone(), (self.lane, self.costs), grant, monotonic()).cancel();
+        if let Some(admission) = untaken {
+            Ticket::new(self.queue.clone(), self.flow, self.costs, admission, monotonic()).cancel();
         }
     }
 }

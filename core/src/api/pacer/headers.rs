@@ -1,4 +1,4 @@
-//! What a partner's response says of its limits. Times are microseconds, and a value that makes no
+//! What a provider's response says of its limits. Times are microseconds, and a value that makes no
 //! sense is ignored.
 
 use std::time::SystemTime;
@@ -25,16 +25,16 @@ const NAMED: [[(&str, &str); 2]; 2] = [
 const UNNAMED: [&str; 3] = ["x-ratelimit-", "x-rate-limit-", "ratelimit-"];
 
 #[derive(Clone, Copy)]
-pub(super) struct Clock {
+pub(super) struct Timing {
     pub now: SystemTime,
     /// How long ago the call was admitted.
     pub latency: f64,
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Heard {
+pub(super) struct Observation {
     pub pause: Option<f64>,
-    /// Each with the place of the rate that it is about.
+    /// Each with the index of the rate that it is about.
     pub allowances: Vec<(usize, Allowance)>,
 }
 
@@ -42,8 +42,8 @@ pub(super) fn read(
     status: u16,
     headers: impl IntoIterator<Item = (impl AsRef<[u8]>, impl AsRef<[u8]>)>,
     rates: &[(String, Rate)],
-    clock: Clock,
-) -> Heard {
+    timing: Timing,
+) -> Observation {
     let mut kept = Vec::new();
     for (name, value) in headers {
         let starts = ["x-rate", "anthropic-ratelimit-", "ratelimit", "retry-after", "date", "age"];
@@ -55,38 +55,38 @@ pub(super) fn read(
             kept.push((name, String::from_utf8_lossy(value.as_ref()).trim().to_owned()));
         }
     }
-    let response = Response::new(&kept, clock);
+    let response = ResponseHeaders::new(&kept, timing);
     // A cache's copy describes an earlier time.
     let is_fresh = response.get("age").and_then(number).is_none_or(|age| age == 0.0);
-    let mut heard = Heard::default();
-    for (place, (name, _)) in rates.iter().enumerate().filter(|_| is_fresh) {
-        let windows = rates[place..].iter().take_while(|(other, _)| other == name);
-        if place > 0 && rates[place - 1].0 == *name {
+    let mut observed = Observation::default();
+    for (index, (name, _)) in rates.iter().enumerate().filter(|_| is_fresh) {
+        let windows = rates[index..].iter().take_while(|(other, _)| other == name);
+        if index > 0 && rates[index - 1].0 == *name {
             continue;
         }
         let Some(allowance) = response.allowance(name) else { continue };
-        // Of a name's windows, it is about the shortest that its reset fits in.
-        let reset = allowance.reset.unwrap_or(0.0) - allowance.rounding - clock.latency;
+        // If the name has several windows, the header is about the shortest that its reset fits in.
+        let reset = allowance.reset.unwrap_or(0.0) - allowance.rounding - timing.latency;
         let shorter = windows.clone().take_while(|(_, rate)| (rate.window as f64) < reset).count();
-        heard.allowances.push((place + shorter.min(windows.count() - 1), allowance));
+        observed.allowances.push((index + shorter.min(windows.count() - 1), allowance));
     }
     // With a success, `Retry-After` says when to poll for a result.
     if status >= 400 {
-        heard.pause = response.retry_after().or((status == 429).then_some(DEFAULT_PAUSE));
+        observed.pause = response.retry_after().or((status == 429).then_some(DEFAULT_PAUSE));
     }
-    heard
+    observed
 }
 
-struct Response<'a> {
+struct ResponseHeaders<'a> {
     /// Their names are in lower case.
     headers: &'a [(String, String)],
-    /// The partner's Unix time.
+    /// The provider's Unix time.
     now: f64,
     latency: f64,
 }
 
-impl<'a> Response<'a> {
-    fn new(headers: &'a [(String, String)], Clock { now, latency }: Clock) -> Self {
+impl<'a> ResponseHeaders<'a> {
+    fn new(headers: &'a [(String, String)], Timing { now, latency }: Timing) -> Self {
         let now = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as f64;
         let mut response = Self { headers, now, latency };
         // `Date` has whole seconds, so it is used only where the clocks clearly differ.
@@ -99,14 +99,14 @@ impl<'a> Response<'a> {
     }
 
     fn get(&self, name: &str) -> Option<&'a str> {
-        self.spelled([name, "", ""])
+        self.get_joined([name, "", ""])
     }
 
-    fn spelled(&self, [start, middle, end]: [&str; 3]) -> Option<&'a str> {
-        let is_it = |name: &str| {
+    fn get_joined(&self, [start, middle, end]: [&str; 3]) -> Option<&'a str> {
+        let is_match = |name: &str| {
             name.strip_prefix(start).and_then(|it| it.strip_suffix(end)) == Some(middle)
         };
-        self.headers.iter().find(|(name, _)| is_it(name)).map(|(_, value)| value.as_str())
+        self.headers.iter().find(|(name, _)| is_match(name)).map(|(_, value)| value.as_str())
     }
 
     fn retry_after(&self) -> Option<f64> {
@@ -123,24 +123,26 @@ impl<'a> Response<'a> {
     fn allowance(&self, name: &str) -> Option<Allowance> {
         let is_requests = name == REQUESTS;
         let name = name.to_ascii_lowercase().replace('_', "-");
-        let named = NAMED.map(|pair| pair.map(|(start, end)| self.spelled([start, &name, end])));
+        let named = NAMED.map(|pair| pair.map(|(start, end)| self.get_joined([start, &name, end])));
         let unnamed = UNNAMED
             .iter()
             .filter(|_| is_requests)
-            .map(|start| ["remaining", "reset"].map(|end| self.spelled([start, end, ""])));
+            .map(|start| ["remaining", "reset"].map(|end| self.get_joined([start, end, ""])));
         let pairs = named.into_iter().chain(unnamed).chain(self.ietf(&name, is_requests));
         let allowances = pairs.filter_map(|[remaining, reset]| self.parse(remaining?, reset));
         allowances.min_by(|one, other| one.remaining.total_cmp(&other.remaining))
     }
 
-    /// From `RateLimit: "policy";r=50;t=30`, or the older `RateLimit: limit=100, remaining=50, reset=30`.
+    /// Reads `RateLimit: "policy";r=50;t=30`, and the older form with `remaining=` and `reset=`.
     fn ietf(&self, name: &str, is_requests: bool) -> Vec<[Option<&'a str>; 2]> {
         let find = |text: &'a str, keys: [&str; 2]| {
             keys.map(|key| text.split([';', ',']).find_map(|it| it.trim().strip_prefix(key)))
         };
         let mut found = Vec::new();
         for (_, field) in self.headers.iter().filter(|(header, _)| header == "ratelimit") {
-            found.extend(is_requests.then(|| find(field, ["remaining=", "reset="])));
+            if is_requests {
+                found.push(find(field, ["remaining=", "reset="]));
+            }
             for item in field.split(',') {
                 let policy = item.split(';').next().unwrap_or_default().trim().trim_matches('"');
                 let policy = policy.to_ascii_lowercase().replace('_', "-");
@@ -204,12 +206,13 @@ mod tests {
     /// Fri, 15 Jan 2027 08:00:00 GMT.
     const NOW: u64 = 1_800_000_000;
 
-    fn heard(status: u16, lines: &str) -> Heard {
+    fn observed(status: u16, lines: &str) -> Observation {
         let rates =
             [("requests", "60/minute"), ("requests", "1000/day"), ("input_tokens", "9000/minute")];
         let rates = rates.map(|(name, rate)| (name.to_owned(), rate.parse().unwrap()));
-        let clock = Clock { now: SystemTime::UNIX_EPOCH + Duration::from_secs(NOW), latency: 0.0 };
-        read(status, lines.split('|').filter_map(|line| line.split_once(':')), &rates, clock)
+        let timing =
+            Timing { now: SystemTime::UNIX_EPOCH + Duration::from_secs(NOW), latency: 0.0 };
+        read(status, lines.split('|').filter_map(|line| line.split_once(':')), &rates, timing)
     }
 
     #[test]
@@ -242,7 +245,7 @@ mod tests {
             ("X-RateLimit-Remaining: 5|X-RateLimit-Reset: soon", 0, None),
             ("X-RateLimit-Remaining: 5|X-RateLimit-Reset: 99999999", 0, None),
         ] {
-            let found = heard(200, lines).allowances;
+            let found = observed(200, lines).allowances;
             let found: Vec<_> =
                 found.iter().map(|(rate, it)| (*rate, it.remaining, it.reset)).collect();
             assert_eq!(found, [(rate, 5.0, reset.map(|it| it * SECOND))], "{lines}");
@@ -262,7 +265,7 @@ mod tests {
             "x-ratelimit-remaining-images: 0",
             "Retry-After: 30",
         ] {
-            assert_eq!(heard(200, lines), Heard::default(), "{lines}");
+            assert_eq!(observed(200, lines), Observation::default(), "{lines}");
         }
     }
 
@@ -279,7 +282,7 @@ mod tests {
             (429, "", Some(1.0)),
             (503, "Retry-After: inf", None),
         ] {
-            assert_eq!(heard(status, lines).pause, seconds.map(|it| it * SECOND), "{lines}");
+            assert_eq!(observed(status, lines).pause, seconds.map(|it| it * SECOND), "{lines}");
         }
     }
 }

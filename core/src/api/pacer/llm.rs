@@ -29,7 +29,7 @@ impl Tokens {
     /// In the order of [`NAMES`].
     pub fn costs(self) -> [(&'static str, u64); 3] {
         let amounts = [self.input.saturating_add(self.output), self.input, self.output];
-        std::array::from_fn(|place| (NAMES[place], amounts[place]))
+        std::array::from_fn(|index| (NAMES[index], amounts[index]))
     }
 }
 
@@ -71,7 +71,7 @@ fn length_of(part: &Value) -> u64 {
 
 /// Anthropic counts tokens that it writes to its cache, and not those that it reads from there.
 #[derive(Default, Deserialize)]
-struct Usage {
+struct ReportedUsage {
     #[serde(alias = "prompt_tokens")]
     input_tokens: Option<u64>,
     cache_creation_input_tokens: Option<u64>,
@@ -87,7 +87,7 @@ pub(super) struct UsageReader {
     /// The body's first bytes.
     start: Vec<u8>,
     seen: usize,
-    usage: Usage,
+    usage: ReportedUsage,
 }
 
 impl UsageReader {
@@ -96,17 +96,17 @@ impl UsageReader {
         const KEY: &[u8] = b"\"usage\"";
         self.start.extend(part.iter().take(64 - self.start.len()));
         self.unread.extend_from_slice(part);
-        let (seen_before, mut keep_from) =
-            (self.seen, self.unread.len().saturating_sub(KEY.len() - 1));
+        let seen_before = self.seen;
+        let mut keep_from = self.unread.len().saturating_sub(KEY.len() - 1);
         for found in memmem::find_iter(&self.unread, KEY) {
             let rest = self.unread[found + KEY.len()..].trim_ascii_start();
             let Some(value) = rest.strip_prefix(b":").or(rest.is_empty().then_some(rest)) else {
                 continue;
             };
-            match Usage::deserialize(&mut serde_json::Deserializer::from_slice(value)) {
+            match ReportedUsage::deserialize(&mut serde_json::Deserializer::from_slice(value)) {
                 Ok(new) if new.input_tokens.or(new.output_tokens).is_some() => {
                     let old = &self.usage;
-                    self.usage = Usage {
+                    self.usage = ReportedUsage {
                         input_tokens: new.input_tokens.or(old.input_tokens),
                         cache_creation_input_tokens: new
                             .cache_creation_input_tokens
@@ -129,7 +129,8 @@ impl UsageReader {
         if self.seen == seen_before || is_provisional() {
             return None;
         }
-        let Usage { input_tokens, cache_creation_input_tokens: cached, output_tokens } = self.usage;
+        let ReportedUsage { input_tokens, cache_creation_input_tokens: cached, output_tokens } =
+            self.usage;
         Some(Tokens {
             input: input_tokens?.saturating_add(cached.unwrap_or(0)),
             output: output_tokens.unwrap_or(0),

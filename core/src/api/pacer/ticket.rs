@@ -12,12 +12,12 @@ use super::queue::KeyQueue;
 use crate::base::clock::{Micros, monotonic};
 use crate::base::error::Error;
 use crate::limit::rate::MAX_QUOTA;
-use crate::limit::schedule::entry::{Costs, Grant, Lane, Report};
+use crate::limit::schedule::entry::{Admission, CallReport, Costs, Flow};
 
-/// News that is not urgent waits this long, to share a turn with other news.
-const LINGER: Duration = Duration::from_millis(30);
+/// A report that is not urgent waits this long, to share a turn with others.
+const REPORT_DELAY: Duration = Duration::from_millis(30);
 
-/// In microseconds.
+/// The longest that a call is assumed to spend connecting, in microseconds.
 const LONGEST_CONNECTING: f64 = 1e6;
 
 /// Permission to make one call. It holds a place in flight until it is dropped or released. Left
@@ -25,9 +25,9 @@ const LONGEST_CONNECTING: f64 = 1e6;
 #[must_use = "it holds a place in flight until it is dropped"]
 pub struct Ticket {
     queue: Arc<KeyQueue>,
-    lane: Lane,
+    flow: Flow,
     costs: Costs,
-    grant: Grant,
+    admission: Admission,
     /// On the monotonic clock.
     admitted: Micros,
     is_in_flight: bool,
@@ -39,15 +39,25 @@ impl Ticket {
     #[inline]
     pub(super) fn new(
         queue: Arc<KeyQueue>,
-        (lane, costs): (Lane, Costs),
-        grant: Grant,
+        flow: Flow,
+        costs: Costs,
+        admission: Admission,
         admitted: Micros,
     ) -> Self {
         let is_in_flight = queue.config.max_in_flight.is_some();
-        Self { queue, lane, costs, grant, admitted, is_in_flight, is_settled: false, usage: None }
+        Self {
+            queue,
+            flow,
+            costs,
+            admission,
+            admitted,
+            is_in_flight,
+            is_settled: false,
+            usage: None,
+        }
     }
 
-    /// Brings the fleet in line with what the partner's response says is left, and pauses it for a
+    /// Brings the fleet in line with what the provider's response says is left, and pauses it for a
     /// `Retry-After`. It never waits, and never raises a limit.
     pub fn observe(
         &mut self,
@@ -55,32 +65,37 @@ impl Ticket {
         headers: impl IntoIterator<Item = (impl AsRef<[u8]>, impl AsRef<[u8]>)>,
     ) {
         let config = &self.queue.config;
-        let clock = headers::Clock {
+        let timing = headers::Timing {
             now: SystemTime::now(),
             latency: (monotonic() - self.admitted) as f64,
         };
-        let heard = headers::read(status, headers, &config.rates, clock);
-        let mut reports = Vec::from_iter(heard.pause.map(|length| Report::Paused { length }));
-        for (rate, allowance) in heard.allowances {
-            let mut mark = self.grant.marks[rate];
-            // A partner does not count a call that it refuses.
-            mark.in_window -= if status == 429 { self.costs[rate] as f64 } else { 0.0 };
-            reports.push(Report::Heard { rate, at: self.grant.at, mark, allowance });
+        let observed = headers::read(status, headers, &config.rates, timing);
+        let mut reports =
+            Vec::from_iter(observed.pause.map(|length| CallReport::Paused { length }));
+        for (rate, allowance) in observed.allowances {
+            let mut position = self.admission.positions[rate];
+            // A provider does not count a call that it refuses.
+            if status == 429 {
+                position.in_window -= self.costs[rate] as f64;
+            }
+            reports.push(CallReport::Observed { rate, at: self.admission.at, position, allowance });
         }
-        reports.extend(self.allow_for_connecting(clock.latency));
-        self.report(reports, heard.pause.is_some());
+        reports.extend(self.allow_for_connecting(timing.latency));
+        self.report(reports, observed.pause.is_some());
     }
 
-    /// A process's first calls have to connect, and so reach the partner later than the rest. Logged
-    /// when they were admitted, they would lapse here while a sliding log there still holds them.
-    fn allow_for_connecting(&mut self, latency: f64) -> Option<Report> {
+    /// A process's first calls have to connect, so they reach the provider late. This moves them
+    /// later in the log. Otherwise they would expire here while the provider's sliding log still
+    /// counts them.
+    fn allow_for_connecting(&mut self, latency: f64) -> Option<CallReport> {
         if self.admitted > self.queue.first_answer.fetch_min(monotonic(), Relaxed) {
             return None;
         }
-        let windows = self.queue.config.terms.iter().map(|terms| terms.window / 2.0);
-        let at = self.grant.at;
-        self.grant.at += windows.fold(latency.min(LONGEST_CONNECTING), f64::min);
-        Some(Report::Delayed { at, until: self.grant.at, costs: self.costs })
+        let windows =
+            self.queue.config.paced_rates.iter().map(|paced_rates| paced_rates.window / 2.0);
+        let at = self.admission.at;
+        self.admission.at += windows.fold(latency.min(LONGEST_CONNECTING), f64::min);
+        Some(CallReport::Delayed { at, until: self.admission.at, costs: self.costs })
     }
 
     /// Makes these the call's costs, and leaves the others as they were estimated. It never waits.
@@ -137,7 +152,7 @@ impl Ticket {
             && let Some(mut state) = self.queue.state()
         {
             state.in_flight -= 1;
-            if self.queue.config.store.is_some() || state.idle.is_none() {
+            if self.queue.config.store.is_some() || state.idle_driver.is_none() {
                 request_turn(&self.queue, state, Duration::ZERO);
             }
         }
@@ -147,23 +162,23 @@ impl Ticket {
         let estimate = std::mem::replace(&mut self.costs, actual);
         if actual != estimate {
             let changes = std::array::from_fn(|rate| actual[rate] as i64 - estimate[rate] as i64);
-            let settled = Report::Settled { at: self.grant.at, lane: self.lane, changes };
+            let settled = CallReport::Settled { at: self.admission.at, flow: self.flow, changes };
             self.report(vec![settled], actual == Costs::default());
         }
     }
 
-    fn report(&self, reports: Vec<Report>, is_urgent: bool) {
-        let Some(mut state) = self.queue.state().filter(|_| !reports.is_empty()) else { return };
+    fn report(&self, reports: Vec<CallReport>, is_urgent: bool) {
+        if reports.is_empty() {
+            return;
+        }
+        let Some(mut state) = self.queue.state() else { return };
         let is_shared = self.queue.config.store.is_some();
-        if let (false, Some(knowledge)) = (is_shared, &mut state.idle) {
-            return knowledge.replica.schedule.report(&reports, monotonic() as f64);
+        if !is_shared && let Some(driver_state) = &mut state.idle_driver {
+            return driver_state.replica.schedule.report(&reports, monotonic() as f64);
         }
         state.reports.extend(reports);
-        request_turn(
-            &self.queue,
-            state,
-            if is_urgent || !is_shared { Duration::ZERO } else { LINGER },
-        );
+        let delay = if is_urgent || !is_shared { Duration::ZERO } else { REPORT_DELAY };
+        request_turn(&self.queue, state, delay);
     }
 }
 

@@ -8,10 +8,10 @@ use std::task::{Context, Poll, ready};
 use http::request::Parts;
 use http::{Response, StatusCode};
 
-use super::counted::Counted;
+use super::counted::RecordedCharge;
 use super::reply::{add_headers, misconfigured, refusal};
 use super::request::is_preflight;
-use super::{Policy, RateLimitLayer, Route};
+use super::{RateLimitLayer, Route};
 use crate::api::http::{Bill, Charge, RequestKey, Routed, require_store};
 use crate::api::limiter::Limiter;
 use crate::api::reservation::Reservation;
@@ -23,61 +23,61 @@ const NO_PEER: &str = "the request has no peer address. With axum, enable tidega
     put the SocketAddr in the request's extensions; on a Unix socket, trust the proxy `unix`";
 
 /// What to do with a request.
-pub(super) enum Step {
-    /// Pass it on. It has no admission if it was not checked.
+pub(super) enum NextStep {
+    /// Pass it to the inner service. `None` if it was not checked.
     Serve(Option<Admitted>),
     Answer(Box<Response<String>>),
     /// Wait for the store, which gives the next step.
-    Wait(Box<Question>),
+    Wait(Box<PendingCheck>),
 }
 
 /// The key of a request, in its extensions, for the inner service that takes its permit.
 #[derive(Clone)]
-pub(super) struct Holder(pub(super) RequestKey);
+pub(super) struct PermitKey(pub(super) RequestKey);
 
-/// In the extensions of that service's own answers, which cost no rate.
+/// Marks a response in which that service refused a permit. Such a request costs no rate.
 #[derive(Clone)]
 pub(super) struct NotServed;
 
 /// The limit that applies to a request.
-struct Limit {
+struct AppliedLimit {
     layer: RateLimitLayer,
-    /// Its place among the layer's routes, unless it is the layer's own.
+    /// The index of its route, or `None` for the layer's default.
     listed: Option<usize>,
     chosen: Option<Limiter>,
-    others: Option<Box<Others>>,
+    others: Option<Box<OtherLimits>>,
 }
 
 /// The other limits on a request whose path can be read in several ways.
-struct Others {
-    /// As in [`Limit::listed`], the next one last.
+struct OtherLimits {
+    /// The routes still to check, as in [`AppliedLimit::listed`]. The last is next.
     to_check: Vec<Option<usize>>,
     admitted: Option<Admitted>,
 }
 
 /// What it takes to finish the response to an admitted request.
 pub(super) struct Admitted {
-    limit: Limit,
+    limit: AppliedLimit,
     decision: Decision,
     refundable: Option<Box<(Reservation, Charge)>>,
 }
 
 /// A check that is waiting for the store.
-pub(super) struct Question {
-    limit: Option<Limit>,
+pub(super) struct PendingCheck {
+    limit: Option<AppliedLimit>,
     key: RequestKey,
     bill: Bill,
-    asked: Asked,
+    store_call: StoreCall,
 }
 
 /// A cost that may be given back is reserved, so that it goes back to the window that was charged.
-enum Asked {
+enum StoreCall {
     Check(Pending<Decision>),
     Reserve(Box<Pending<Reservation>>),
 }
 
 impl RateLimitLayer {
-    pub(super) fn first_step(&self, head: &mut Parts) -> Step {
+    pub(super) fn first_step(&self, head: &mut Parts) -> NextStep {
         let routed = match &self.0.peer {
             Some(peer) if self.0.only_passes_peer => {
                 head.extensions.insert(SocketAddr::new(peer.address, 0));
@@ -86,34 +86,39 @@ impl RateLimitLayer {
             _ => self.0.route_of(head),
         };
         let (listed, others) = match routed {
-            Routed::Listed(place) => (Some(*place), None),
+            Routed::Listed(index) => (Some(*index), None),
             Routed::Unlisted => (None, None),
-            Routed::Exempt => return Step::Serve(None),
-            Routed::Several(places) => {
-                let mut to_check = Vec::from_iter(places.iter().rev().map(|it| it.copied()));
-                (to_check.pop().flatten(), Some(Box::new(Others { to_check, admitted: None })))
+            Routed::Exempt => return NextStep::Serve(None),
+            Routed::Several(indexes) => {
+                let mut to_check = Vec::from_iter(indexes.iter().rev().map(|it| it.copied()));
+                (to_check.pop().flatten(), Some(Box::new(OtherLimits { to_check, admitted: None })))
             }
         };
         self.check(listed, others, head)
     }
 
     #[inline(always)]
-    fn check(&self, listed: Option<usize>, others: Option<Box<Others>>, head: &mut Parts) -> Step {
-        let policy = &*self.0;
-        let (route, own) = (policy.route(listed), &policy.own);
+    fn check(
+        &self,
+        listed: Option<usize>,
+        others: Option<Box<OtherLimits>>,
+        head: &mut Parts,
+    ) -> NextStep {
+        let config = &*self.0;
+        let (route, default_route) = (config.route(listed), &config.default_route);
         let chosen = route.limiter_for.as_ref().and_then(|choose| choose(head));
         if let Some(Err(error)) = chosen.as_ref().map(require_store) {
-            return Step::Answer(misconfigured(&error.to_string()).into());
+            return NextStep::Answer(misconfigured(&error.to_string()).into());
         }
-        // Only the layer's own limit can lack a limiter, and no other is checked after it.
+        // Only the default route can lack a limiter, and it is always checked last.
         let limiter = chosen.as_ref().or(route.limiter.as_ref());
-        if limiter.is_none() && !policy.names_holders {
-            return Step::Serve(others.and_then(|others| others.admitted));
+        if limiter.is_none() && !config.takes_permits {
+            return NextStep::Serve(others.and_then(|others| others.admitted));
         }
 
-        let key = route.key.as_ref().or(own.key.as_ref()).and_then(|key| key(head));
-        let Some(mut key) = key.or_else(|| policy.client_key(head).map(RequestKey::Client)) else {
-            return Step::Answer(misconfigured(NO_PEER).into());
+        let key = route.key.as_ref().or(default_route.key.as_ref()).and_then(|key| key(head));
+        let Some(mut key) = key.or_else(|| config.client_key(head).map(RequestKey::Client)) else {
+            return NextStep::Answer(misconfigured(NO_PEER).into());
         };
         if is_preflight(head) {
             key = key.for_preflight();
@@ -122,45 +127,49 @@ impl RateLimitLayer {
             }
         }
         // A request takes one permit, under the key of its most specific route.
-        if policy.names_holders && others.as_ref().is_none_or(|it| it.admitted.is_none()) {
-            head.extensions.insert(Holder(key.clone()));
+        if config.takes_permits && others.as_ref().is_none_or(|it| it.admitted.is_none()) {
+            head.extensions.insert(PermitKey(key.clone()));
         }
         let Some(limiter) = limiter else {
-            return Step::Serve(others.and_then(|others| others.admitted));
+            return NextStep::Serve(others.and_then(|others| others.admitted));
         };
         #[cfg(feature = "axum")]
         if route.is_per_route {
             key = key.for_route(limiter, super::request::matched_route(head));
         }
-        let cost = route.cost.as_ref().or(own.cost.as_ref()).map_or(1, |cost| cost(head));
+        let cost = route.cost.as_ref().or(default_route.cost.as_ref()).map_or(1, |cost| cost(head));
 
-        let earlier = Counted::find(&head.extensions, limiter, &key);
+        let earlier = RecordedCharge::find(&head.extensions, limiter, &key);
         let bill = Bill::new(cost, earlier);
-        let may_refund = policy.names_holders || policy.refund_if(listed).is_some();
+        let may_refund = config.takes_permits || config.refund_if(listed).is_some();
         let at_once = || if may_refund { None } else { limiter.try_check(&key, bill.due()) };
         if let Some(decision) = bill.standing(limiter, earlier).or_else(at_once) {
-            let limit = Limit { layer: self.clone(), listed, chosen, others };
+            let limit = AppliedLimit { layer: self.clone(), listed, chosen, others };
             return limit.step_after(&key, bill, decision, None, head);
         }
-        let asked = match may_refund {
-            true => Asked::Reserve(Box::new(limiter.reserve_async(&key, bill.due()))),
-            false => Asked::Check(limiter.check_async(&key, bill.due())),
+        let store_call = if may_refund {
+            StoreCall::Reserve(Box::new(limiter.reserve_async(&key, bill.due())))
+        } else {
+            StoreCall::Check(limiter.check_async(&key, bill.due()))
         };
-        let limit = Some(Limit { layer: self.clone(), listed, chosen, others });
-        Step::Wait(Box::new(Question { limit, key, bill, asked }))
+        let limit = Some(AppliedLimit { layer: self.clone(), listed, chosen, others });
+        NextStep::Wait(Box::new(PendingCheck { limit, key, bill, store_call }))
     }
 }
 
-impl Limit {
+impl AppliedLimit {
     #[inline]
-    fn options(&self) -> (&Policy, &Route) {
-        (&self.layer.0, self.layer.0.route(self.listed))
+    fn route(&self) -> &Route {
+        self.layer.0.route(self.listed)
     }
 
     #[inline]
     fn limiter(&self) -> &Limiter {
-        let own = || self.options().1.limiter.as_ref();
-        self.chosen.as_ref().or_else(own).expect("a request that is checked has a limiter")
+        let default_route = || self.route().limiter.as_ref();
+        self.chosen
+            .as_ref()
+            .or_else(default_route)
+            .expect("a request that is checked has a limiter")
     }
 
     #[inline(always)]
@@ -171,29 +180,30 @@ impl Limit {
         decision: Decision,
         reservation: Option<Reservation>,
         head: &mut Parts,
-    ) -> Step {
+    ) -> NextStep {
         let charge = bill.settle(self.limiter(), decision);
         let decision = charge.decision;
         if !decision.allowed {
-            return Step::Answer(refusal(self.options(), self.limiter(), head, decision).into());
+            let response = refusal(&self.layer.0, self.route(), self.limiter(), head, decision);
+            return NextStep::Answer(response.into());
         }
         let refundable = reservation.map(|reservation| Box::new((reservation, charge)));
         let has_next = self.others.as_ref().is_some_and(|others| !others.to_check.is_empty());
         if self.layer.0.records_charges || has_next {
-            Counted { key: key.clone(), charge }.record(&mut head.extensions);
+            RecordedCharge { key: key.clone(), charge }.record(&mut head.extensions);
         }
         if has_next {
             return Admitted { limit: self, decision, refundable }.check_next(head);
         }
-        Step::Serve(Some(Admitted { limit: self, decision, refundable }))
+        NextStep::Serve(Some(Admitted { limit: self, decision, refundable }))
     }
 }
 
-impl Question {
-    pub(super) fn poll(&mut self, context: &mut Context<'_>, head: &mut Parts) -> Poll<Step> {
-        let (decision, reservation) = match &mut self.asked {
-            Asked::Check(pending) => (ready!(Pin::new(pending).poll(context)), None),
-            Asked::Reserve(pending) => {
+impl PendingCheck {
+    pub(super) fn poll(&mut self, context: &mut Context<'_>, head: &mut Parts) -> Poll<NextStep> {
+        let (decision, reservation) = match &mut self.store_call {
+            StoreCall::Check(pending) => (ready!(Pin::new(pending).poll(context)), None),
+            StoreCall::Reserve(pending) => {
                 let reservation = ready!(Pin::new(&mut **pending).poll(context));
                 (reservation.decision, Some(reservation))
             }
@@ -206,11 +216,11 @@ impl Question {
 impl Admitted {
     #[cold]
     #[inline(never)]
-    fn check_next(mut self, head: &mut Parts) -> Step {
+    fn check_next(mut self, head: &mut Parts) -> NextStep {
         let (layer, others) = (self.limit.layer.clone(), self.limit.others.as_mut());
         let mut to_check = others.map(|it| std::mem::take(&mut it.to_check)).unwrap_or_default();
         let listed = to_check.pop().flatten();
-        layer.check(listed, Some(Box::new(Others { to_check, admitted: Some(self) })), head)
+        layer.check(listed, Some(Box::new(OtherLimits { to_check, admitted: Some(self) })), head)
     }
 
     /// `response` is `None` after an error of the inner service.
@@ -227,7 +237,7 @@ impl Admitted {
             }
             let Self { limit, decision, .. } = admitted;
             if is_served && let Some(response) = response.as_deref_mut() {
-                add_headers(limit.options(), limit.limiter(), decision, response);
+                add_headers(&limit.layer.0, limit.route(), limit.limiter(), decision, response);
             }
             next = limit.others.as_mut().and_then(|others| others.admitted.as_mut());
         }

@@ -10,7 +10,7 @@ use axum::Router;
 use axum::serve::{IncomingStream, Listener};
 use tower_service::Service;
 
-use super::{InFlightLayer, Peer, Policy, RateLimit, RateLimitLayer, Route};
+use super::{ConnectionPeer, InFlightLayer, LayerConfig, RateLimit, RateLimitLayer, Route};
 use crate::api::http::ClientKey;
 use crate::api::limiter::Limiter;
 
@@ -28,14 +28,14 @@ impl RateLimitLayer {
     /// in every request. So the routes get no `ConnectInfo`, and a layer on one of them cannot
     /// count by address.
     pub fn around(mut self, router: Router) -> Connections {
-        // With the only handles to the limiters here, no layer can come by another later.
-        if let Some(policy) = Arc::get_mut(&mut self.0) {
+        // If the layer has the only handles to its limiters, no inner layer can ever share them.
+        if let Some(config) = Arc::get_mut(&mut self.0) {
             let is_shared = |limit: &Route| {
-                let has_twin = |limiter: &Limiter| Arc::strong_count(&limiter.shared) > 1;
-                limit.limiter_for.is_some() || limit.limiter.as_ref().is_some_and(has_twin)
+                let has_other_handle = |limiter: &Limiter| Arc::strong_count(&limiter.shared) > 1;
+                limit.limiter_for.is_some() || limit.limiter.as_ref().is_some_and(has_other_handle)
             };
-            let records_charges = policy.limits().any(is_shared);
-            policy.records_charges = records_charges;
+            let records_charges = config.limits().any(is_shared);
+            config.records_charges = records_charges;
         }
         // Only a layer inside the router is told the route.
         if self.0.limits().any(|limit| limit.is_per_route) {
@@ -45,7 +45,7 @@ impl RateLimitLayer {
     }
 
     fn passing_peer_to(self, router: Router) -> Connections {
-        Connections { router, layer: self.with(|policy| policy.only_passes_peer = true) }
+        Connections { router, layer: self.with(|config| config.only_passes_peer = true) }
     }
 }
 
@@ -56,9 +56,9 @@ impl InFlightLayer {
     }
 }
 
-impl Policy {
+impl LayerConfig {
     fn limits(&self) -> impl Iterator<Item = &Route> {
-        self.listed.iter().chain([&self.own])
+        self.listed.iter().chain([&self.default_route])
     }
 }
 
@@ -72,12 +72,12 @@ impl<L: Listener<Addr = SocketAddr>> Service<IncomingStream<'_, L>> for Connecti
     }
 
     fn call(&mut self, connection: IncomingStream<'_, L>) -> Self::Future {
-        // The service is cloned for each request. With a copy to each connection, cores do not
-        // meet on one reference count.
-        let (policy, address) = (&*self.layer.0, connection.remote_addr().ip());
-        let key = ClientKey::with_prefix(Some(address), policy.ipv6_prefix);
-        let peer = Peer { address, key };
-        let layer = RateLimitLayer(Arc::new(Policy { peer: Some(peer), ..policy.clone() }));
+        // The service is cloned for each request. Each connection gets its own copy of the config,
+        // so that cores do not contend for one reference count.
+        let (config, address) = (&*self.layer.0, connection.remote_addr().ip());
+        let key = ClientKey::with_prefix(Some(address), config.ipv6_prefix);
+        let peer = ConnectionPeer { address, key };
+        let layer = RateLimitLayer(Arc::new(LayerConfig { peer: Some(peer), ..config.clone() }));
         // As in axum's own `serve`: this builds the routes now, and not on each request.
         let inner = self.router.clone().with_state(());
         ready(Ok(RateLimit { inner, layer }))

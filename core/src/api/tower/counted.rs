@@ -7,7 +7,7 @@ use crate::api::limiter::Limiter;
 
 /// An admission. It travels in the request's extensions.
 #[derive(Clone)]
-pub(super) struct Counted {
+pub(super) struct RecordedCharge {
     pub(super) key: RequestKey,
     /// The response future of the layer that made it keeps the limiter alive.
     pub(super) charge: Charge,
@@ -15,11 +15,11 @@ pub(super) struct Counted {
 
 #[derive(Clone)]
 struct Admissions {
-    first: Counted,
-    later: Vec<Counted>,
+    first: RecordedCharge,
+    later: Vec<RecordedCharge>,
 }
 
-impl Counted {
+impl RecordedCharge {
     /// The latest admission of this request to a limiter's counts under a key.
     #[inline]
     pub(super) fn find<'r>(
@@ -37,7 +37,9 @@ impl Counted {
     pub(super) fn record(self, request: &mut Extensions) {
         match request.get_mut::<Admissions>() {
             Some(admissions) => admissions.later.push(self),
-            None => drop(request.insert(Admissions { first: self, later: Vec::new() })),
+            None => {
+                request.insert(Admissions { first: self, later: Vec::new() });
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::admission::{Holder, NotServed};
+use super::admission::{NotServed, PermitKey};
 use super::reply::{misconfigured, permit_refusal};
 use super::route::Hook;
 use super::{RateLimit, RateLimitLayer};
@@ -45,7 +45,7 @@ impl RateLimitLayer {
     /// ```
     pub fn in_flight(self, in_flight: InFlight) -> Result<InFlightLayer, Error> {
         require_in_flight_store(&in_flight)?;
-        let rates = self.with(|policy| policy.names_holders = true);
+        let rates = self.with(|config| config.takes_permits = true);
         Ok(InFlightLayer { rates, in_flight, in_flight_for: None })
     }
 }
@@ -99,9 +99,9 @@ where
     }
 
     fn call(&mut self, mut request: Request<In>) -> Self::Future {
-        let Some(Holder(key)) = request.extensions_mut().remove() else {
+        let Some(PermitKey(key)) = request.extensions_mut().remove() else {
             let serving = Some(self.inner.call(request));
-            return HoldingFuture { asking: None, serving, permit: None };
+            return HoldingFuture { pending: None, serving, permit: None };
         };
         let (head, body) = request.into_parts();
         let chosen = self.layer.in_flight_for.as_ref().and_then(|choose| choose(&head));
@@ -111,13 +111,13 @@ where
         // The instance that `poll_ready` readied is the one that must be called.
         let spare = self.clone();
         let service = std::mem::replace(self, spare);
-        let asking = Some(Box::new(Asking { permit, in_flight, service, head, body }));
-        HoldingFuture { asking, serving: None, permit: None }
+        let pending = Some(Box::new(PendingPermit { permit, in_flight, service, head, body }));
+        HoldingFuture { pending, serving: None, permit: None }
     }
 }
 
 /// A request that is waiting for its permit.
-struct Asking<S, In> {
+struct PendingPermit<S, In> {
     permit: Result<Pending<Permit>, Error>,
     in_flight: InFlight,
     service: Holding<S>,
@@ -128,7 +128,7 @@ struct Asking<S, In> {
 pin_project! {
     /// The response of a [`Holding`] service.
     pub struct HoldingFuture<S, In> where S: Service<Request<In>> {
-        asking: Option<Box<Asking<S, In>>>,
+        pending: Option<Box<PendingPermit<S, In>>>,
         #[pin]
         serving: Option<S::Future>,
         permit: Option<Permit>,
@@ -149,13 +149,13 @@ where
             Poll::Ready(Ok(response.map(HoldingBody::from)))
         };
         let mut this = self.project();
-        if let Some(asking) = this.asking {
-            let permit = match &mut asking.permit {
+        if let Some(pending) = this.pending {
+            let permit = match &mut pending.permit {
                 Ok(permit) => ready!(Pin::new(permit).poll(context)),
                 Err(error) => return answer(misconfigured(&error.to_string())),
             };
-            let Asking { in_flight, mut service, head, body, .. } =
-                *this.asking.take().expect(FINISHED);
+            let PendingPermit { in_flight, mut service, head, body, .. } =
+                *this.pending.take().expect(FINISHED);
             if let Some((decision, text)) = refusal_of(&in_flight, &permit) {
                 return answer(permit_refusal(&service.layer.rates.0, &head, &decision, &text));
             }

@@ -60,14 +60,14 @@ type RefusalHook = Arc<dyn Fn(&Parts, &Decision) -> Response<String> + Send + Sy
 /// request once, at the highest of their costs. CORS preflights have an allowance of their own.
 #[derive(Clone)]
 #[must_use]
-pub struct RateLimitLayer(Arc<Policy>);
+pub struct RateLimitLayer(Arc<LayerConfig>);
 
 #[derive(Clone)]
-struct Policy {
+struct LayerConfig {
     /// For the requests that no route matches.
-    own: Route,
+    default_route: Route,
     listed: Vec<Route>,
-    /// To places in `listed`.
+    /// Maps requests to indexes in `listed`.
     routes: Arc<RouteMap<usize>>,
     proxies: TrustedProxies,
     ipv6_prefix: Ipv6Prefix,
@@ -75,31 +75,32 @@ struct Policy {
     exempt: Hook<bool>,
     exempt_paths: Option<Arc<Paths>>,
     refusal: Option<RefusalHook>,
-    /// False if no inner layer can have the limiter, and so need know what a request has paid.
+    /// Whether to record charges in the request, for inner layers. False if none can share a
+    /// limiter.
     records_charges: bool,
     /// Whether the inner service takes a permit, and needs each request's key.
-    names_holders: bool,
-    /// Known if the policy was copied for one connection.
-    peer: Option<Peer>,
+    takes_permits: bool,
+    /// Present if this config was copied for one connection.
+    peer: Option<ConnectionPeer>,
     /// Whether the checks are made inside the router, and this only hands them the peer.
     only_passes_peer: bool,
 }
 
-impl Policy {
+impl LayerConfig {
     #[inline]
     fn route(&self, listed: Option<usize>) -> &Route {
-        listed.map_or(&self.own, |place| &self.listed[place])
+        listed.map_or(&self.default_route, |index| &self.listed[index])
     }
 
     #[inline]
     fn refund_if(&self, listed: Option<usize>) -> Option<&RefundHook> {
-        self.route(listed).refund_if.as_ref().or(self.own.refund_if.as_ref())
+        self.route(listed).refund_if.as_ref().or(self.default_route.refund_if.as_ref())
     }
 }
 
 /// What all the requests of a connection share.
 #[derive(Clone)]
-struct Peer {
+struct ConnectionPeer {
     address: IpAddr,
     key: ClientKey,
 }
@@ -108,13 +109,13 @@ impl RateLimitLayer {
     /// Fails if the limiter's store was never chosen. `memory://` is a valid choice.
     pub fn new(limiter: Limiter) -> Result<Self, Error> {
         require_store(&limiter)?;
-        Ok(Self::without_limiter().with(|policy| policy.own = Route::new(limiter)))
+        Ok(Self::without_limiter().with(|config| config.default_route = Route::new(limiter)))
     }
 
     /// A layer for [`routes`](Self::routes) or [`in_flight`](Self::in_flight) alone.
     pub fn without_limiter() -> Self {
-        Self(Arc::new(Policy {
-            own: Route::of(None),
+        Self(Arc::new(LayerConfig {
+            default_route: Route::of(None),
             listed: Vec::new(),
             routes: Arc::default(),
             proxies: TrustedProxies::default(),
@@ -124,7 +125,7 @@ impl RateLimitLayer {
             exempt_paths: None,
             refusal: None,
             records_charges: true,
-            names_holders: false,
+            takes_permits: false,
             peer: None,
             only_passes_peer: false,
         }))
@@ -145,15 +146,15 @@ impl RateLimitLayer {
         routes: impl IntoIterator<Item = (impl AsRef<str>, Option<impl Into<Route>>)>,
     ) -> Result<Self, Error> {
         let mut listed: Vec<Route> = Vec::new();
-        let mut place = |route| {
+        let mut index = |route| {
             listed.push(route);
             listed.len() - 1
         };
-        let places = routes.into_iter().map(|(text, it)| (text, it.map(|it| place(it.into()))));
-        let mut routes = RouteMap::new(places)?;
+        let indexes = routes.into_iter().map(|(text, it)| (text, it.map(|it| index(it.into()))));
+        let mut routes = RouteMap::new(indexes)?;
         routes.set_methods(self.0.routes.methods());
         listed.iter().flat_map(|route| &route.limiter).try_for_each(require_store)?;
-        Ok(self.with(|policy| (policy.listed, policy.routes) = (listed, Arc::new(routes))))
+        Ok(self.with(|config| (config.listed, config.routes) = (listed, Arc::new(routes))))
     }
 
     /// Counts each of the router's routes apart under the layer's limiter. Paths that match none
@@ -161,7 +162,7 @@ impl RateLimitLayer {
     /// layer outside the router sees no route.
     #[cfg(feature = "axum")]
     pub fn per_route(self, is_per_route: bool) -> Self {
-        self.with_own(|own| own.per_route(is_per_route))
+        self.with_default_route(|default_route| default_route.per_route(is_per_route))
     }
 
     /// Checks only requests of these [methods](Methods), and those that a route names.
@@ -170,45 +171,45 @@ impl RateLimitLayer {
         methods: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, Error> {
         let methods = Methods::new(methods)?;
-        Ok(self.with(|policy| Arc::make_mut(&mut policy.routes).set_methods(methods)))
+        Ok(self.with(|config| Arc::make_mut(&mut config.routes).set_methods(methods)))
     }
 
     /// Gives a request's cost back if this is true of its response's status. An error of the inner
     /// service stands for 500.
     pub fn refund_if(self, is_free: impl Fn(StatusCode) -> bool + Send + Sync + 'static) -> Self {
-        self.with_own(|own| own.refund_if(is_free))
+        self.with_default_route(|default_route| default_route.refund_if(is_free))
     }
 
     /// How many leading bits of an IPv6 address name one client, from 1 to 128. The default is 64.
     pub fn ipv6_prefix(self, bits: u8) -> Result<Self, Error> {
         let prefix = Ipv6Prefix::new(bits.into())?;
-        Ok(self.with(|policy| policy.ipv6_prefix = prefix))
+        Ok(self.with(|config| config.ipv6_prefix = prefix))
     }
 
     /// The proxies whose `X-Forwarded-For` gives the client's address.
     pub fn trusted_proxies(self, proxies: TrustedProxies) -> Self {
-        self.with(|policy| policy.proxies = proxies)
+        self.with(|config| config.proxies = proxies)
     }
 
     /// Which headers describe the limit.
     pub fn headers(self, style: HeaderStyle) -> Self {
-        self.with(|policy| policy.style = style)
+        self.with(|config| config.style = style)
     }
 
     /// Counts a request against this key. With `None` or a blank key it is counted against the
     /// client's address.
     pub fn key<K: Key>(self, key: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static) -> Self {
-        self.with_own(|own| own.key(key))
+        self.with_default_route(|default_route| default_route.key(key))
     }
 
     /// What a request costs. The default is 1.
     pub fn cost(self, cost: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
-        self.with_own(|own| own.cost(cost))
+        self.with_default_route(|default_route| default_route.cost(cost))
     }
 
     /// Requests for which this is true are not checked and get no headers.
     pub fn exempt(self, exempt: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
-        self.with(|policy| policy.exempt = Some(Arc::new(exempt)))
+        self.with(|config| config.exempt = Some(Arc::new(exempt)))
     }
 
     /// Exempts requests by [pattern](Paths::new), besides those that [`exempt`](Self::exempt) does.
@@ -217,7 +218,7 @@ impl RateLimitLayer {
         patterns: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, Error> {
         let paths = Arc::new(Paths::new(patterns)?);
-        Ok(self.with(|policy| policy.exempt_paths = Some(paths)))
+        Ok(self.with(|config| config.exempt_paths = Some(paths)))
     }
 
     /// Chooses another limiter for a request, such as a customer's own from
@@ -226,7 +227,7 @@ impl RateLimitLayer {
         self,
         choose: impl Fn(&Parts) -> Option<Limiter> + Send + Sync + 'static,
     ) -> Self {
-        self.with_own(|own| own.limiter_for(choose))
+        self.with_default_route(|default_route| default_route.limiter_for(choose))
     }
 
     /// Builds the response to a refused request. The layer adds its headers and, if the status was
@@ -235,14 +236,14 @@ impl RateLimitLayer {
         self,
         refusal: impl Fn(&Parts, &Decision) -> Response<String> + Send + Sync + 'static,
     ) -> Self {
-        self.with(|policy| policy.refusal = Some(Arc::new(refusal)))
+        self.with(|config| config.refusal = Some(Arc::new(refusal)))
     }
 
-    fn with_own(self, change: impl FnOnce(Route) -> Route) -> Self {
-        self.with(|policy| policy.own = change(policy.own.clone()))
+    fn with_default_route(self, change: impl FnOnce(Route) -> Route) -> Self {
+        self.with(|config| config.default_route = change(config.default_route.clone()))
     }
 
-    fn with(mut self, change: impl FnOnce(&mut Policy)) -> Self {
+    fn with(mut self, change: impl FnOnce(&mut LayerConfig)) -> Self {
         change(Arc::make_mut(&mut self.0));
         self
     }
@@ -259,7 +260,7 @@ impl<S> tower_layer::Layer<S> for RateLimitLayer {
 impl fmt::Debug for RateLimitLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RateLimitLayer")
-            .field("limiter", &self.0.own.limiter)
+            .field("limiter", &self.0.default_route.limiter)
             .field("trusted_proxies", &self.0.proxies)
             .field("headers", &self.0.style)
             .finish_non_exhaustive()

@@ -16,7 +16,7 @@ use crate::api::pacer::{Call, Pacer, Ticket};
 use crate::base::key::Key;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
-type Step = Arc<dyn Fn(Call, &Parts) -> Call + Send + Sync>;
+type CallHook = Arc<dyn Fn(Call, &Parts) -> Call + Send + Sync>;
 
 /// Makes each request of a client wait for its [`Pacer`], and shows the pacer each response.
 ///
@@ -27,18 +27,18 @@ type Step = Arc<dyn Fn(Call, &Parts) -> Call + Send + Sync>;
 #[derive(Clone)]
 pub struct PaceLayer {
     pacer: Pacer,
-    steps: Vec<Step>,
+    hooks: Vec<CallHook>,
 }
 
 impl PaceLayer {
     /// Each request costs one of `requests`, under one key.
     pub fn new(pacer: Pacer) -> Self {
-        Self { pacer, steps: Vec::new() }
+        Self { pacer, hooks: Vec::new() }
     }
 
     /// Gives each request its key.
     pub fn key<K: Key>(mut self, key: impl Fn(&Parts) -> K + Send + Sync + 'static) -> Self {
-        self.steps.push(Arc::new(move |call, head| call.key(key(head))));
+        self.hooks.push(Arc::new(move |call, head| call.key(key(head))));
         self
     }
 
@@ -49,7 +49,7 @@ impl PaceLayer {
         cost: impl Fn(&Parts) -> u64 + Send + Sync + 'static,
     ) -> Self {
         let name = name.to_owned();
-        self.steps.push(Arc::new(move |call, head| call.cost(&name, cost(head))));
+        self.hooks.push(Arc::new(move |call, head| call.cost(&name, cost(head))));
         self
     }
 }
@@ -70,9 +70,9 @@ pub struct Paced<S> {
 }
 
 /// Gives the ticket back unless the request is sent.
-struct Unsent(Option<Ticket>);
+struct CancelOnDrop(Option<Ticket>);
 
-impl Drop for Unsent {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         if let Some(ticket) = &mut self.0 {
             ticket.cancel();
@@ -98,10 +98,10 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (mut head, body) = request.into_parts();
         let call = head.extensions.remove().unwrap_or_default();
-        let call = self.layer.steps.iter().fold(call, |call, step| step(call, &head));
+        let call = self.layer.hooks.iter().fold(call, |call, hook| hook(call, &head));
         let (turn, mut inner) = (self.layer.pacer.acquire_async(&call), self.inner.clone());
         Box::pin(async move {
-            let mut unsent = Unsent(Some(turn.await?));
+            let mut unsent = CancelOnDrop(Some(turn.await?));
             poll_fn(|context| inner.poll_ready(context)).await.map_err(Into::into)?;
             let mut ticket = unsent.0.take();
             let response = inner.call(Request::from_parts(head, body)).await.map_err(Into::into)?;

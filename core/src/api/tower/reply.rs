@@ -1,10 +1,10 @@
 //! Decisions as `http` responses.
 
-use http::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use http::header::{CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER};
 use http::request::Parts;
 use http::{Response, StatusCode};
 
-use super::{Policy, Route};
+use super::{LayerConfig, Route};
 use crate::api::http::{Header, Value, is_tighter_than_shown, message_for, retry_after, status};
 use crate::api::limiter::Limiter;
 use crate::limit::decision::Decision;
@@ -52,12 +52,13 @@ fn value_of(number: u64) -> HeaderValue {
 
 /// Leaves the response alone if an inner layer has shown a tighter limit.
 pub(super) fn add_headers<B>(
-    (policy, route): (&Policy, &Route),
+    config: &LayerConfig,
+    route: &Route,
     limiter: &Limiter,
     decision: &Decision,
     response: &mut Response<B>,
 ) {
-    let (style, status) = (policy.style, response.status().as_u16());
+    let (style, status) = (config.style, response.status().as_u16());
     let headers = response.headers_mut();
     // Comparing a response's few names is cheaper than hashing this one.
     if decision.allowed
@@ -81,7 +82,8 @@ pub(super) fn add_headers<B>(
 }
 
 pub(super) fn refusal(
-    (policy, route): (&Policy, &Route),
+    config: &LayerConfig,
+    route: &Route,
     limiter: &Limiter,
     request: &Parts,
     decision: Decision,
@@ -90,30 +92,31 @@ pub(super) fn refusal(
     if let Some(reason) = decision.reason {
         crate::api::metrics::count_refusal(limiter, reason);
     }
-    let mut response = refusal_with(policy, request, &decision, || message_for(limiter, &decision));
-    add_headers((policy, route), limiter, &decision, &mut response);
+    let mut response = refusal_with(config, request, &decision, || message_for(limiter, &decision));
+    add_headers(config, route, limiter, &decision, &mut response);
     response
 }
 
 pub(super) fn permit_refusal(
-    policy: &Policy,
+    config: &LayerConfig,
     request: &Parts,
     decision: &Decision,
     text: &str,
 ) -> Response<String> {
-    let mut response = refusal_with(policy, request, decision, || text.into());
-    let wait = retry_after(decision).map(|seconds| (RETRY_AFTER, value_of(seconds)));
-    response.headers_mut().extend(HeaderMap::from_iter(wait));
+    let mut response = refusal_with(config, request, decision, || text.into());
+    if let Some(seconds) = retry_after(decision) {
+        response.headers_mut().insert(RETRY_AFTER, value_of(seconds));
+    }
     response
 }
 
 fn refusal_with(
-    policy: &Policy,
+    config: &LayerConfig,
     request: &Parts,
     decision: &Decision,
     text: impl FnOnce() -> String,
 ) -> Response<String> {
-    let mut response = match &policy.refusal {
+    let mut response = match &config.refusal {
         Some(custom) => custom(request, decision),
         None => plain_text(&text()),
     };

@@ -6,12 +6,12 @@ use http::header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN};
 use http::request::Parts;
 use http::{HeaderName, Method};
 
-use super::Policy;
+use super::LayerConfig;
 use crate::api::http::{ClientKey, Routed};
 
 static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
-impl Policy {
+impl LayerConfig {
     #[inline]
     pub(super) fn route_of(&self, request: &Parts) -> Routed<&usize> {
         let path = request.uri.path();

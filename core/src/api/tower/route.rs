@@ -20,7 +20,8 @@ pub(super) type RefundHook = Arc<dyn Fn(StatusCode) -> bool + Send + Sync>;
 pub struct Route {
     /// `None` only for the unlisted requests of a layer that has none.
     pub(super) limiter: Option<Limiter>,
-    /// The likeliest limit, ready for its header. A decision may have any other.
+    /// The first rate's limit, and its header value made in advance. A decision may have another
+    /// limit.
     pub(super) limit: (u64, HeaderValue),
     pub(super) limiter_for: Hook<Option<Limiter>>,
     pub(super) key: Hook<Option<RequestKey>>,

@@ -9,7 +9,7 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::RateLimitLayer;
-use super::admission::{Admitted, Question, Step};
+use super::admission::{Admitted, NextStep, PendingCheck};
 
 /// A service behind a [`RateLimitLayer`].
 #[derive(Clone, Debug)]
@@ -35,16 +35,19 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (mut head, body) = request.into_parts();
         let stage = match self.layer.first_step(&mut head) {
-            Step::Serve(admitted) => {
+            NextStep::Serve(admitted) => {
                 let future = self.inner.call(Request::from_parts(head, body));
-                Stage::Serving { future, admitted }
+                ResponseStage::Serving { future, admitted }
             }
-            Step::Answer(response) => Stage::Answered { response: Some(response) },
-            Step::Wait(question) => {
+            NextStep::Answer(response) => ResponseStage::Answered { response: Some(response) },
+            NextStep::Wait(pending) => {
                 // The instance that `poll_ready` readied is the one that must be called.
                 let spare = self.inner.clone();
                 let inner = std::mem::replace(&mut self.inner, spare);
-                Stage::Checking { question, held: Some(Box::new(Held { inner, head, body })) }
+                ResponseStage::Checking {
+                    pending,
+                    held: Some(Box::new(HeldRequest { inner, head, body })),
+                }
             }
         };
         ResponseFuture { stage }
@@ -52,7 +55,7 @@ where
 }
 
 /// A request that is waiting for the store.
-struct Held<S, In> {
+struct HeldRequest<S, In> {
     inner: S,
     head: Parts,
     body: In,
@@ -62,14 +65,14 @@ pin_project! {
     /// The response of a [`RateLimit`] service.
     pub struct ResponseFuture<S, In> where S: Service<Request<In>> {
         #[pin]
-        stage: Stage<S, In>,
+        stage: ResponseStage<S, In>,
     }
 }
 
 pin_project! {
     #[project = Projected]
-    enum Stage<S, In> where S: Service<Request<In>> {
-        Checking { question: Box<Question>, held: Option<Box<Held<S, In>>> },
+    enum ResponseStage<S, In> where S: Service<Request<In>> {
+        Checking { pending: Box<PendingCheck>, held: Option<Box<HeldRequest<S, In>>> },
         Serving { #[pin] future: S::Future, admitted: Option<Admitted> },
         Answered { response: Option<Box<Response<String>>> },
     }
@@ -87,16 +90,19 @@ where
         let mut stage = self.project().stage;
         loop {
             match stage.as_mut().project() {
-                Projected::Checking { question, held } => {
+                Projected::Checking { pending, held } => {
                     let head = &mut held.as_mut().expect(FINISHED).head;
-                    match ready!(question.poll(context, head)) {
-                        Step::Serve(admitted) => {
-                            let Held { mut inner, head, body } = *held.take().expect(FINISHED);
+                    match ready!(pending.poll(context, head)) {
+                        NextStep::Serve(admitted) => {
+                            let HeldRequest { mut inner, head, body } =
+                                *held.take().expect(FINISHED);
                             let future = inner.call(Request::from_parts(head, body));
-                            stage.set(Stage::Serving { future, admitted });
+                            stage.set(ResponseStage::Serving { future, admitted });
                         }
-                        Step::Answer(response) => return Poll::Ready(Ok(response.map(Out::from))),
-                        Step::Wait(next) => *question = next,
+                        NextStep::Answer(response) => {
+                            return Poll::Ready(Ok(response.map(Out::from)));
+                        }
+                        NextStep::Wait(next) => *pending = next,
                     }
                 }
                 Projected::Serving { future, admitted } => {

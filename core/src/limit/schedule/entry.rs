@@ -9,7 +9,7 @@ pub(crate) type Costs = [u64; MAX_RATES];
 
 /// One rate of a pacer.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Terms {
+pub(crate) struct PacedRate {
     /// A hash of the rate's name.
     pub name: u64,
     pub window: f64,
@@ -18,34 +18,35 @@ pub(crate) struct Terms {
     pub burst: Option<f64>,
 }
 
-/// Calls of one priority and tenant, which go in order of arrival. Priority 0 is the highest.
+/// The calls of one priority and tenant, which go in order of arrival. Flows of one priority share
+/// the rates fairly. Priority 0 is the highest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Lane {
+pub(crate) struct Flow {
     pub priority: u8,
     /// A hash of the tenant's name.
     pub tenant: u64,
 }
 
-/// A call that waits.
+/// A call that waits for admission.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Want {
+pub(crate) struct WaitingCall {
     /// Unique within its process.
     pub id: u64,
-    pub lane: Lane,
+    pub flow: Flow,
     pub costs: Costs,
 }
 
 /// An admission, as later reports refer to it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Grant {
+pub(crate) struct Admission {
     /// On the schedule's clock.
     pub at: f64,
-    pub marks: [Mark; MAX_RATES],
+    pub positions: [LogPosition; MAX_RATES],
 }
 
 /// Where a call stands in a rate's log. Both amounts include the call.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Mark {
+pub(crate) struct LogPosition {
     /// What the fleet had spent in the last window.
     pub in_window: f64,
     /// What the call's slice of the log held.
@@ -56,52 +57,36 @@ pub(crate) struct Mark {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Allowance {
     pub remaining: f64,
-    /// The time from the call's admission until the partner has more, if it said.
+    /// The time from the call's admission until the provider's limit resets, if the response said.
     pub reset: Option<f64>,
     /// How far `reset` may have been rounded up.
     pub rounding: f64,
 }
 
+/// What a process has learned about calls since they were admitted.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) enum Report {
+pub(crate) enum CallReport {
     /// The call that was admitted `at` cost this much more than its estimate, or less.
-    Settled {
-        at: f64,
-        lane: Lane,
-        changes: [i64; MAX_RATES],
-    },
-    /// The partner's answer to the call that was admitted `at`.
-    Heard {
-        rate: usize,
-        at: f64,
-        mark: Mark,
-        allowance: Allowance,
-    },
-    Paused {
-        length: f64,
-    },
-    /// The call that was admitted `at` may have reached the partner as late as `until`.
-    Delayed {
-        at: f64,
-        until: f64,
-        costs: Costs,
-    },
+    Settled { at: f64, flow: Flow, changes: [i64; MAX_RATES] },
+    /// The provider's rate-limit headers, in its response to the call that was admitted `at`.
+    Observed { rate: usize, at: f64, position: LogPosition, allowance: Allowance },
+    /// The provider asked for a pause, as with `Retry-After`.
+    Paused { length: f64 },
+    /// The call that was admitted `at` may have reached the provider as late as `until`.
+    Delayed { at: f64, until: f64, costs: Costs },
     /// Cost that the process admitted by itself this long ago, in an outage.
-    Spent {
-        rate: usize,
-        age: f64,
-        amount: f64,
-    },
+    Spent { rate: usize, age: f64, amount: f64 },
 }
 
-/// One turn of a process. It replaces all that the process said before, apart from its reports.
+/// What a process sends to the schedule in one turn. It replaces the process's earlier entries,
+/// except that their reports stay applied.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct ScheduleEntry {
     pub process: u64,
-    pub rates: Vec<Terms>,
+    pub rates: Vec<PacedRate>,
     pub max_in_flight: Option<u64>,
     pub in_flight: u64,
     /// The first few of its calls that wait, in order.
-    pub wants: Vec<Want>,
-    pub reports: Vec<Report>,
+    pub calls: Vec<WaitingCall>,
+    pub reports: Vec<CallReport>,
 }

@@ -2,23 +2,25 @@
 //!
 //! Three things can hold a cost back:
 //!
-//! - **The pace.** Each call is paid for after it goes, and the next waits until it has been.
+//! - **The pace.** A call's cost is paid for in time after it goes, and the next call waits for that.
 //! - **The log.** No span of a window's length may hold more than the limit.
-//! - **The partner**, once its headers show less than the log accounts for: see [`Shortage`].
+//! - **The provider** of the API, once its headers show less left than the log accounts for: see
+//!   [`Shortage`].
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::entry::{Allowance, Mark, Terms};
+use super::entry::{Allowance, LogPosition, PacedRate};
 
-/// Calls reach the partner after varying delays, so the log keeps them this part of a window more.
+/// Calls reach the provider after varying delays, so the log keeps them longer by this fraction of
+/// a window.
 const MARGIN: f64 = 1.0 / 80.0;
 
-/// Beside another user of the allowance, up to this part of the limit is left unspent.
+/// When someone else spends the allowance too, up to this fraction of the limit is left unspent.
 const SPARE: f64 = 1.0 / 60.0;
 
-/// The log joins the calls of this part of a window.
+/// The log merges the calls within this fraction of a window into one slice.
 const SLICE: f64 = 1.0 / 512.0;
 
 /// A call may go this early, so that a rate of millions needs no timer.
@@ -34,72 +36,72 @@ struct Slice {
     amount: f64,
 }
 
-/// The partner has less left than the fleet's own calls explain: someone else spends the
+/// The provider has less left than the fleet's own calls explain: someone else spends the
 /// allowance, or it is lower than the user said.
 ///
-/// A partner does not say how it counts, so both of these hold. `room` suits a sliding log, which
+/// A provider does not say how it counts, so both of these hold. `room` suits a sliding log, which
 /// gets back what the fleet spent a window ago. `budget` suits a fixed window, which gets nothing
 /// back until its reset. Spreading the budget until then also keeps a bucket about half full.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Shortage {
     /// The most that the log may hold.
     room: f64,
-    /// From then on the room grows again, so that a call goes and brings news.
+    /// When `room` starts to grow again, so that a call goes and its response brings new figures.
     grows_from: f64,
     /// What may still be spent before `budget_ends`.
     budget: f64,
     budget_ends: f64,
-    /// The part of the usual pace to go at.
+    /// The fraction of the usual pace to go at.
     speed: f64,
     ends: f64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Meter {
-    pub terms: Terms,
+    pub rate: PacedRate,
     paid_until: f64,
     log: VecDeque<Slice>,
     slice_started: f64,
     /// The sum of the log.
     logged: f64,
-    /// Cost that has its turn, and that its process has yet to fetch.
+    /// Cost that is reserved for calls which their processes have not claimed yet.
     reserved: f64,
     shortage: Option<Shortage>,
-    /// When the latest call that the partner has answered was admitted.
-    heard_of: f64,
+    /// When the latest call that the provider has answered was admitted.
+    last_observed: f64,
 }
 
 impl Meter {
-    pub fn new(terms: Terms) -> Self {
+    pub fn new(rate: PacedRate) -> Self {
         Self {
-            terms,
+            rate,
             paid_until: 0.0,
             log: VecDeque::new(),
             slice_started: 0.0,
             logged: 0.0,
             reserved: 0.0,
             shortage: None,
-            heard_of: 0.0,
+            last_observed: 0.0,
         }
     }
 
     /// How long a call stays in the log.
     fn span(&self) -> f64 {
-        self.terms.window * (1.0 + MARGIN)
+        self.rate.window * (1.0 + MARGIN)
     }
 
     /// The time that one unit of cost takes to pay for.
     fn unit(&self) -> f64 {
-        self.span() / self.terms.limit
+        self.span() / self.rate.limit
     }
 
     fn cap(&self) -> f64 {
-        self.terms.limit + self.terms.burst.map_or(0.0, |burst| burst - 1.0)
+        self.rate.limit + self.rate.burst.map_or(0.0, |burst| burst - 1.0)
     }
 
-    /// How much of what the fleet may have it is using.
+    /// The fraction of the available limit that the fleet is using.
     pub fn load(&self) -> f64 {
-        let room = self.shortage.map_or(self.terms.limit, |it| it.room.min(self.terms.limit));
+        let room = self.shortage.map_or(self.rate.limit, |it| it.room.min(self.rate.limit));
         (self.logged + self.reserved) / room.max(1.0)
     }
 
@@ -116,13 +118,13 @@ impl Meter {
         self.shortage.take_if(|shortage| shortage.ends <= now);
     }
 
-    /// When `cost` will fit. Infinity means not before some reserved cost has been fetched.
+    /// When `cost` will fit. Infinity means not before some reserved cost has been claimed.
     #[inline]
     pub fn ready_at(&self, cost: f64) -> f64 {
         if cost == 0.0 {
             return 0.0;
         }
-        let paced = self.terms.burst.map_or(0.0, |burst| {
+        let paced = self.rate.burst.map_or(0.0, |burst| {
             self.paid_until - (burst - cost).max(0.0) * self.unit() - TOLERANCE
         });
         let total = self.logged + self.reserved + cost.min(self.cap());
@@ -159,14 +161,14 @@ impl Meter {
         self.paid_until += time;
         if let Some(shortage) = &mut self.shortage {
             shortage.budget -= cost;
-            let longest = (self.terms.window * SLOWEST).min(shortage.ends - now);
+            let longest = (self.rate.window * SLOWEST).min(shortage.ends - now);
             self.paid_until += (time / shortage.speed - time).min(longest).max(0.0);
         }
     }
 
-    /// Time passes from `now` to `later`. Unspent time is lost, but not what a refund gave back.
+    /// Moves from `now` to `later`. Idle time earns no credit, but the credit from refunds is kept.
     #[inline]
-    pub fn pass(&mut self, now: f64, later: f64) {
+    pub fn advance(&mut self, now: f64, later: f64) {
         self.paid_until = self.paid_until.max(later + (self.paid_until - now).min(0.0));
         self.expire(later);
     }
@@ -179,7 +181,7 @@ impl Meter {
     /// Refunds can add up to a little credit, which lets calls go sooner than the pace.
     fn refund(&mut self, cost: f64, now: f64) {
         let time = cost * self.unit();
-        let lowest = self.paid_until.min(now - time.max(self.terms.window * 2.0 * MARGIN));
+        let lowest = self.paid_until.min(now - time.max(self.rate.window * 2.0 * MARGIN));
         self.paid_until = (self.paid_until - time).max(lowest);
         if let Some(shortage) = &mut self.shortage {
             shortage.budget += cost;
@@ -191,13 +193,13 @@ impl Meter {
         self.paid_until = self.paid_until.max(now);
     }
 
-    /// Logs reserved cost as gone.
+    /// Moves reserved cost into the log, as its call goes.
     #[inline]
-    pub fn fetch(&mut self, cost: f64, now: f64) -> Mark {
+    pub fn claim(&mut self, cost: f64, now: f64) -> LogPosition {
         self.reserved -= cost;
         self.record(cost, now);
-        let in_margin = self.log.iter().take_while(|it| it.at <= now - self.terms.window);
-        Mark {
+        let in_margin = self.log.iter().take_while(|it| it.at <= now - self.rate.window);
+        LogPosition {
             in_window: self.logged - in_margin.map(|slice| slice.amount).sum::<f64>(),
             in_slice: self.log.back().filter(|last| last.at == now).map_or(0.0, |last| last.amount),
         }
@@ -208,7 +210,7 @@ impl Meter {
         self.logged += amount;
         match self.log.back_mut() {
             _ if amount == 0.0 => {}
-            Some(last) if now < self.slice_started + self.terms.window * SLICE => {
+            Some(last) if now < self.slice_started + self.rate.window * SLICE => {
                 *last = Slice { at: now.max(last.at), amount: last.amount + amount };
             }
             _ => {
@@ -220,12 +222,12 @@ impl Meter {
 
     /// Logs cost that went at an earlier time.
     pub fn record_late(&mut self, amount: f64, at: f64) {
-        let (place, slice) = (self.log.partition_point(|it| it.at < at), self.terms.window * SLICE);
+        let (index, slice) = (self.log.partition_point(|it| it.at < at), self.rate.window * SLICE);
         self.logged += amount;
-        match self.log.get_mut(place) {
+        match self.log.get_mut(index) {
             _ if amount == 0.0 => {}
             Some(next) if next.at < at + slice => next.amount += amount,
-            _ => self.log.insert(place, Slice { at, amount }),
+            _ => self.log.insert(index, Slice { at, amount }),
         }
     }
 
@@ -237,7 +239,7 @@ impl Meter {
     /// Corrects the cost of the call that went `at`.
     pub fn settle(&mut self, change: f64, at: f64, now: f64) {
         if change > 0.0 {
-            let more = change.min(self.terms.limit);
+            let more = change.min(self.rate.limit);
             self.pay(more, now);
             self.record(more, now);
         } else {
@@ -248,9 +250,9 @@ impl Meter {
 
     /// Takes up to `amount` of the call that went `at` out of the log. Returns how much it took.
     pub fn unrecord(&mut self, amount: f64, at: f64, now: f64) -> f64 {
-        let (place, has_lapsed) =
-            (self.log.partition_point(|it| it.at < at), at + self.span() <= now);
-        let Some(slice) = self.log.get_mut(place).filter(|_| !has_lapsed) else { return 0.0 };
+        let index = self.log.partition_point(|it| it.at < at);
+        let has_lapsed = at + self.span() <= now;
+        let Some(slice) = self.log.get_mut(index).filter(|_| !has_lapsed) else { return 0.0 };
         let taken = slice.amount.min(amount);
         slice.amount -= taken;
         self.logged -= taken;
@@ -261,15 +263,15 @@ impl Meter {
         self.log.iter().filter(|it| (start..end).contains(&it.at)).map(|it| it.amount).sum()
     }
 
-    /// Takes in the partner's answer to the call that went `at`.
-    pub fn hear(&mut self, allowance: Allowance, at: f64, mark: Mark, now: f64) {
+    /// Applies the provider's figures from its response to the call that went `at`.
+    pub fn observe(&mut self, allowance: Allowance, at: f64, position: LogPosition, now: f64) {
         let Allowance { remaining, reset, rounding } = allowance;
-        let Mark { in_window, in_slice } = mark;
-        let Terms { limit, window, .. } = self.terms;
-        if at < self.heard_of || at > now {
+        let LogPosition { in_window, in_slice } = position;
+        let PacedRate { limit, window, .. } = self.rate;
+        if at < self.last_observed || at > now {
             return;
         }
-        (self.heard_of, self.shortage) = (at, None);
+        (self.last_observed, self.shortage) = (at, None);
         let margin = window * MARGIN;
         // A reset that is a window away says only when the latest call will be forgotten.
         let is_rolling = |reset: &f64| (0.9 * window..=1.1 * window + rounding).contains(reset);
@@ -282,11 +284,11 @@ impl Meter {
         if by_others <= limit * SPARE {
             return;
         }
-        // The limit that the user gave may be far above the partner's.
+        // The limit that the user gave may be far above the provider's.
         let spare = limit.min((in_window + remaining) * 1.2) * SPARE;
         let room = in_window + remaining - spare;
         let budget = remaining - spare - (self.logged_between(at, f64::MAX) - in_slice).max(0.0);
-        // The partner's reset may count from when it answered.
+        // The provider's reset may count from when it answered.
         let late = (now - at).min(margin.max(250_000.0));
         let budget_ends = deadline.map_or(0.0, |deadline| at + deadline + late);
         let mut speed = room / limit + 2.0 * SPARE;
@@ -295,13 +297,13 @@ impl Meter {
         }
         self.shortage = Some(Shortage {
             room,
-            // With a full log, its own calls will soon lapse and make room.
+            // With a full log, the fleet's own calls will soon expire and make room.
             grows_from: now + (window * (in_window / limit / 4.0).max(1.0 / 16.0)).max(rounding),
             budget: budget - self.reserved,
             budget_ends,
             speed: speed.clamp(SLOWEST, 1.0),
             ends: match reset {
-                // It outlasts a reset that the next answer would come too late to follow.
+                // If the next response would come after the reset, the shortage lasts until then.
                 Some(reset) if reset > margin => (at + reset + late).max(now + 2.0 * (now - at)),
                 _ => budget_ends.max(now + window),
             },

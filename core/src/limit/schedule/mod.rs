@@ -1,12 +1,13 @@
 //! Decides when each of a pacer's calls goes, for one key. Times are microseconds.
 //!
-//! It is a pure function of the [entries](Entry) that it is given and of their times. So processes
-//! that apply the same entries in the same order agree, and a store only has to order them.
+//! It is a pure function of the [entries](ScheduleEntry) that it is given and of their times. So
+//! processes that apply the same entries in the same order agree, and a store only has to order
+//! them.
 //!
 //! A call goes in two steps. As time passes, the schedule *reserves* cost for the best call that
-//! any process has offered, whether or not that process is there to hear it. The process *fetches*
-//! the call with its next entry. So a slow or dead process holds nobody up, and the window's log
-//! has the time at which each call really went.
+//! any process has offered, even if that process is not taking a turn. The process *claims* the
+//! call with its next entry. So a slow or dead process holds nobody up, and the window's log has
+//! the time at which each call really went.
 
 pub(crate) mod entry;
 mod meter;
@@ -18,77 +19,80 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::limit::rate::MAX_RATES;
-use entry::{Costs, Entry, Grant, Lane, Report, Terms, Want};
+use entry::{Admission, CallReport, Costs, Flow, PacedRate, ScheduleEntry, WaitingCall};
 use meter::Meter;
 
 /// A process that has made no entry for this long loses its calls and its places in flight.
-pub(crate) const LAPSE: f64 = 3_000_000.0;
+pub(crate) const PROCESS_TIMEOUT: f64 = 3_000_000.0;
 
-/// Past this many lanes, those that are least ahead of their share are forgotten.
-const MAX_LANES: usize = 2048;
+/// Past this many flows, those that are least ahead of their share are forgotten.
+const MAX_FLOWS: usize = 2048;
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Queued {
     process: u64,
-    want: Want,
-    /// Once it is reserved, what its lane was charged.
+    call: WaitingCall,
+    /// Once the call is reserved, the share that its flow was charged.
     reserved: Option<f64>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Process {
+struct ProcessState {
     seen_at: f64,
     in_flight: u64,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Schedule {
-    /// Its own clock, which starts at zero and never goes back.
+    /// The schedule's own clock, which starts at zero and never goes back.
     now: f64,
     /// The store's clock at `now`.
     reading: Option<f64>,
     meters: Vec<Meter>,
     paused_until: f64,
     max_in_flight: Option<u64>,
-    processes: BTreeMap<u64, Process>,
+    processes: BTreeMap<u64, ProcessState>,
     /// In the order in which they were offered.
     queue: Vec<Queued>,
-    /// How much of the scarcest rate each lane has had, in parts of its limit. The lowest goes next.
-    served: BTreeMap<Lane, f64>,
-    /// For each priority, the `served` that a lane starts from: idleness earns nothing.
+    /// How much of the scarcest rate each flow has had, in parts of its limit. The lowest goes next.
+    served: BTreeMap<Flow, f64>,
+    /// For each priority, the `served` that a flow starts from: idleness earns nothing.
     baselines: BTreeMap<u8, f64>,
 }
 
 impl Schedule {
     /// Applies an entry that was made when the store's clock read `reading`. Returns the calls of
     /// its process that may go, by their ids.
-    pub fn apply(&mut self, entry: &Entry, reading: f64) -> Vec<(u64, Grant)> {
+    pub fn apply(&mut self, entry: &ScheduleEntry, reading: f64) -> Vec<(u64, Admission)> {
         let time = self.time_of(reading);
-        self.forget(|process| process.seen_at + LAPSE < time);
+        self.forget(|process| process.seen_at + PROCESS_TIMEOUT < time);
         while self.reserve_next(time).is_some() {}
-        self.pass(time);
+        self.advance(time);
 
-        self.adopt(&entry.rates);
+        self.set_rates(&entry.rates);
         self.max_in_flight = entry.max_in_flight;
-        self.processes.insert(entry.process, Process { seen_at: time, in_flight: entry.in_flight });
-        self.replace_wants(entry);
-        entry.reports.iter().for_each(|report| self.hear(report));
+        self.processes
+            .insert(entry.process, ProcessState { seen_at: time, in_flight: entry.in_flight });
+        self.replace_calls(entry);
+        for report in &entry.reports {
+            self.apply_report(report);
+        }
         self.forget_credit_if_idle();
         while self.reserve_next(time).is_some() {}
-        self.forget_lanes();
+        self.forget_flows();
 
         let is_ready = |it: &mut Queued| it.process == entry.process && it.reserved.is_some();
         let ready: Vec<_> = self.queue.extract_if(.., is_ready).collect();
         self.processes.entry(entry.process).and_modify(|it| it.in_flight += ready.len() as u64);
-        ready.iter().map(|Queued { want, .. }| (want.id, self.fetch(&want.costs))).collect()
+        ready.iter().map(|Queued { call, .. }| (call.id, self.claim(&call.costs))).collect()
     }
 
     /// Admits a call with no entry, if it fits now. For a schedule that has no other process, and
     /// no call that waits.
     #[inline]
-    pub fn admit(&mut self, costs: &Costs, reading: f64) -> Option<Grant> {
+    pub fn admit(&mut self, costs: &Costs, reading: f64) -> Option<Admission> {
         let now = self.time_of(reading);
-        self.pass(now);
+        self.advance(now);
         if self.ready_at(costs) > now {
             return None;
         }
@@ -96,14 +100,16 @@ impl Schedule {
             meter.forget_credit(now);
             meter.reserve(*cost as f64, now);
         }
-        Some(self.fetch(costs))
+        Some(self.claim(costs))
     }
 
-    /// Takes reports with no entry, where [`admit`](Self::admit) may be used.
-    pub fn report(&mut self, reports: &[Report], reading: f64) {
+    /// Applies reports with no entry. It has the same conditions as [`admit`](Self::admit).
+    pub fn report(&mut self, reports: &[CallReport], reading: f64) {
         let now = self.time_of(reading);
-        self.pass(now);
-        reports.iter().for_each(|report| self.hear(report));
+        self.advance(now);
+        for report in reports {
+            self.apply_report(report);
+        }
     }
 
     /// How long until a call of this process has its turn, if nothing else happens. `None` if that
@@ -114,16 +120,16 @@ impl Schedule {
         Some(future.now - self.now)
     }
 
-    /// What a lane has had. Of two in one priority, the one with less goes first.
-    pub fn served(&self, lane: Lane) -> f64 {
-        self.served.get(&lane).copied().unwrap_or_else(|| self.baseline(lane.priority))
+    /// How much a flow has been served. Within a priority, the flow with the least goes first.
+    pub fn served(&self, flow: Flow) -> f64 {
+        self.served.get(&flow).copied().unwrap_or_else(|| self.baseline(flow.priority))
     }
 
-    /// What a call adds to its lane's [`served`](Self::served).
+    /// What a call adds to its flow's [`served`](Self::served).
     pub fn share_of(&self, amounts: impl IntoIterator<Item = f64>) -> f64 {
         let each = self.meters.iter().zip(amounts);
         let scarcest = each.max_by(|(one, _), (other, _)| one.load().total_cmp(&other.load()));
-        scarcest.map_or(0.0, |(meter, amount)| amount / meter.terms.limit)
+        scarcest.map_or(0.0, |(meter, amount)| amount / meter.rate.limit)
     }
 
     pub fn now(&self) -> f64 {
@@ -137,7 +143,7 @@ impl Schedule {
     /// Whether a new schedule would do the same.
     pub fn is_idle(&mut self, reading: f64) -> bool {
         let now = self.time_of(reading);
-        self.pass(now);
+        self.advance(now);
         self.paused_until <= now && self.meters.iter().all(Meter::is_idle)
     }
 
@@ -148,16 +154,19 @@ impl Schedule {
         copy
     }
 
-    /// What the fleet must learn of a fork that began at `start`, and had its costs multiplied by
-    /// `weight`.
-    pub fn reports_since(&self, start: f64, weight: f64, reading: f64) -> Vec<Report> {
+    /// The reports that tell the fleet what a [`fork`](Self::fork) has spent since `start`. The
+    /// fork's costs were multiplied by `weight`.
+    pub fn reports_since(&self, start: f64, weight: f64, reading: f64) -> Vec<CallReport> {
         let elapsed = self.reading.map_or(0.0, |last| reading - last);
         let now = self.now + elapsed;
         let length = self.paused_until - now;
-        let mut reports = Vec::from_iter((length > 0.0).then_some(Report::Paused { length }));
+        let mut reports = Vec::new();
+        if length > 0.0 {
+            reports.push(CallReport::Paused { length });
+        }
         for (rate, meter) in self.meters.iter().enumerate() {
             for (age, amount) in meter.spent_since(start, now) {
-                reports.push(Report::Spent { rate, age, amount: (amount / weight).ceil() });
+                reports.push(CallReport::Spent { rate, age, amount: (amount / weight).ceil() });
             }
         }
         reports
@@ -169,8 +178,8 @@ impl Schedule {
     }
 
     #[inline]
-    fn pass(&mut self, later: f64) {
-        self.meters.iter_mut().for_each(|meter| meter.pass(self.now, later));
+    fn advance(&mut self, later: f64) {
+        self.meters.iter_mut().for_each(|meter| meter.advance(self.now, later));
         self.now = later;
     }
 
@@ -181,20 +190,22 @@ impl Schedule {
     }
 
     #[inline]
-    fn fetch(&mut self, costs: &Costs) -> Grant {
-        let mut grant = Grant { at: self.now, marks: Default::default() };
-        for ((meter, cost), mark) in self.meters.iter_mut().zip(costs).zip(&mut grant.marks) {
-            *mark = meter.fetch(*cost as f64, self.now);
+    fn claim(&mut self, costs: &Costs) -> Admission {
+        let mut admission = Admission { at: self.now, positions: Default::default() };
+        for ((meter, cost), position) in
+            self.meters.iter_mut().zip(costs).zip(&mut admission.positions)
+        {
+            *position = meter.claim(*cost as f64, self.now);
         }
-        grant
+        admission
     }
 
     fn baseline(&self, priority: u8) -> f64 {
         self.baselines.get(&priority).copied().unwrap_or(0.0)
     }
 
-    /// Moves on to the best call's turn, if that comes by `until`. Returns its process. No other
-    /// call passes the best one, so a large cost is never starved.
+    /// Advances to when the best call fits, reserves it and returns its process. `None` if that is
+    /// after `until`. No other call overtakes the best one, so a large cost is never starved.
     fn reserve_next(&mut self, until: f64) -> Option<u64> {
         if let Some(most) = self.max_in_flight {
             let reserved = self.queue.iter().filter(|it| it.reserved.is_some()).count() as u64;
@@ -203,40 +214,41 @@ impl Schedule {
                 return None;
             }
         }
-        let mut best: Option<(usize, Lane, f64)> = None;
-        for (place, Queued { want: Want { lane, .. }, reserved, .. }) in
-            self.queue.iter().enumerate()
-        {
-            let may_beat = |(_, it, _): (_, Lane, _)| it != *lane && it.priority >= lane.priority;
-            if reserved.is_none() && best.is_none_or(may_beat) {
-                let served = self.served(*lane);
-                if best.is_none_or(|(_, it, least)| (lane.priority, served) < (it.priority, least))
-                {
-                    best = Some((place, *lane, served));
-                }
+        let mut best: Option<(usize, Flow, f64)> = None;
+        for (index, queued) in self.queue.iter().enumerate() {
+            let flow = queued.call.flow;
+            let may_beat_best =
+                best.is_none_or(|(_, best, _)| best != flow && best.priority >= flow.priority);
+            if queued.reserved.is_some() || !may_beat_best {
+                continue;
+            }
+            let served = self.served(flow);
+            if best.is_none_or(|(_, best, least)| (flow.priority, served) < (best.priority, least))
+            {
+                best = Some((index, flow, served));
             }
         }
-        let (place, lane, served) = best?;
-        let costs = self.queue[place].want.costs;
+        let (index, flow, served) = best?;
+        let costs = self.queue[index].call.costs;
         let turn = self.ready_at(&costs);
         if turn > until {
             return None;
         }
-        self.pass(turn);
+        self.advance(turn);
         let costs = costs.map(|cost| cost as f64);
         self.meters.iter_mut().zip(costs).for_each(|(meter, cost)| meter.reserve(cost, turn));
         let share = self.share_of(costs);
-        self.baselines.insert(lane.priority, served.max(self.baseline(lane.priority)));
-        self.served.insert(lane, served + share);
-        self.queue[place].reserved = Some(share);
-        Some(self.queue[place].process)
+        self.baselines.insert(flow.priority, served.max(self.baseline(flow.priority)));
+        self.served.insert(flow, served + share);
+        self.queue[index].reserved = Some(share);
+        Some(self.queue[index].process)
     }
 
     fn unreserve(&mut self, mut is_chosen: impl FnMut(&Queued) -> bool) {
         for queued in self.queue.iter_mut().filter(|queued| is_chosen(queued)) {
             let Some(share) = queued.reserved.take() else { continue };
-            self.served.entry(queued.want.lane).and_modify(|served| *served -= share);
-            for (meter, cost) in self.meters.iter_mut().zip(queued.want.costs) {
+            self.served.entry(queued.call.flow).and_modify(|served| *served -= share);
+            for (meter, cost) in self.meters.iter_mut().zip(queued.call.costs) {
                 meter.unreserve(cost as f64, self.now);
             }
         }
@@ -247,7 +259,7 @@ impl Schedule {
         self.queue.retain(|queued| !is_chosen(queued));
     }
 
-    fn forget(&mut self, is_gone: impl Fn(&Process) -> bool) {
+    fn forget(&mut self, is_gone: impl Fn(&ProcessState) -> bool) {
         let gone = self.processes.iter().filter(|(_, process)| is_gone(process));
         for id in gone.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.processes.remove(&id);
@@ -256,72 +268,72 @@ impl Schedule {
         self.forget_credit_if_idle();
     }
 
-    /// Credit is for calls that wait. Kept for later ones, it would be a burst.
+    /// Credit from refunds is for calls that are waiting. If it were kept, later calls would burst.
     fn forget_credit_if_idle(&mut self) {
         if self.queue.is_empty() {
             self.meters.iter_mut().for_each(|meter| meter.forget_credit(self.now));
         }
     }
 
-    fn replace_wants(&mut self, Entry { process, wants, .. }: &Entry) {
-        let waiting: BTreeSet<_> = self.queue.iter().map(|queued| queued.want.lane).collect();
-        let mut new: BTreeSet<_> = wants.iter().map(|want| want.id).collect();
-        self.remove(|queued| queued.process == *process && !new.contains(&queued.want.id));
+    fn replace_calls(&mut self, ScheduleEntry { process, calls, .. }: &ScheduleEntry) {
+        let waiting: BTreeSet<_> = self.queue.iter().map(|queued| queued.call.flow).collect();
+        let mut new: BTreeSet<_> = calls.iter().map(|call| call.id).collect();
+        self.remove(|queued| queued.process == *process && !new.contains(&queued.call.id));
         for queued in self.queue.iter().filter(|queued| queued.process == *process) {
-            new.remove(&queued.want.id);
+            new.remove(&queued.call.id);
         }
-        for want in wants.iter().filter(|want| new.contains(&want.id)) {
-            let served = self.served(want.lane);
-            let floor = if waiting.contains(&want.lane) {
+        for call in calls.iter().filter(|call| new.contains(&call.id)) {
+            let served = self.served(call.flow);
+            let floor = if waiting.contains(&call.flow) {
                 served
             } else {
-                self.baseline(want.lane.priority)
+                self.baseline(call.flow.priority)
             };
-            self.served.insert(want.lane, served.max(floor));
-            self.queue.push(Queued { process: *process, want: *want, reserved: None });
+            self.served.insert(call.flow, served.max(floor));
+            self.queue.push(Queued { process: *process, call: *call, reserved: None });
         }
     }
 
-    fn forget_lanes(&mut self) {
-        if self.served.len() > MAX_LANES {
+    fn forget_flows(&mut self) {
+        if self.served.len() > MAX_FLOWS {
             let lead =
-                |(lane, served): (&Lane, &f64)| (served - self.baseline(lane.priority), *lane);
+                |(flow, served): (&Flow, &f64)| (served - self.baseline(flow.priority), *flow);
             let mut leads: Vec<_> = self.served.iter().map(lead).collect();
             leads.sort_by(|(one, _), (other, _)| one.total_cmp(other));
-            for (_, lane) in &leads[..MAX_LANES / 2] {
-                self.served.remove(lane);
+            for (_, flow) in &leads[..MAX_FLOWS / 2] {
+                self.served.remove(flow);
             }
         }
     }
 
-    fn hear(&mut self, report: &Report) {
+    fn apply_report(&mut self, report: &CallReport) {
         let now = self.now;
         match *report {
-            Report::Settled { at, lane, changes } => {
+            CallReport::Settled { at, flow, changes } => {
                 let changes = changes.map(|change| change as f64);
                 let share = self.share_of(changes).min(1.0);
-                self.served.entry(lane).and_modify(|served| *served += share);
+                self.served.entry(flow).and_modify(|served| *served += share);
                 for (meter, change) in self.meters.iter_mut().zip(changes) {
                     meter.settle(change, at, now);
                 }
             }
-            Report::Heard { rate, at, mark, allowance } => {
+            CallReport::Observed { rate, at, position, allowance } => {
                 if let Some(meter) = self.meters.get_mut(rate) {
-                    meter.hear(allowance, at, mark, now);
+                    meter.observe(allowance, at, position, now);
                 }
             }
-            Report::Delayed { at, until, costs } => {
+            CallReport::Delayed { at, until, costs } => {
                 for (meter, cost) in self.meters.iter_mut().zip(costs) {
                     let moved = meter.unrecord(cost as f64, at, now);
                     meter.record_late(moved, until);
                 }
             }
-            Report::Paused { length } => {
+            CallReport::Paused { length } => {
                 self.paused_until = self.paused_until.max(now + length);
                 self.unreserve(|_| true);
                 self.meters.iter_mut().for_each(|meter| meter.forget_credit(now));
             }
-            Report::Spent { rate, age, amount } => {
+            CallReport::Spent { rate, age, amount } => {
                 if let Some(meter) = self.meters.get_mut(rate) {
                     meter.record_late(amount, now - age);
                 }
@@ -329,24 +341,23 @@ impl Schedule {
         }
     }
 
-    /// Takes these limits, and puts the meters in their order. During a deploy processes differ, so
-    /// a meter that they leave out is kept behind theirs.
-    pub fn adopt(&mut self, rates: &[Terms]) {
-        for (place, terms) in rates.iter().enumerate().take(MAX_RATES) {
-            let is_same =
-                |it: &Meter| (it.terms.name, it.terms.window) == (terms.name, terms.window);
-            let found = self.meters[place..].iter().position(is_same).map(|found| place + found);
+    /// Applies these limits, and puts the meters in the same order. During a deploy, processes can
+    /// have different rates, so meters that are not named here are kept at the end.
+    pub fn set_rates(&mut self, rates: &[PacedRate]) {
+        for (index, rate) in rates.iter().enumerate().take(MAX_RATES) {
+            let is_same = |it: &Meter| (it.rate.name, it.rate.window) == (rate.name, rate.window);
+            let found = self.meters[index..].iter().position(is_same).map(|found| index + found);
             let found = found.unwrap_or_else(|| {
                 self.meters.truncate(MAX_RATES - 1);
                 self.unreserve(|_| true);
-                self.meters.push(Meter::new(*terms));
+                self.meters.push(Meter::new(*rate));
                 self.meters.len() - 1
             });
-            if found != place {
-                self.meters.swap(found, place);
-                self.queue.iter_mut().for_each(|queued| queued.want.costs.swap(found, place));
+            if found != index {
+                self.meters.swap(found, index);
+                self.queue.iter_mut().for_each(|queued| queued.call.costs.swap(found, index));
             }
-            self.meters[place].terms = *terms;
+            self.meters[index].rate = *rate;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A fleet's schedule against each kind of partner, in simulated time.
+//! A fleet's schedule against each kind of provider, in simulated time.
 
 use std::collections::VecDeque;
 
@@ -9,8 +9,8 @@ const SECOND: f64 = 1e6;
 const WINDOW: f64 = 60.0 * SECOND;
 const LIMIT: f64 = 100_000.0;
 
-fn terms(name: u64, limit: f64) -> Terms {
-    Terms { name, window: WINDOW, limit, burst: Some(1.0) }
+fn rate(name: u64, limit: f64) -> PacedRate {
+    PacedRate { name, window: WINDOW, limit, burst: Some(1.0) }
 }
 
 fn costs(first: u64, second: u64) -> Costs {
@@ -90,9 +90,12 @@ fn run(kind: Kind, rounding: f64, latency: f64, parts: u32) -> Outcome {
     const WINDOWS: f64 = 9.0;
     let mut random = fastrand::Rng::with_seed(7);
     let mut partner = Partner { kind, rounding, level: 0.0, at: 0.0, log: VecDeque::new() };
-    let (mut schedule, mut entry) =
-        (Schedule::default(), Entry { rates: vec![terms(0, LIMIT)], ..Entry::default() });
-    let (mut sent, mut answers) = (Vec::<(f64, f64, Grant)>::new(), Vec::<(f64, Report)>::new());
+    let (mut schedule, mut entry) = (
+        Schedule::default(),
+        ScheduleEntry { rates: vec![rate(0, LIMIT)], ..ScheduleEntry::default() },
+    );
+    let (mut sent, mut answers) =
+        (Vec::<(f64, f64, Admission)>::new(), Vec::<(f64, CallReport)>::new());
     let (mut outcome, mut ids, mut stranger_at) =
         (Outcome { share: 0.0, calls: 0, refused: 0 }, 0.., STEP);
     for step in 0..(WINDOWS * WINDOW / STEP) as u32 {
@@ -103,31 +106,31 @@ fn run(kind: Kind, rounding: f64, latency: f64, parts: u32) -> Outcome {
             stranger_at +=
                 WINDOW / f64::from(parts) * if parts < 10 { 0.5 + random.f64() } else { 1.0 };
         }
-        for (_, cost, grant) in sent.extract_if(.., |(arrives, ..)| *arrives <= now) {
+        for (_, cost, admission) in sent.extract_if(.., |(arrives, ..)| *arrives <= now) {
             let (fits, allowance) = partner.call(cost, now);
             outcome.calls += 1;
             outcome.refused += usize::from(!fits);
             outcome.share +=
                 if fits && now >= WINDOW { cost / LIMIT / (WINDOWS - 1.0) } else { 0.0 };
-            let mut mark = grant.marks[0];
-            mark.in_window -= if fits { 0.0 } else { cost };
-            let heard = Report::Heard { rate: 0, at: grant.at, mark, allowance };
-            answers.push((now + if fits { latency * (0.5 + random.f64()) } else { 0.0 }, heard));
+            let mut position = admission.positions[0];
+            position.in_window -= if fits { 0.0 } else { cost };
+            let observed = CallReport::Observed { rate: 0, at: admission.at, position, allowance };
+            answers.push((now + if fits { latency * (0.5 + random.f64()) } else { 0.0 }, observed));
             let delayed =
-                Report::Delayed { at: grant.at, until: now, costs: costs(cost as u64, 0) };
-            answers.extend((grant.at < WINDOW / 40.0).then_some((now + latency, delayed)));
-            answers.extend((!fits).then_some((now, Report::Paused { length: SECOND })));
+                CallReport::Delayed { at: admission.at, until: now, costs: costs(cost as u64, 0) };
+            answers.extend((admission.at < WINDOW / 40.0).then_some((now + latency, delayed)));
+            answers.extend((!fits).then_some((now, CallReport::Paused { length: SECOND })));
         }
         entry.reports = answers.extract_if(.., |(at, _)| *at <= now).map(|(_, it)| it).collect();
-        while entry.wants.len() < 4 {
+        while entry.calls.len() < 4 {
             let costs = costs(random.u64(1..=LIMIT as u64 / 100), 0);
-            entry.wants.push(Want { id: ids.next().unwrap(), lane: Lane::default(), costs });
+            entry.calls.push(WaitingCall { id: ids.next().unwrap(), flow: Flow::default(), costs });
         }
-        for (id, grant) in schedule.apply(&entry, now) {
-            let want = entry.wants.extract_if(.., |want| want.id == id).next().unwrap();
+        for (id, admission) in schedule.apply(&entry, now) {
+            let call = entry.calls.extract_if(.., |call| call.id == id).next().unwrap();
             // The first calls have to connect.
             let delay = (random.f64() * WINDOW / 200.0).max(WINDOW / 40.0 - now);
-            sent.push((now + delay, want.costs[0] as f64, grant));
+            sent.push((now + delay, call.costs[0] as f64, admission));
         }
     }
     outcome
@@ -167,16 +170,18 @@ fn beside_a_strangers_bursts_few_calls_are_refused() {
     });
 }
 
-/// Each lane is one process, whose calls always wait. Returns what each got of both rates.
-fn shares(lanes: &[(Lane, Costs, u64)]) -> Vec<[u64; 2]> {
-    let (mut schedule, mut got) = (Schedule::default(), vec![[0; 2]; lanes.len()]);
-    let mut firsts = vec![0; lanes.len()];
+/// Each flow is one process, whose calls always wait. Returns what each got of both rates.
+fn shares(flows: &[(Flow, Costs, u64)]) -> Vec<[u64; 2]> {
+    let (mut schedule, mut got) = (Schedule::default(), vec![[0; 2]; flows.len()]);
+    let mut firsts = vec![0; flows.len()];
     for step in 0..2400 {
-        for (process, &(lane, costs, depth)) in lanes.iter().enumerate() {
-            let wants =
-                (0..depth).map(|it| Want { id: firsts[process] + it, lane, costs }).collect();
-            let rates = vec![terms(0, 600.0), terms(1, LIMIT)];
-            let entry = Entry { process: process as u64, rates, wants, ..Entry::default() };
+        for (process, &(flow, costs, depth)) in flows.iter().enumerate() {
+            let calls = (0..depth)
+                .map(|it| WaitingCall { id: firsts[process] + it, flow, costs })
+                .collect();
+            let rates = vec![rate(0, 600.0), rate(1, LIMIT)];
+            let entry =
+                ScheduleEntry { process: process as u64, rates, calls, ..ScheduleEntry::default() };
             let granted = schedule.apply(&entry, f64::from(step) * SECOND / 20.0).len() as u64;
             firsts[process] += granted;
             got[process] = [0, 1].map(|rate| got[process][rate] + granted * costs[rate]);
@@ -187,7 +192,7 @@ fn shares(lanes: &[(Lane, Costs, u64)]) -> Vec<[u64; 2]> {
 
 #[test]
 fn tenants_get_equal_shares_of_the_scarcest_rate() {
-    let (ada, bo) = (Lane { priority: 1, tenant: 1 }, Lane { priority: 1, tenant: 2 });
+    let (ada, bo) = (Flow { priority: 1, tenant: 1 }, Flow { priority: 1, tenant: 2 });
     for (rate, of_ada, of_bo) in [(1, 900, 200), (0, 90, 10)] {
         let got = shares(&[
             (ada, costs(1, of_ada), 20),
@@ -201,7 +206,7 @@ fn tenants_get_equal_shares_of_the_scarcest_rate() {
 
 #[test]
 fn a_higher_priority_takes_all_and_a_large_cost_is_not_starved() {
-    let (high, low) = (Lane { priority: 0, tenant: 1 }, Lane { priority: 2, tenant: 1 });
+    let (high, low) = (Flow { priority: 0, tenant: 1 }, Flow { priority: 2, tenant: 1 });
     let got = shares(&[(low, costs(1, 1), 6), (high, costs(1, 1), 6)]);
     assert!(got[0][0] == 1 && got[1][0] > 1150, "{got:?}");
     let got = shares(&[(low, costs(1, 100), 6), (low, costs(1, 45_000), 1)]);
@@ -212,10 +217,15 @@ fn a_higher_priority_takes_all_and_a_large_cost_is_not_starved() {
 fn processes_that_differ_in_their_rates_share_those_that_they_have_in_common() {
     let mut schedule = Schedule::default();
     let mut ask = |process, rates, costs, seconds: f64| {
-        let wants = vec![Want { id: 1, lane: Lane::default(), costs }];
-        schedule.apply(&Entry { process, rates, wants, ..Entry::default() }, seconds * SECOND).len()
+        let calls = vec![WaitingCall { id: 1, flow: Flow::default(), costs }];
+        schedule
+            .apply(
+                &ScheduleEntry { process, rates, calls, ..ScheduleEntry::default() },
+                seconds * SECOND,
+            )
+            .len()
     };
-    let (old, new) = (vec![terms(0, 60.0)], vec![terms(1, 600.0), terms(0, 60.0)]);
+    let (old, new) = (vec![rate(0, 60.0)], vec![rate(1, 600.0), rate(0, 60.0)]);
     assert_eq!(ask(1, new.clone(), costs(100, 1), 0.0), 1);
     assert_eq!(ask(2, old.clone(), costs(1, 0), 0.5), 0);
     assert_eq!(ask(2, old, costs(1, 0), 1.1), 1);
@@ -226,13 +236,18 @@ fn processes_that_differ_in_their_rates_share_those_that_they_have_in_common() {
 #[test]
 fn an_answer_that_comes_late_does_not_replace_a_newer_one() {
     let mut schedule = Schedule::default();
-    schedule.adopt(&[terms(0, 600.0)]);
+    schedule.set_rates(&[rate(0, 600.0)]);
     let [first, second] = [0.0, SECOND].map(|time| schedule.admit(&costs(1, 0), time).unwrap());
-    let heard = |grant: Grant, remaining| {
+    let observed = |admission: Admission, remaining| {
         let allowance = Allowance { remaining, reset: Some(10.0 * SECOND), rounding: 0.0 };
-        Report::Heard { rate: 0, at: grant.at, mark: grant.marks[0], allowance }
+        CallReport::Observed {
+            rate: 0,
+            at: admission.at,
+            position: admission.positions[0],
+            allowance,
+        }
     };
-    schedule.report(&[heard(second, 0.0), heard(first, 599.0)], SECOND);
+    schedule.report(&[observed(second, 0.0), observed(first, 599.0)], SECOND);
     assert!(schedule.admit(&costs(1, 0), 10.9 * SECOND).is_none());
     assert!(schedule.admit(&costs(1, 0), 11.1 * SECOND).is_some());
     assert!(schedule.admit(&costs(1, 0), 11.15 * SECOND).is_none(), "a pause earns no burst");

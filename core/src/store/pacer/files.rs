@@ -14,18 +14,19 @@ use super::turn::{Replica, Turn};
 use crate::base::digest::Digest;
 use crate::base::error::Error;
 use crate::base::future::sleep;
-use crate::limit::schedule::entry::Grant;
+use crate::limit::schedule::entry::Admission;
 use crate::store::settings::Settings;
 use crate::store::shm::folder::{self, Folder};
 
 const SUFFIX: &str = ".tidegate-pacer-1";
 
-pub(crate) struct Files {
+pub(crate) struct PacerFiles {
     folder: Folder,
     name: Digest,
 }
 
-/// Unlocks when it is dropped. Closing would not do: a child forked meanwhile has a copy.
+/// Unlocks the file when it is dropped. Closing is not enough, since a child forked meanwhile has a
+/// copy of the descriptor.
 struct Locked(File);
 
 impl Drop for Locked {
@@ -37,13 +38,17 @@ impl Drop for Locked {
 /// `None` if another process has the file, or has just removed it.
 fn try_lock(path: &Path) -> Result<Option<Locked>, Error> {
     let file = folder::create(path)?;
-    let locked = folder::acquired(file.try_lock(), path)?.then(|| Locked(file));
-    Ok(locked.filter(|Locked(file)| file.metadata().is_ok_and(|found| found.nlink() > 0)))
+    if !folder::acquired(file.try_lock(), path)? {
+        return Ok(None);
+    }
+    let locked = Locked(file);
+    let is_linked = locked.0.metadata().is_ok_and(|found| found.nlink() > 0);
+    Ok(is_linked.then_some(locked))
 }
 
-impl Files {
+impl PacerFiles {
     pub(super) fn open(settings: &Settings) -> Result<Self, Error> {
-        let folder = Folder::of(settings.url.as_deref().unwrap_or_default())?;
+        let folder = Folder::of(settings.store_url())?;
         folder.create()?;
         let has_lapsed = |path: &Path| {
             fs::metadata(path).and_then(|it| it.modified()).is_ok_and(|it| it < SystemTime::now())
@@ -63,7 +68,7 @@ impl Files {
         &self,
         replica: &mut Replica,
         turn: Turn<'_>,
-    ) -> Result<Vec<(u64, Grant)>, String> {
+    ) -> Result<Vec<(u64, Admission)>, String> {
         let path =
             self.folder.path().join(format!("{:032x}-{:032x}{SUFFIX}", self.name.0, turn.key.0));
         loop {
@@ -81,8 +86,9 @@ impl Files {
     }
 }
 
-/// The file has a hash of the schedule's bytes, and then those. One that fails it starts clean.
-fn apply(mut file: &File, replica: &mut Replica, turn: &Turn) -> io::Result<Vec<(u64, Grant)>> {
+/// Applies the turn's entry to the schedule in the file. The file holds a hash and then the
+/// schedule. If the hash is wrong, the schedule starts empty.
+fn apply(mut file: &File, replica: &mut Replica, turn: &Turn) -> io::Result<Vec<(u64, Admission)>> {
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes)?;
     let stored = postcard::from_bytes::<(u64, &[u8])>(&bytes).ok();
@@ -92,11 +98,11 @@ fn apply(mut file: &File, replica: &mut Replica, turn: &Turn) -> io::Result<Vec<
 
     let (kept_until, now) = (file.metadata()?.modified()?, SystemTime::now());
     let reading = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros();
-    let grants = replica.schedule.apply(turn.entry, reading as f64);
+    let admissions = replica.schedule.apply(turn.entry, reading as f64);
 
     let body = postcard::to_allocvec(&replica.schedule).map_err(io::Error::other)?;
     let bytes = postcard::to_allocvec(&(rapidhash_v3(&body), &body)).map_err(io::Error::other)?;
     file.write_all_at(&bytes, 0)?;
     file.set_modified(kept_until.max(now + Duration::from_micros(turn.keep_for as u64)))?;
-    Ok(grants)
+    Ok(admissions)
 }

@@ -1,5 +1,5 @@
-//! Where the processes of a pacer meet. A store puts their entries in one order, and knows nothing
-//! of what the entries mean.
+//! The stores that a pacer's processes share. A store only puts their entries in one order. What
+//! the entries mean is up to `limit::schedule`.
 
 mod files;
 mod redis;
@@ -8,17 +8,17 @@ pub(crate) mod turn;
 use std::sync::Arc;
 use std::time::Instant;
 
-use self::redis::Log;
+use self::redis::RedisLog;
 use super::settings::Settings;
 use crate::base::error::Error;
 use crate::base::url::StoreKind;
-use crate::limit::schedule::entry::Grant;
-use files::Files;
+use crate::limit::schedule::entry::Admission;
+use files::PacerFiles;
 use turn::{Replica, Turn};
 
 pub(crate) enum PacerStore {
-    Files(Files),
-    Redis(Arc<Log>),
+    Files(PacerFiles),
+    Redis(Arc<RedisLog>),
 }
 
 impl PacerStore {
@@ -26,8 +26,8 @@ impl PacerStore {
     pub fn open(kind: StoreKind, settings: &Settings) -> Result<Option<Self>, Error> {
         match kind {
             StoreKind::Memory => Ok(None),
-            StoreKind::SharedMemory => Ok(Some(Self::Files(Files::open(settings)?))),
-            StoreKind::Redis => Ok(Some(Self::Redis(Log::open(settings)?))),
+            StoreKind::SharedMemory => Ok(Some(Self::Files(PacerFiles::open(settings)?))),
+            StoreKind::Redis => Ok(Some(Self::Redis(RedisLog::open(settings)?))),
             StoreKind::Gossip => Err(Error::Invalid(
                 "gossip:// cannot pace, because it has no order of events; use Redis, or shm:// on \
                  one host"
@@ -48,7 +48,7 @@ impl PacerStore {
         if let Self::Redis(log) = self { log.processes() } else { 1 }
     }
 
-    /// In an outage, whether a turn is worth waiting for.
+    /// During an outage, whether the store may have recovered, so that a turn is worth trying.
     pub fn may_be_back(&self, since: Instant) -> bool {
         if let Self::Redis(log) = self { log.has_answered(since) } else { true }
     }
@@ -58,7 +58,7 @@ impl PacerStore {
         &self,
         replica: &mut Replica,
         turn: Turn<'_>,
-    ) -> Result<Vec<(u64, Grant)>, String> {
+    ) -> Result<Vec<(u64, Admission)>, String> {
         match self {
             Self::Files(files) => files.take_turn(replica, turn).await,
             Self::Redis(log) => log.take_turn(replica, turn).await,

@@ -9,14 +9,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 use redis::Value;
 
-use super::turn::{Cursor, Replica, SNAPSHOT_EVERY, Turn};
+use super::turn::{LogCursor, Replica, SNAPSHOT_EVERY, Turn};
 use crate::base::digest::Digest;
 use crate::base::error::Error;
 use crate::base::future::{Pending, block_on, sleep};
 use crate::base::process::{PerProcess, random};
 use crate::base::thread::lock;
 use crate::limit::schedule::Schedule;
-use crate::limit::schedule::entry::{Entry, Grant};
+use crate::limit::schedule::entry::{Admission, ScheduleEntry};
 use crate::store::redis::client::{
     Address, Args, Client, Fault, FaultKind, Reply, Request, Script, hash_slot,
 };
@@ -28,26 +28,26 @@ const ROLL: &str = concat!(include_str!("clock.lua"), include_str!("roll.lua"));
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-pub(crate) struct Log {
+pub(crate) struct RedisLog {
     client: Client,
     name: String,
     timeout: Duration,
     log: Script,
     roll: Script,
     processes: AtomicU64,
-    member: PerProcess<Member>,
+    member: PerProcess<PacerProcess>,
 }
 
-struct Member {
+struct PacerProcess {
     id: u64,
     /// When the last heartbeat that Redis answered was sent.
     answered: Mutex<Option<Instant>>,
 }
 
-impl Log {
+impl RedisLog {
     pub(super) fn open(settings: &Settings) -> Result<Arc<Self>, Error> {
         let log = Arc::new(Self {
-            client: Client::new(Address::parse(settings.url.as_deref().unwrap_or_default())?),
+            client: Client::new(Address::parse(settings.store_url())?),
             name: settings.name.clone().unwrap_or_default(),
             timeout: settings.timeout,
             log: Script::new(LOG.into()),
@@ -55,11 +55,11 @@ impl Log {
             processes: AtomicU64::new(0),
             member: PerProcess::new(),
         });
-        log.member.get_or_init(Member::new);
-        match block_on(log.beat()) {
+        log.member.get_or_init(PacerProcess::new);
+        match block_on(log.heartbeat()) {
             Err(Fault { kind: FaultKind::Credentials, message }) => Err(Error::Store(message)),
             _ => {
-                log.keep_beating(HEARTBEAT);
+                log.start_heartbeats(HEARTBEAT);
                 Ok(log)
             }
         }
@@ -69,11 +69,11 @@ impl Log {
         let mut is_child = false;
         self.member.get_or_init(|| {
             is_child = true;
-            Member::new()
+            PacerProcess::new()
         });
         if is_child {
             self.processes.fetch_add(1, Relaxed);
-            self.keep_beating(Duration::ZERO);
+            self.start_heartbeats(Duration::ZERO);
         }
     }
 
@@ -85,25 +85,25 @@ impl Log {
         self.member.get().is_some_and(|member| *lock(&member.answered) > Some(since))
     }
 
-    fn keep_beating(self: &Arc<Self>, first_pause: Duration) {
+    fn start_heartbeats(self: &Arc<Self>, first_pause: Duration) {
         let this: Weak<Self> = Arc::downgrade(self);
-        let beats = async move {
+        let heartbeats = async move {
             sleep(first_pause).await;
             while let Some(log) = this.upgrade() {
-                let _ = log.beat().await;
+                let _ = log.heartbeat().await;
                 drop(log);
                 sleep(HEARTBEAT).await;
             }
         };
-        drop(task::start(beats, || ()));
+        drop(task::start(heartbeats, || ()));
     }
 
-    async fn beat(&self) -> Result<(), Fault> {
-        let (member, sent) = (self.member.get_or_init(Member::new), Instant::now());
-        let place = (Digest::of(self.name.as_bytes()), "pacers");
+    async fn heartbeat(&self) -> Result<(), Fault> {
+        let (member, sent) = (self.member.get_or_init(PacerProcess::new), Instant::now());
+        let (digest, deadline) = (Digest::of(self.name.as_bytes()), sent + self.timeout);
         let id = |args: &mut Args| _ = args.int(member.id as i64);
-        if let Value::Int(count) = self.call(&self.roll, place, sent + self.timeout, id).await? {
-            // It falls slowly, since after an outage the others need a moment to come back.
+        if let Value::Int(count) = self.call(&self.roll, digest, "pacers", deadline, id).await? {
+            // The count falls by one at most, since after an outage the others need time to return.
             self.processes.store((count as u64).max(self.processes() - 1), Relaxed);
             *lock(&member.answered) = Some(sent);
         }
@@ -113,12 +113,14 @@ impl Log {
     fn call(
         &self,
         script: &Script,
-        (digest, kind): (Digest, &str),
+        digest: Digest,
+        kind: &str,
         deadline: Instant,
         add_arguments: impl FnOnce(&mut Args),
     ) -> Pending<Reply> {
-        let (mut keys, mut args, tag) =
-            (Args::default(), Args::default(), format!("{:032x}", digest.0));
+        let mut keys = Args::default();
+        let mut args = Args::default();
+        let tag = format!("{:032x}", digest.0);
         keys.bytes(format!("tidegate:1:{{{tag}}}:!{kind}-1:{}", self.name).as_bytes());
         args.int(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64);
         add_arguments(&mut args);
@@ -129,14 +131,14 @@ impl Log {
         &self,
         replica: &mut Replica,
         turn: Turn<'_>,
-    ) -> Result<Vec<(u64, Grant)>, String> {
+    ) -> Result<Vec<(u64, Admission)>, String> {
         let cursor = replica.cursor;
         let entry = postcard::to_allocvec(turn.entry).map_err(|cause| cause.to_string())?;
         let snapshot = match cursor.since_snapshot() {
             ..SNAPSHOT_EVERY => Vec::new(),
             _ => postcard::to_allocvec(&replica.schedule).map_err(|cause| cause.to_string())?,
         };
-        let reply = self.call(&self.log, (turn.key, "pacer"), turn.deadline, |args| {
+        let reply = self.call(&self.log, turn.key, "pacer", turn.deadline, |args| {
             args.int(cursor.last).bytes(&cursor.time.to_le_bytes()).bytes(&entry);
             args.int((turn.keep_for / 1000.0) as i64).bytes(&snapshot);
         });
@@ -146,7 +148,7 @@ impl Log {
     }
 }
 
-impl Member {
+impl PacerProcess {
     fn new() -> Self {
         Self { id: random().unwrap_or(std::process::id().into()), answered: Mutex::default() }
     }
@@ -154,21 +156,23 @@ impl Member {
 
 /// Applies a reply of `log.lua`, whose last entry is this process's. Every process skips the same
 /// damaged entries, and starts clean from a damaged snapshot.
-fn replay(replica: &mut Replica, reply: &Value, process: u64) -> Option<Vec<(u64, Grant)>> {
+fn replay(replica: &mut Replica, reply: &Value, process: u64) -> Option<Vec<(u64, Admission)>> {
     let [Value::Int(base), Value::Int(last), snapshot, entries @ ..] = reply.as_sequence()? else {
         return None;
     };
     if let Value::BulkString(bytes) = snapshot {
         replica.schedule = postcard::from_bytes::<Schedule>(bytes).unwrap_or_default();
     }
-    let (mut grants, mut own_entries) = (Vec::new(), 0);
+    let (mut admissions, mut own_entries) = (Vec::new(), 0);
     for entry in entries {
         let Value::BulkString(bytes) = entry else { continue };
-        let Ok((time, entry)) = postcard::from_bytes::<(f64, Entry)>(bytes) else { continue };
-        grants = replica.schedule.apply(&entry, time);
-        replica.cursor = Cursor { last: *last, time, snapshot: *base };
+        let Ok((time, entry)) = postcard::from_bytes::<(f64, ScheduleEntry)>(bytes) else {
+            continue;
+        };
+        admissions = replica.schedule.apply(&entry, time);
+        replica.cursor = LogCursor { last: *last, time, snapshot: *base };
         own_entries += usize::from(entry.process == process);
     }
-    replica.has_twin = own_entries > 1 && *snapshot == Value::Nil;
-    Some(grants)
+    replica.has_duplicate_id = own_entries > 1 && *snapshot == Value::Nil;
+    Some(admissions)
 }

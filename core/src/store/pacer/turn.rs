@@ -4,22 +4,23 @@ use std::time::Instant;
 
 use crate::base::digest::Digest;
 use crate::limit::schedule::Schedule;
-use crate::limit::schedule::entry::Entry;
+use crate::limit::schedule::entry::ScheduleEntry;
 
 /// How many entries a log on Redis gets between snapshots.
 pub(super) const SNAPSHOT_EVERY: i64 = 128;
 
 /// How far a replica has read a log.
 #[derive(Clone, Copy, Default)]
-pub(in crate::store) struct Cursor {
-    /// The number of the last entry, and its time, which tells it from one that a failover replaced.
+pub(in crate::store) struct LogCursor {
+    /// The number and the time of the last entry read. The time shows whether a failover has put
+    /// another entry under that number.
     pub last: i64,
     pub time: f64,
     /// The number of the last entry that the store's snapshot covers.
     pub snapshot: i64,
 }
 
-impl Cursor {
+impl LogCursor {
     pub(super) fn since_snapshot(&self) -> i64 {
         self.last - self.snapshot
     }
@@ -30,8 +31,8 @@ impl Cursor {
 pub(crate) struct Replica {
     pub schedule: Schedule,
     /// Another process has used this one's id: both are copies of one process image.
-    pub has_twin: bool,
-    pub(in crate::store) cursor: Cursor,
+    pub has_duplicate_id: bool,
+    pub(in crate::store) cursor: LogCursor,
 }
 
 impl Replica {
@@ -44,7 +45,7 @@ impl Replica {
 /// One process's turn at one key.
 pub(crate) struct Turn<'a> {
     pub key: Digest,
-    pub entry: &'a Entry,
+    pub entry: &'a ScheduleEntry,
     /// How many microseconds from now the key's state can matter for.
     pub keep_for: f64,
     pub deadline: Instant,

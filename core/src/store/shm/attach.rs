@@ -12,10 +12,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::folder::{self, Folder, Turn, acquired, failed};
-use super::header::{Format, Header, Subject, TABLE_SUFFIX, hash_mark};
-use super::mapped::{Found, Mapped, Unfit, fits_only_in_place_of};
-use super::released::Released;
+use super::folder::{self, Folder, FolderLock, acquired, failed};
+use super::header::{FileHeader, Format, TABLE_SUFFIX, TableId, hash_signature};
+use super::mapped::{Format1File, MappedTable, Opened, Unusable, fits_only_in_place_of};
+
 use super::timebase::Timebase;
 use crate::base::clock::{Clock, SECOND};
 use crate::base::error::Error;
@@ -24,55 +24,53 @@ use crate::limit::quota::Quota;
 use crate::store::settings::Settings;
 
 /// A table's file, locked for as long as this lives.
-pub(super) struct Held {
+pub(super) struct LockedFile {
     pub file: Arc<File>,
     pub path: PathBuf,
-    /// Whether nobody else has it. That lasts while the folder's lock is held.
-    pub alone: bool,
+    /// Whether no other process has the file. That stays true while the folder's lock is held.
+    pub is_sole_user: bool,
 }
 
-impl Held {
-    pub(super) fn open(path: &Path, _turn: &Turn) -> Result<Option<Self>, Error> {
+impl LockedFile {
+    pub(super) fn open(path: &Path, _folder_lock: &FolderLock) -> Result<Option<Self>, Error> {
         folder::open(path)?.map(|file| Self::lock(file, path)).transpose()
     }
 
     fn lock(file: File, path: &Path) -> Result<Self, Error> {
-        let alone = acquired(file.try_lock(), path)?;
-        if alone {
+        let is_sole_user = acquired(file.try_lock(), path)?;
+        if is_sole_user {
             file.unlock().map_err(|cause| failed("unlock", path, cause))?;
         }
         if !acquired(file.try_lock_shared(), path)? {
             return Err(Error::Store(format!("another program has locked {path:?}")));
         }
-        Ok(Self { file: Arc::new(file), path: path.to_owned(), alone })
+        Ok(Self { file: Arc::new(file), path: path.to_owned(), is_sole_user })
     }
 
-    pub(super) fn map(&self, clock: Clock) -> Result<Found, Unfit> {
-        Mapped::open(&self.file, &self.path, clock, self.alone)
+    pub(super) fn map(&self, clock: Clock) -> Result<Opened, Unusable> {
+        MappedTable::open(&self.file, &self.path, clock, self.is_sole_user)
     }
 
-    /// Replaces a released file that nobody else has with one of this format, with its counts.
+    /// Replaces a format 1 file that no other process has with a current one, keeping its counts.
     pub(super) fn migrate(
         self,
-        (header, max_keys, released): (Header, usize, Released),
-        turn: &Turn,
-    ) -> Result<(Self, Mapped), Error> {
+        old: Format1File,
+        folder_lock: &FolderLock,
+    ) -> Result<(Self, MappedTable), Error> {
         let path = self.path.clone();
-        if !self.alone {
+        if !self.is_sole_user {
             return Err(Error::Store(format!(
                 "{path:?} is in use by an older version of Tidegate; stop every process that has \
                  it open, and the next to start carries its counts over, or choose another name"
             )));
         }
-        let needs_its_space = fits_only_in_place_of(&self.file, released.keys.len());
-        let convert = || {
-            let counts = (header.clone(), max_keys, &released);
-            Self::publish(&path, turn, |file| Mapped::convert(file, &path, counts))
-        };
+        let needs_its_space = fits_only_in_place_of(&self.file, old.counts.keys.len());
+        let convert =
+            || Self::publish(&path, folder_lock, |file| MappedTable::convert(file, &path, &old));
         // The old file stays until the rename if it can, so that a failure or a kill loses nothing.
         match convert() {
             Err(_) if needs_its_space => {
-                let _ = fs::remove_file(&turn.draft);
+                let _ = fs::remove_file(&folder_lock.draft);
                 fs::remove_file(&path).map_err(|cause| failed("remove", &path, cause))?;
                 drop(self);
                 convert()
@@ -81,31 +79,31 @@ impl Held {
         }
     }
 
-    /// Makes a table under the draft's name, and then gives it its own.
+    /// Makes a table in the draft file, and then renames that to `path`.
     pub(super) fn publish<T>(
         path: &Path,
-        turn: &Turn,
+        folder_lock: &FolderLock,
         make: impl FnOnce(&Arc<File>) -> Result<T, Error>,
     ) -> Result<(Self, T), Error> {
-        let draft = Self::lock(folder::create(&turn.draft)?, path)?;
+        let draft = Self::lock(folder::create(&folder_lock.draft)?, path)?;
         let mapped = make(&draft.file)?;
-        fs::rename(&turn.draft, path).map_err(|cause| failed("create", path, cause))?;
+        fs::rename(&folder_lock.draft, path).map_err(|cause| failed("create", path, cause))?;
         Ok((draft, mapped))
     }
 
-    pub(super) fn explain(&self, unfit: Unfit) -> Error {
-        match unfit {
-            Unfit::System(error) => error,
-            Unfit::Contents(why) => Error::Store(format!(
+    pub(super) fn explain(&self, unusable: Unusable) -> Error {
+        match unusable {
+            Unusable::System(error) => error,
+            Unusable::Contents(why) => Error::Store(format!(
                 "{:?} {why}; it starts clean once no process uses it, or choose another name",
                 self.path
             )),
         }
     }
 
-    /// Only its own processes know what time it is in such a table.
+    /// Only the processes that use such a table know what time it is there.
     pub(super) fn is_on_manual_clock(&self) -> bool {
-        Header::read(&self.file).is_ok_and(|header| header.subject.name.manual_clock)
+        FileHeader::read(&self.file).is_ok_and(|header| header.id.name.manual_clock)
     }
 
     /// Whether processes that start now will use some other table.
@@ -114,50 +112,54 @@ impl Held {
     }
 }
 
-/// One rate of a limiter, on its way to a table.
-pub(super) struct Joining<'a> {
+/// Finds or makes the table for one rate of a limiter.
+pub(super) struct TableOpener<'a> {
     pub folder: &'a Folder,
     pub settings: &'a Settings,
-    pub subject: Subject,
+    pub id: TableId,
     pub quota: Quota,
-    /// For a table that has to be made.
+    /// The hash seed, if the table has to be made.
     pub seed: u64,
 }
 
-impl Joining<'_> {
-    /// The table, with this rate's quota. One that existed has not been told of that.
-    pub(super) fn find_or_make(&self) -> Result<(Held, Mapped), Error> {
-        let path = self.folder.path().join(self.subject.file_name());
-        let turn = self.folder.lock(self.settings.timeout)?;
-        let Some(held) = Held::open(&path, &turn)? else { return self.make(&path, &turn) };
-        let (held, found) = match held.map(self.clock()) {
-            Ok(Found::Released(header, max_keys, released)) => {
-                let (held, mapped) = held.migrate((header, max_keys, released), &turn)?;
-                (held, Ok(mapped))
-            }
-            Ok(Found::Current(mapped)) => (held, Ok(mapped)),
-            Err(unfit) => (held, Err(unfit)),
+impl TableOpener<'_> {
+    /// Returns the table, judging by this rate's quota. The quota is not yet announced in a table
+    /// that already existed.
+    pub(super) fn find_or_make(&self) -> Result<(LockedFile, MappedTable), Error> {
+        let path = self.folder.path().join(self.id.file_name());
+        let folder_lock = self.folder.lock(self.settings.timeout)?;
+        let Some(locked) = LockedFile::open(&path, &folder_lock)? else {
+            return self.make(&path, &folder_lock);
         };
-        // The audit of a table in use keeps nobody else waiting.
-        let turn = held.alone.then_some(turn);
-        match (found.and_then(|old| old.audit(&path, held.alone).map(|()| old)), turn) {
-            (Ok(mut old), turn) => {
-                old.table.go_by(self.quota);
-                if turn.is_some() {
-                    old.table.set_max_keys(self.settings.max_keys);
-                    self.follow_wall_clock(&held, &mut old)?;
-                }
-                Ok((held, old))
+        let (locked, found) = match locked.map(self.clock()) {
+            Ok(Opened::Format1(old)) => {
+                let (locked, mapped) = locked.migrate(old, &folder_lock)?;
+                (locked, Ok(mapped))
             }
-            (Err(Unfit::Contents(why)), Some(turn)) => {
-                if !self.subject.name.manual_clock {
+            Ok(Opened::Current(mapped)) => (locked, Ok(mapped)),
+            Err(unusable) => (locked, Err(unusable)),
+        };
+        // If others use the table, release the folder's lock, so that the audit delays nobody.
+        let folder_lock = locked.is_sole_user.then_some(folder_lock);
+        let audited = found.and_then(|old| old.audit(&path, locked.is_sole_user).map(|()| old));
+        match (audited, folder_lock) {
+            (Ok(mut old), folder_lock) => {
+                old.table.go_by(self.quota);
+                if folder_lock.is_some() {
+                    old.table.set_max_keys(self.settings.max_keys);
+                    self.follow_wall_clock(&locked, &mut old)?;
+                }
+                Ok((locked, old))
+            }
+            (Err(Unusable::Contents(why)), Some(folder_lock)) => {
+                if !self.id.name.manual_clock {
                     warn(&format!("{path:?} {why}; its counts start clean"));
                 }
-                drop(held);
+                drop(locked);
                 fs::remove_file(&path).map_err(|cause| failed("remove", &path, cause))?;
-                self.make(&path, &turn)
+                self.make(&path, &folder_lock)
             }
-            (Err(unfit), _) => Err(held.explain(unfit)),
+            (Err(unusable), _) => Err(locked.explain(unusable)),
         }
     }
 
@@ -165,41 +167,56 @@ impl Joining<'_> {
         Clock::new(self.settings.clock.clone())
     }
 
-    fn make(&self, path: &Path, turn: &Turn) -> Result<(Held, Mapped), Error> {
-        self.remove_spent_tables(turn)?;
-        let (subject, seed, clock) = (self.subject.clone(), self.seed, self.clock());
-        let (format, hash, timebase) = (Format::current(), hash_mark(seed), Timebase::of(&clock));
-        let header = Header { format, subject, seed, hash, timebase };
-        let room = (self.quota, self.settings.max_keys);
-        Held::publish(path, turn, |file| Mapped::create(file, path, header, room, clock))
+    fn make(
+        &self,
+        path: &Path,
+        folder_lock: &FolderLock,
+    ) -> Result<(LockedFile, MappedTable), Error> {
+        self.remove_unused_tables(folder_lock)?;
+        let (id, seed, clock) = (self.id.clone(), self.seed, self.clock());
+        let format = Format::current();
+        let hash = hash_signature(seed);
+        let timebase = Timebase::of(&clock);
+        let header = FileHeader { format, id, seed, hash, timebase };
+        let (quota, max_keys) = (self.quota, self.settings.max_keys);
+        LockedFile::publish(path, folder_lock, |file| {
+            MappedTable::create(file, path, header, quota, max_keys, clock)
+        })
     }
 
     /// A table outlives its processes, and the wall clock may have been set since it was made.
-    fn follow_wall_clock(&self, held: &Held, mapped: &mut Mapped) -> Result<(), Error> {
+    fn follow_wall_clock(
+        &self,
+        locked: &LockedFile,
+        mapped: &mut MappedTable,
+    ) -> Result<(), Error> {
         let here = Timebase::of(&self.clock());
         if here.drift(&mapped.header.timebase) > SECOND {
             mapped.header.timebase = here;
-            mapped.header.write(&held.file).map_err(|cause| failed("write", &held.path, cause))?;
+            let written = mapped.header.write(&locked.file);
+            written.map_err(|cause| failed("write", &locked.path, cause))?;
             mapped.table.clock.align(0, here.origin);
         }
         Ok(())
     }
 
     /// Frees the space of tables that no process has and that limit nobody.
-    fn remove_spent_tables(&self, turn: &Turn) -> Result<(), Error> {
+    fn remove_unused_tables(&self, folder_lock: &FolderLock) -> Result<(), Error> {
         for path in self.folder.files("", TABLE_SUFFIX)? {
-            let Ok(Some(held @ Held { alone: true, .. })) = Held::open(&path, turn) else {
+            let Ok(Some(locked @ LockedFile { is_sole_user: true, .. })) =
+                LockedFile::open(&path, folder_lock)
+            else {
                 continue;
             };
-            let spent = match held.map(Clock::new(None)) {
-                Ok(Found::Current(Mapped { table, .. })) => {
+            let is_unused = match locked.map(Clock::new(None)) {
+                Ok(Opened::Current(MappedTable { table, .. })) => {
                     table.map_whole().is_ok() && !table.has_live_keys()
                 }
-                Ok(Found::Released(.., released)) => released.keys.is_empty(),
-                // Any other may be of use to the build or the namespace that made it.
-                Err(_) => held.is_on_manual_clock(),
+                Ok(Opened::Format1(old)) => old.counts.keys.is_empty(),
+                // Any other unusable file may be of use to the build or the namespace that made it.
+                Err(_) => locked.is_on_manual_clock(),
             };
-            if spent {
+            if is_unused {
                 let _ = fs::remove_file(&path);
             }
         }

@@ -15,7 +15,7 @@ use crate::base::text::quoted;
 const DEFAULT_PREFIX: &str = "tidegate-";
 
 /// Checking or migrating a large table on a busy host takes far longer than a usual `timeout`.
-const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 const STICKY: u32 = 0o1000;
 
@@ -24,7 +24,7 @@ fn default_parent() -> &'static str {
     if is_linux() { "/dev/shm" } else { "/tmp" }
 }
 
-fn user() -> u32 {
+pub(super) fn user() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
@@ -78,7 +78,7 @@ impl Folder {
         created.map_err(|cause| failed("create the folder", &self.0, cause))
     }
 
-    /// An error if another user could replace the files in it.
+    /// Whether the folder exists. It is an error if another user could replace the files in it.
     pub(super) fn exists(&self) -> Result<bool, Error> {
         let found = match fs::symlink_metadata(&self.0) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(false),
@@ -97,8 +97,8 @@ impl Folder {
         }
     }
 
-    /// Why an operator may be looking in the wrong place, if there is a sign of that.
-    pub(super) fn doubt(&self) -> Option<String> {
+    /// A hint for an operator who finds no limiters, if the folder seems to be the wrong one.
+    pub(super) fn wrong_folder_hint(&self) -> Option<String> {
         if self.0 != Self::of("").ok()?.0 {
             return (!self.0.exists()).then(|| format!("{:?} does not exist", self.0));
         }
@@ -110,7 +110,7 @@ impl Folder {
         ))
     }
 
-    /// The paths of the files whose names start and end so.
+    /// The paths of the files whose names have this prefix and suffix.
     pub(crate) fn files(&self, prefix: &str, suffix: &str) -> Result<Vec<PathBuf>, Error> {
         let entries = fs::read_dir(&self.0).map_err(|cause| failed("list", &self.0, cause))?;
         let names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
@@ -119,10 +119,10 @@ impl Folder {
     }
 
     /// Waits for the right to open, create and remove tables. No check needs it.
-    pub(super) fn lock(&self, timeout: Duration) -> Result<Turn, Error> {
+    pub(super) fn lock(&self, timeout: Duration) -> Result<FolderLock, Error> {
         let path = self.0.join(format!("tidegate-{}.lock", user()));
         let file = create(&path)?;
-        let (started, patience) = (Instant::now(), timeout.max(LOCK_PATIENCE));
+        let (started, patience) = (Instant::now(), timeout.max(LOCK_TIMEOUT));
         while !acquired(file.try_lock(), &path)? {
             if started.elapsed() > patience {
                 let why = format!("another process has held {path:?} for {patience:?}");
@@ -130,24 +130,24 @@ impl Folder {
             }
             std::thread::sleep(Duration::from_millis(2));
         }
-        let turn = Turn { lock: file, draft: path.with_extension("draft") };
+        let folder_lock = FolderLock { lock: file, draft: path.with_extension("draft") };
         // Left by a process that was killed while it made a table.
-        let _ = fs::remove_file(&turn.draft);
-        Ok(turn)
+        let _ = fs::remove_file(&folder_lock.draft);
+        Ok(folder_lock)
     }
 }
 
 /// Holds the folder's lock.
-pub(super) struct Turn {
+pub(super) struct FolderLock {
     lock: File,
     /// Where a table is made, before it gets its name.
     pub draft: PathBuf,
 }
 
-impl Drop for Turn {
+impl Drop for FolderLock {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.draft);
-        // Closing would not do: a child forked meanwhile has a copy.
+        // Closing is not enough, since a child forked meanwhile has a copy of the descriptor.
         let _ = self.lock.unlock();
     }
 }

@@ -16,7 +16,7 @@ const MAGIC: u64 = u64::from_le_bytes(*b"tidegate");
 /// Raise it when a word of the table or of this header changes its meaning.
 const VERSION: u64 = 2;
 
-/// Words, the name, the time zone, and a checksum of all that at the end.
+/// The header holds [`WORDS`] numbers, the name, the time zone, and last a checksum of all those.
 const BYTES: usize = 512;
 const WORDS: usize = 16;
 const CHECKED: usize = BYTES - size_of::<Digest>();
@@ -25,13 +25,13 @@ pub(super) const TABLE_SUFFIX: &str = ".tidegate";
 
 /// Limiters with equal names share counts. Those of a dry run, or on a manual clock, are apart.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Name {
+pub(super) struct LimiterName {
     pub text: String,
     pub dry_run: bool,
     pub manual_clock: bool,
 }
 
-impl Name {
+impl LimiterName {
     /// How all its files' names start: a part for people to read, and a digest that keeps names
     /// apart whatever they hold, also where the file system ignores letter case.
     pub(super) fn prefix(&self) -> String {
@@ -43,16 +43,17 @@ impl Name {
     }
 }
 
-/// What one table counts.
+/// Identifies a table: whose counts it holds, and how it counts them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Subject {
-    pub name: Name,
+pub(super) struct TableId {
+    pub name: LimiterName,
     pub algorithm: Algorithm,
     pub period: Period,
 }
 
-impl Subject {
-    /// It leaves the format out, so that builds which differ meet at one file and notice.
+impl TableId {
+    /// The name has no format version, so that different builds open the same file and notice the
+    /// difference.
     pub(super) fn file_name(&self) -> String {
         let window = match self.period.length {
             MONTH => "month".into(),
@@ -67,8 +68,8 @@ impl Subject {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Format {
     /// Version 1, which is read only to be migrated.
-    Released { max_keys: u64 },
-    /// A table's parts start on pages.
+    Version1 { max_keys: u64 },
+    /// The current version, in which each part of a table starts on a page.
     Paged { page_size: u64 },
 }
 
@@ -79,33 +80,38 @@ impl Format {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Header {
+pub(super) struct FileHeader {
     pub format: Format,
-    pub subject: Subject,
+    pub id: TableId,
     pub seed: u64,
-    /// [`hash_mark`] in the build that made the table.
+    /// [`hash_signature`] in the build that made the table.
     pub hash: u64,
     pub timebase: Timebase,
 }
 
-/// The hash takes other paths for other lengths, so the probe has every one up to 256.
-pub(super) fn hash_mark(seed: u64) -> u64 {
+/// A value that differs between builds that hash keys differently. The hash has separate code for
+/// different lengths, so this tries every length up to 256.
+pub(super) fn hash_signature(seed: u64) -> u64 {
     let probe: [u8; 256] = std::array::from_fn(|at| at as u8);
     let hashes = (0..=probe.len()).map(|length| RateTable::fingerprint_by(seed, &probe[..length]));
     Digest::of(&hashes.flat_map(u64::to_le_bytes).collect::<Vec<_>>()).0 as u64
 }
 
-impl Header {
+impl FileHeader {
     /// Aligns the clock to the file, if its times and hashes mean the same here. The error completes
     /// the sentence "The file ...".
-    pub(super) fn require_usable(&self, clock: &Clock, alone: bool) -> Result<(), &'static str> {
+    pub(super) fn require_usable(
+        &self,
+        clock: &Clock,
+        is_sole_user: bool,
+    ) -> Result<(), &'static str> {
         let here = Timebase::of(clock);
-        if !self.subject.name.manual_clock {
-            self.timebase.conflict(&here, !alone).map_or(Ok(()), Err)?;
-        } else if alone || self.timebase.origin != here.origin {
+        if !self.id.name.manual_clock {
+            self.timebase.conflict(&here, !is_sole_user).map_or(Ok(()), Err)?;
+        } else if is_sole_user || self.timebase.origin != here.origin {
             return Err("was made on another manual clock");
         }
-        if self.hash != hash_mark(self.seed) {
+        if self.hash != hash_signature(self.seed) {
             return Err("was made by a build that hashes keys differently");
         }
         clock.align(0, self.timebase.origin);
@@ -114,7 +120,7 @@ impl Header {
 
     /// One write within a page, so a kill cannot leave half of it.
     pub(super) fn write(&self, file: &File) -> std::io::Result<()> {
-        let Self { subject: Subject { name, algorithm, period }, timebase, .. } = self;
+        let Self { id: TableId { name, algorithm, period }, timebase, .. } = self;
         let zone = period.zone().map_or("", Zone::name);
         let Format::Paged { page_size } = self.format else {
             return Err(std::io::ErrorKind::Unsupported.into());
@@ -162,7 +168,7 @@ impl Header {
         let [_, version, algorithm, window, dry_run, manual_clock, length, rest @ ..] = words;
         let [size, seed, page_size, hash, boot, seconds, nanoseconds, origin, reading] = rest;
         let (format, zone_length) = match (version, size as usize) {
-            (1, 1..=MAX_KEYS) => (Format::Released { max_keys: size }, 0),
+            (1, 1..=MAX_KEYS) => (Format::Version1 { max_keys: size }, 0),
             (1, _) => return None,
             (_, zone_length) => (Format::Paged { page_size }, zone_length),
         };
@@ -172,18 +178,13 @@ impl Header {
             name => Some(Zone::named(name).ok()?),
         };
         let text = str::from_utf8(text).ok()?.to_owned();
-        let name = Name { text, dry_run: dry_run != 0, manual_clock: manual_clock != 0 };
+        let name = LimiterName { text, dry_run: dry_run != 0, manual_clock: manual_clock != 0 };
         let algorithm = Algorithm::ALL.into_iter().find(|known| *known as u64 == algorithm)?;
-        (window > 0).then(|| Self {
-            format,
-            subject: Subject {
-                name,
-                algorithm,
-                period: Period::new(window, algorithm, zone.as_ref()),
-            },
-            seed,
-            hash,
-            timebase: Timebase { boot, shift: [seconds, nanoseconds], origin, reading },
-        })
+        if window == 0 {
+            return None;
+        }
+        let id = TableId { name, algorithm, period: Period::new(window, algorithm, zone.as_ref()) };
+        let timebase = Timebase { boot, shift: [seconds, nanoseconds], origin, reading };
+        Some(Self { format, id, seed, hash, timebase })
     }
 }

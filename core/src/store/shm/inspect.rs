@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::attach::Held;
+use super::attach::LockedFile;
 use super::folder::{self, Folder};
-use super::header::{Header, Name, Subject, TABLE_SUFFIX};
-use super::mapped::{Found, Mapped};
-use super::side::Side;
+use super::header::{FileHeader, LimiterName, TABLE_SUFFIX, TableId};
+use super::mapped::{MappedTable, Opened};
+use super::side::SideFile;
 use super::{log, roster};
 use crate::base::clock::{Clock, Micros};
 use crate::base::digest::Digest;
@@ -24,49 +24,51 @@ use crate::local::tally::{TALLY_ENTRIES, Tally};
 use crate::store::inspect::{Inspect, Listing, Node, Reading, Subjects, Tallied, Target};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Access {
+enum AccessMode {
     Read,
     Write,
 }
 
-pub(crate) struct Inspector {
+pub(crate) struct ShmInspector {
     folder: Folder,
     timeout: Duration,
 }
 
-impl Inspector {
+impl ShmInspector {
     pub(crate) fn open(url: &str, timeout: Duration) -> Result<Self, Error> {
         let folder = Folder::of(url)?;
         folder.exists()?;
         Ok(Self { folder, timeout })
     }
 
-    /// Visits the tables whose files start so, and why any other cannot be read. It holds the
-    /// folder's lock, so that no limiter takes this process for a user of a table.
+    /// Calls `visit` with each table whose file name has this prefix, or with why it cannot be
+    /// read. It holds the folder's lock throughout, so that no limiter mistakes this process for a
+    /// user of a table.
     fn visit(
         &self,
         prefix: &str,
-        access: Access,
-        mut visit: impl FnMut(Result<(Held, Mapped), Error>) -> Result<(), Error>,
+        access: AccessMode,
+        mut visit: impl FnMut(Result<(LockedFile, MappedTable), Error>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         if !self.folder.exists()? || self.folder.files(prefix, TABLE_SUFFIX)?.is_empty() {
             return Ok(());
         }
-        let turn = self.folder.lock(self.timeout)?;
+        let folder_lock = self.folder.lock(self.timeout)?;
         for path in self.folder.files(prefix, TABLE_SUFFIX)? {
-            match Held::open(&path, &turn) {
-                Ok(Some(held)) if !held.is_on_manual_clock() => {
-                    match (held.map(Clock::new(None)), access) {
-                        (Ok(Found::Current(mapped)), _) => visit(Ok((held, mapped)))?,
-                        (Ok(Found::Released(header, max_keys, released)), Access::Write) => {
-                            visit(Ok(held.migrate((header, max_keys, released), &turn)?))?;
+            match LockedFile::open(&path, &folder_lock) {
+                Ok(Some(locked)) if !locked.is_on_manual_clock() => {
+                    match (locked.map(Clock::new(None)), access) {
+                        (Ok(Opened::Current(mapped)), _) => visit(Ok((locked, mapped)))?,
+                        (Ok(Opened::Format1(old)), AccessMode::Write) => {
+                            visit(Ok(locked.migrate(old, &folder_lock)?))?;
                         }
-                        (Ok(Found::Released(header, max_keys, released)), Access::Read) => {
-                            // A look leaves it as it is, for the version that may be using it.
-                            let copy = Mapped::copy((header, max_keys, &released));
-                            visit(copy.map(|mapped| (held, mapped)))?;
+                        (Ok(Opened::Format1(old)), AccessMode::Read) => {
+                            // Reading does not migrate the file, since an older version may be
+                            // using it.
+                            let copy = MappedTable::copy(old);
+                            visit(copy.map(|mapped| (locked, mapped)))?;
                         }
-                        (Err(unfit), _) => visit(Err(held.explain(unfit)))?,
+                        (Err(unusable), _) => visit(Err(locked.explain(unusable)))?,
                     }
                 }
                 Ok(_) => {}
@@ -76,34 +78,35 @@ impl Inspector {
         Ok(())
     }
 
-    /// Visits a limiter's tables, each with its place among the listed rates if it has one, and the
-    /// targets' fingerprints there.
+    /// Calls `visit` for each of a limiter's tables, with the index of its rate in the listing if
+    /// it has one, and the targets' fingerprints in that table.
     fn visit_limiter(
         &self,
         limiter: &Listing,
-        (targets, access): (&[Target], Access),
+        targets: &[Target],
+        access: AccessMode,
         mut visit: impl FnMut(Option<usize>, &RateTable, Vec<u64>),
     ) -> Result<(), Error> {
         let (name, rates) = (name_of(limiter), &limiter.rates);
-        let seed = Side::Controls.seed(&self.folder, &name);
+        let seed = SideFile::Controls.seed(&self.folder, &name);
         self.visit(&name.prefix(), access, |table| {
-            // Listing has warned of it.
-            let Ok((held, mapped)) = table else { return Ok(()) };
-            let subject = &mapped.header.subject;
-            let counted = (subject.period.length, subject.algorithm);
-            let place = rates.iter().position(|(rate, by)| (rate.window, *by) == counted);
+            // `list` has already warned of an unreadable table.
+            let Ok((locked, mapped)) = table else { return Ok(()) };
+            let id = &mapped.header.id;
+            let counted = (id.period.length, id.algorithm);
+            let index = rates.iter().position(|(rate, by)| (rate.window, *by) == counted);
             let has_same_seed = seed == Some(mapped.header.seed);
             let fingerprint = |target: &Target| {
                 let by_digest = has_same_seed.then_some((target.subject.0 >> 64) as u64);
                 target.key.map(|key| mapped.table.fingerprint(key)).or(by_digest)
             };
-            match (mapped.audit(&held.path, false), targets.iter().map(fingerprint).collect()) {
-                (Ok(()), Some(fingerprints)) => visit(place, &mapped.table, fingerprints),
-                _ if place.is_none() => {}
-                (Err(unfit), _) => return Err(held.explain(unfit)),
+            match (mapped.audit(&locked.path, false), targets.iter().map(fingerprint).collect()) {
+                (Ok(()), Some(fingerprints)) => visit(index, &mapped.table, fingerprints),
+                _ if index.is_none() => {}
+                (Err(unusable), _) => return Err(locked.explain(unusable)),
                 (Ok(()), None) => {
                     let why = "hashes keys in its own way, so it needs the key and not a digest";
-                    return Err(Error::Invalid(format!("{:?} {why}", held.path)));
+                    return Err(Error::Invalid(format!("{:?} {why}", locked.path)));
                 }
             }
             Ok(())
@@ -114,91 +117,96 @@ impl Inspector {
     fn with_controls<T>(
         &self,
         limiter: &Listing,
-        access: Access,
+        access: AccessMode,
         work: impl FnOnce(&Controls) -> T,
     ) -> Result<Option<T>, Error> {
         let name = name_of(limiter);
-        let seed = (access == Access::Write).then(|| self.seed_of(&name)).transpose()?;
-        let turn = self.folder.lock(self.timeout)?;
+        let seed = if access == AccessMode::Write { Some(self.seed_of(&name)?) } else { None };
+        let folder_lock = self.folder.lock(self.timeout)?;
         let found = match seed {
-            Some(seed) => Some(Side::Controls.find_or_make(
-                (&self.folder, &name),
-                (seed, Clock::new(None)),
-                &turn,
+            Some(seed) => Some(SideFile::Controls.find_or_make(
+                &self.folder,
+                &name,
+                seed,
+                Clock::new(None),
+                &folder_lock,
             )?),
-            None => Side::Controls
-                .find(&self.folder, &name.prefix(), &turn)?
+            None => SideFile::Controls
+                .find(&self.folder, &name.prefix(), &folder_lock)?
                 .pop()
                 .map(|it| (it.0, it.2)),
         };
-        Ok(found.map(|(_held, table)| {
+        Ok(found.map(|(_locked, table)| {
             work(&Controls::shared(table, &name.text, limiter.rates.clone()))
         }))
     }
 
-    /// That of the limiter's controls, or the one that they would get.
-    fn seed_of(&self, name: &Name) -> Result<u64, Error> {
-        let of_table = |path: &PathBuf| Some(Header::read(&folder::open(path).ok()??).ok()?.seed);
+    /// The hash seed of the limiter's controls file, or the seed that a new one would get.
+    fn seed_of(&self, name: &LimiterName) -> Result<u64, Error> {
+        let of_table =
+            |path: &PathBuf| Some(FileHeader::read(&folder::open(path).ok()??).ok()?.seed);
         let of_tables = || {
             self.folder.files(&name.prefix(), TABLE_SUFFIX).ok()?.iter().filter_map(of_table).min()
         };
-        Side::Controls.seed(&self.folder, name).or_else(of_tables).map_or_else(random, Ok)
+        SideFile::Controls.seed(&self.folder, name).or_else(of_tables).map_or_else(random, Ok)
     }
 }
 
-fn name_of(limiter: &Listing) -> Name {
-    Name { text: limiter.name.clone(), dry_run: limiter.dry_run, manual_clock: false }
+fn name_of(limiter: &Listing) -> LimiterName {
+    LimiterName { text: limiter.name.clone(), dry_run: limiter.dry_run, manual_clock: false }
 }
 
-/// A table of a window that the limiter no longer has would only mislead, so of each limiter's
-/// tables those that come last here are listed.
+/// Of a limiter's tables, only the most active are listed. The others are for windows that the
+/// limiter no longer has, and would mislead.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Standing {
-    Spent,
+enum TableActivity {
+    Empty,
     HasCounts,
     InUse,
 }
 
-/// The rate announced last or, if no live node has that any more, that of one who is still here.
+/// The rate that was announced last or, if no live node still has it, a live node's rate.
 fn rate_in_force(table: &RateTable, nodes: &[Node]) -> Rate {
     let rates = nodes.iter().flat_map(|node| &node.rates);
     let mut rates =
         rates.filter(|(rate, by)| (rate.window, *by) == (table.window(), table.algorithm));
-    let heir = rates.clone().next().filter(|_| !rates.any(|(rate, _)| *rate == table.rate()));
-    heir.map_or(table.rate(), |(rate, _)| *rate)
+    let live_rate = rates.clone().next().filter(|_| !rates.any(|(rate, _)| *rate == table.rate()));
+    live_rate.map_or(table.rate(), |(rate, _)| *rate)
 }
 
-impl Inspect for Inspector {
+impl Inspect for ShmInspector {
     fn now(&self) -> Result<Micros, Error> {
         let clock = Clock::new(None);
         Ok(clock.unix(clock.now()))
     }
 
     fn list(&self) -> Result<Vec<Listing>, Error> {
-        let mut limiters = BTreeMap::<Name, Vec<_>>::new();
-        self.visit("", Access::Read, |table| {
+        let mut limiters = BTreeMap::<LimiterName, Vec<_>>::new();
+        self.visit("", AccessMode::Read, |table| {
             match table {
-                Ok((held, mapped)) => {
-                    let standing = match held.alone {
-                        false => Standing::InUse,
-                        true if mapped.table.has_live_keys() => Standing::HasCounts,
-                        true => Standing::Spent,
+                Ok((locked, mapped)) => {
+                    let activity = match locked.is_sole_user {
+                        false => TableActivity::InUse,
+                        true if mapped.table.has_live_keys() => TableActivity::HasCounts,
+                        true => TableActivity::Empty,
                     };
-                    let Subject { name, algorithm, .. } = mapped.header.subject.clone();
+                    let TableId { name, algorithm, .. } = mapped.header.id.clone();
                     let rate = rate_in_force(&mapped.table, &roster::nodes(&self.folder, &name)?);
                     let rate = (rate, algorithm);
-                    limiters.entry(name).or_default().push((rate, standing));
+                    limiters.entry(name).or_default().push((rate, activity));
                 }
                 Err(error) => warn(&error.to_string()),
             }
             Ok(())
         })?;
-        if limiters.is_empty() {
-            self.folder.doubt().inspect(|doubt| warn(doubt));
+        if limiters.is_empty()
+            && let Some(hint) = self.folder.wrong_folder_hint()
+        {
+            warn(&hint);
         }
         let listings = limiters.into_iter().map(|(name, mut tables)| {
-            let best = tables.iter().map(|(_, standing)| *standing).max();
-            tables.retain(|(_, standing)| Some(*standing) == best);
+            let best = tables.iter().map(|(_, activity)| *activity).max();
+            tables.retain(|(_, activity)| Some(*activity) == best);
             let mut rates: Vec<_> = tables.into_iter().map(|(rate, _)| rate).collect();
             rates.sort_by_key(|(rate, algorithm)| (rate.window, *algorithm as u8));
             let nodes = roster::nodes(&self.folder, &name)?;
@@ -218,21 +226,23 @@ impl Inspect for Inspector {
 
     fn read(&self, limiter: &Listing, targets: &[Target]) -> Result<Vec<Vec<Reading>>, Error> {
         let mut readings: Vec<_> = targets.iter().map(|_| BTreeMap::new()).collect();
-        self.visit_limiter(limiter, (targets, Access::Read), |place, table, fingerprints| {
-            let Some(place) = place else { return };
-            let (rate, algorithm) = limiter.rates[place];
+        self.visit_limiter(limiter, targets, AccessMode::Read, |index, table, fingerprints| {
+            let Some(index) = index else { return };
+            let (rate, algorithm) = limiter.rates[index];
             table.go_by(Quota::of(rate, algorithm).unwrap_or(table.announced()));
             for (by_rate, fingerprint) in readings.iter_mut().zip(fingerprints) {
                 let ((own, usage), period) = (table.inspect(fingerprint), table.period.clone());
-                by_rate.insert(place, Reading { rate, algorithm, period, usage, own, limit: None });
+                by_rate.insert(index, Reading { rate, algorithm, period, usage, own, limit: None });
             }
         })?;
         Ok(readings.into_iter().map(|by_rate| by_rate.into_values().collect()).collect())
     }
 
     fn reset(&self, limiter: &Listing, targets: &[Target]) -> Result<(), Error> {
-        self.visit_limiter(limiter, (targets, Access::Write), |_, table, fingerprints| {
-            fingerprints.into_iter().for_each(|fingerprint| table.forget(fingerprint));
+        self.visit_limiter(limiter, targets, AccessMode::Write, |_, table, fingerprints| {
+            for fingerprint in fingerprints {
+                table.forget(fingerprint);
+            }
         })
     }
 
@@ -243,7 +253,7 @@ impl Inspect for Inspector {
         now: Micros,
     ) -> Result<Vec<Control>, Error> {
         let adds = orders.iter().any(|order| !matches!(order.action, Action::Look | Action::Lift));
-        let access = if adds { Access::Write } else { Access::Read };
+        let access = if adds { AccessMode::Write } else { AccessMode::Read };
         let outcomes = self.with_controls(limiter, access, |controls| {
             let reading = controls.side().clock.now();
             let moved = |it: &Order| it.action.on(it.control.clone().moved(now, reading));
@@ -268,7 +278,7 @@ impl Inspect for Inspector {
     }
 
     fn controls(&self, limiter: &Listing) -> Result<Vec<Control>, Error> {
-        let controls = self.with_controls(limiter, Access::Read, |controls| {
+        let controls = self.with_controls(limiter, AccessMode::Read, |controls| {
             let (reading, now) = (controls.side().clock.now(), self.now()?);
             Ok(controls.in_force().map(|control| control.moved(reading, now)).collect())
         });
@@ -279,8 +289,8 @@ impl Inspect for Inspector {
         if !self.folder.exists()? {
             return Ok(Vec::new());
         }
-        let found = Side::Refusals.find(&self.folder, "", &self.folder.lock(self.timeout)?)?;
-        let tallied = found.into_iter().map(|(_held, name, table)| {
+        let found = SideFile::Refusals.find(&self.folder, "", &self.folder.lock(self.timeout)?)?;
+        let tallied = found.into_iter().map(|(_locked, name, table)| {
             let now = table.clock.unix(table.clock.now());
             let counts = Tally::for_reading(table).highest(TALLY_ENTRIES, minutes_before);
             Tallied { name: name.text, dry_run: name.dry_run, now, counts }

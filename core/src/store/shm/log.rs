@@ -4,12 +4,12 @@ use std::fs;
 use std::io::{Read, Write};
 use std::path::PathBuf;
 
-use super::folder::{self, Folder, Turn, failed};
+use super::folder::{self, Folder, FolderLock, failed};
 use crate::base::error::Error;
 use crate::store::inspect::LOG_ENTRIES;
 
 fn path(folder: &Folder) -> PathBuf {
-    folder.path().join(format!("tidegate-{}.log", rustix::process::geteuid().as_raw()))
+    folder.path().join(format!("tidegate-{}.log", folder::user()))
 }
 
 pub(super) fn read(folder: &Folder) -> Result<Vec<String>, Error> {
@@ -21,12 +21,12 @@ pub(super) fn read(folder: &Folder) -> Result<Vec<String>, Error> {
 }
 
 /// The file is replaced whole, so a reader needs no lock.
-pub(super) fn append(folder: &Folder, line: &str, turn: &Turn) -> Result<(), Error> {
+pub(super) fn append(folder: &Folder, line: &str, folder_lock: &FolderLock) -> Result<(), Error> {
     let (path, mut lines) = (path(folder), read(folder)?);
     lines.push(line.into());
     let text = lines[lines.len().saturating_sub(LOG_ENTRIES)..].join("\n") + "\n";
-    let written = folder::create(&turn.draft)?.write_all(text.as_bytes());
+    let written = folder::create(&folder_lock.draft)?.write_all(text.as_bytes());
     written
-        .and_then(|()| fs::rename(&turn.draft, &path))
+        .and_then(|()| fs::rename(&folder_lock.draft, &path))
         .map_err(|cause| failed("write", &path, cause))
 }

@@ -6,40 +6,47 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::folder::failed;
-use super::header::{Format, Header, Subject};
-use super::released::{self, Released};
+use super::format1::{self, Format1Counts};
+use super::header::{FileHeader, Format, TableId};
 use crate::base::clock::Clock;
 use crate::base::error::Error;
 use crate::limit::quota::Quota;
 use crate::local::rate_table::{RateTable, Spec};
 
-pub(super) enum Unfit {
+/// Why a file cannot be used.
+pub(super) enum Unusable {
     /// The contents are of no use. It completes the sentence "The file ...".
     Contents(String),
-    /// The contents may be sound.
+    /// A system call failed. The contents may be fine.
     System(Error),
 }
 
-impl From<&str> for Unfit {
+impl From<&str> for Unusable {
     fn from(why: &str) -> Self {
         Self::Contents(why.into())
     }
 }
 
-pub(super) enum Found {
-    Current(Mapped),
-    /// A file of format 1, with its `max_keys` and what it holds.
-    Released(Header, usize, Released),
+pub(super) enum Opened {
+    Current(MappedTable),
+    Format1(Format1File),
 }
 
-pub(super) struct Mapped {
-    pub header: Header,
+/// What was read from a file of format 1.
+pub(super) struct Format1File {
+    pub header: FileHeader,
+    pub max_keys: usize,
+    pub counts: Format1Counts,
+}
+
+pub(super) struct MappedTable {
+    pub header: FileHeader,
     /// Its clock is aligned to the file's origin.
     pub table: Arc<RateTable>,
 }
 
-fn spec(header: &Header, quota: Quota, clock: Clock) -> Spec {
-    let Subject { algorithm, period, .. } = header.subject.clone();
+fn spec(header: &FileHeader, quota: Quota, clock: Clock) -> Spec {
+    let TableId { algorithm, period, .. } = header.id.clone();
     Spec { algorithm, period, quota, clock, seed: header.seed }
 }
 
@@ -51,13 +58,14 @@ pub(super) fn no_space(path: &Path, cause: std::io::Error) -> Error {
     ))
 }
 
-impl Mapped {
+impl MappedTable {
     /// Makes an empty file an empty table.
     pub(super) fn create(
         file: &Arc<File>,
         path: &Path,
-        mut header: Header,
-        (quota, max_keys): (Quota, usize),
+        mut header: FileHeader,
+        quota: Quota,
+        max_keys: usize,
         clock: Clock,
     ) -> Result<Self, Error> {
         clock.align(0, header.timebase.origin);
@@ -70,68 +78,68 @@ impl Mapped {
         Ok(Self { header, table: Arc::new(table) })
     }
 
-    /// Makes an empty file a table with a released one's counts.
-    pub(super) fn convert(
-        file: &Arc<File>,
-        path: &Path,
-        (header, max_keys, released): (Header, usize, &Released),
-    ) -> Result<Self, Error> {
-        let room = (released.quota, released.room(max_keys));
-        let new = Self::create(file, path, header, room, Clock::new(None))?;
-        if !released.copy_to(&new.table) {
+    /// Makes an empty file a table with the counts of a format 1 file.
+    pub(super) fn convert(file: &Arc<File>, path: &Path, old: &Format1File) -> Result<Self, Error> {
+        let (quota, room) = (old.counts.quota, old.counts.room(old.max_keys));
+        let new = Self::create(file, path, old.header.clone(), quota, room, Clock::new(None))?;
+        if !old.counts.copy_to(&new.table) {
             return Err(no_space(path, std::io::ErrorKind::StorageFull.into()));
         }
-        new.table.set_max_keys(max_keys);
+        new.table.set_max_keys(old.max_keys);
         Ok(new)
     }
 
-    /// A released file's counts in this process's own memory.
+    /// Copies the counts of a format 1 file into a table in this process's own memory.
     pub(super) fn copy(
-        (header, max_keys, released): (Header, usize, &Released),
+        Format1File { header, max_keys, counts }: Format1File,
     ) -> Result<Self, Error> {
         let clock = Clock::new(None);
         clock.align(0, header.timebase.origin);
-        let spec = spec(&header, released.quota, clock);
-        let table = RateTable::private(spec, released.room(max_keys), None)?.hashing_as_files_do();
+        let spec = spec(&header, counts.quota, clock);
+        let table = RateTable::private(spec, counts.room(max_keys), None)?.hashing_as_files_do();
         table.announce();
-        if !released.copy_to(&table) {
+        if !counts.copy_to(&table) {
             return Err(Error::Store("too little memory to read an older version's table".into()));
         }
         Ok(Self { header, table: Arc::new(table) })
     }
 
-    /// Checks all but the keys, which are for [`Self::audit`]. The table has the quota that was
-    /// announced last.
+    /// Opens a table and validates all but its keys, which [`Self::audit`] does. The table gets the
+    /// quota that was announced last.
     pub(super) fn open(
         file: &Arc<File>,
         path: &Path,
         clock: Clock,
-        alone: bool,
-    ) -> Result<Found, Unfit> {
-        let header = Header::read(file).map_err(Unfit::Contents)?;
-        if path.file_name() != Some(header.subject.file_name().as_ref()) {
+        is_sole_user: bool,
+    ) -> Result<Opened, Unusable> {
+        let header = FileHeader::read(file).map_err(Unusable::Contents)?;
+        if path.file_name() != Some(header.id.file_name().as_ref()) {
             return Err("holds the counts of another limiter".into());
         }
-        header.require_usable(&clock, alone)?;
-        if let Format::Released { max_keys } = header.format {
-            let released = released::read(file, &header, max_keys, &clock)?;
-            return Ok(Found::Released(header, max_keys as usize, released));
+        header.require_usable(&clock, is_sole_user)?;
+        if let Format::Version1 { max_keys } = header.format {
+            let counts = format1::read(file, &header, max_keys, &clock)?;
+            return Ok(Opened::Format1(Format1File {
+                header,
+                max_keys: max_keys as usize,
+                counts,
+            }));
         }
         if header.format != Format::current() {
             return Err("was laid out by a different build".into());
         }
         let table =
             RateTable::in_file((file.clone(), path), spec(&header, Quota::default(), clock), None);
-        let table = table.map_err(|cause| Unfit::System(failed("map", path, cause)))?;
+        let table = table.map_err(|cause| Unusable::System(failed("map", path, cause)))?;
         table.audit_extent()?;
         table.go_by(table.announced());
-        Ok(Found::Current(Self { header, table: Arc::new(table) }))
+        Ok(Opened::Current(Self { header, table: Arc::new(table) }))
     }
 
-    pub(super) fn audit(&self, path: &Path, alone: bool) -> Result<(), Unfit> {
+    pub(super) fn audit(&self, path: &Path, is_sole_user: bool) -> Result<(), Unusable> {
         // A lack of address space must not be taken for damage.
-        self.table.map_whole().map_err(|cause| Unfit::System(failed("map", path, cause)))?;
-        Ok(self.table.audit(alone)?)
+        self.table.map_whole().map_err(|cause| Unusable::System(failed("map", path, cause)))?;
+        Ok(self.table.audit(is_sole_user)?)
     }
 }
 

@@ -5,12 +5,12 @@
 
 mod attach;
 pub(super) mod folder;
+mod format1;
 mod header;
 mod inspect;
 mod log;
 mod mapped;
 pub(crate) mod permits;
-mod released;
 mod roster;
 mod side;
 #[cfg(test)]
@@ -20,7 +20,7 @@ mod timebase;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-pub(crate) use inspect::Inspector;
+pub(crate) use inspect::ShmInspector;
 
 use super::inspect::Node;
 use super::interface::Store;
@@ -39,67 +39,72 @@ use crate::local::rate_set::RateSet;
 use crate::local::rate_table::Spec;
 use crate::local::refusals::Refusals;
 use crate::local::tally::Tally;
-use attach::{Held, Joining};
+use attach::{LockedFile, TableOpener};
 use folder::Folder;
-use header::{Name, Subject};
+use header::{LimiterName, TableId};
 use roster::Registration;
-use side::Side;
+use side::SideFile;
 
 struct SharedMemory {
     rate_set: RateSet,
-    files: Vec<Held>,
+    files: Vec<LockedFile>,
     folder: Folder,
-    name: Name,
+    name: LimiterName,
     /// Why `max_keys` could not be honoured.
     shortfall: Option<String>,
     lifecycle: Lifecycle<Self>,
 }
 
 pub(super) fn open(settings: &Settings) -> Result<Arc<dyn Store>, Error> {
-    let folder = Folder::of(settings.url.as_deref().unwrap_or_default())?;
+    let folder = Folder::of(settings.store_url())?;
     folder.create()?;
     roster::sweep(&folder)?;
-    let name = Name {
+    let name = LimiterName {
         text: settings.name.clone().unwrap_or_default(),
         dry_run: settings.dry_run,
         manual_clock: settings.clock.is_some(),
     };
     let (mut files, mut tables, mut first_seed) = (Vec::new(), Vec::new(), None);
-    let seed = Side::Controls.seed(&folder, &name).map_or_else(random, Ok)?;
+    let seed = SideFile::Controls.seed(&folder, &name).map_or_else(random, Ok)?;
     for Spec { algorithm, period, quota, seed, .. } in settings.specs(Clock::new(None), seed)? {
-        let subject = Subject { name: name.clone(), algorithm, period };
+        let id = TableId { name: name.clone(), algorithm, period };
         // With one seed, a check hashes its key once.
         let seed = first_seed.unwrap_or(seed);
-        let (held, mapped) =
-            Joining { folder: &folder, settings, subject, quota, seed }.find_or_make()?;
+        let (locked, mapped) =
+            TableOpener { folder: &folder, settings, id, quota, seed }.find_or_make()?;
         first_seed.get_or_insert(mapped.header.seed);
-        files.push(held);
+        files.push(locked);
         tables.push(mapped.table);
     }
-    let sizes = files.iter().zip(tables.iter().map(|table| table.max_keys()));
-    let shortfall = sizes.into_iter().find(|(_, held)| *held < settings.max_keys).map(|(file, held)| {
+    let too_small =
+        files.iter().zip(&tables).find(|(_, table)| table.max_keys() < settings.max_keys);
+    let shortfall = too_small.map(|(file, table)| {
         format!(
-            "{:?} is in use with max_keys {held}; it grows to {} when a process starts while no \
-             other is running",
-            file.path, settings.max_keys
+            "{:?} is in use with max_keys {}; it grows to {} when a process starts while no other \
+             is running",
+            file.path,
+            table.max_keys(),
+            settings.max_keys
         )
     });
-    shortfall.as_deref().inspect(|shortfall| warn(shortfall));
-    let turn = folder.lock(settings.timeout)?;
-    if !Side::Controls.path(&folder, &name).exists() {
-        side::remove_spent(&folder, &turn)?;
+    if let Some(shortfall) = &shortfall {
+        warn(shortfall);
     }
-    let mut join = |side: Side| {
-        let fresh = (first_seed.unwrap_or(seed), Clock::new(settings.clock.clone()));
-        let (held, table) = side.find_or_make((&folder, &name), fresh, &turn)?;
-        files.push(held);
+    let folder_lock = folder.lock(settings.timeout)?;
+    if !SideFile::Controls.path(&folder, &name).exists() {
+        side::remove_unused(&folder, &folder_lock)?;
+    }
+    let mut join = |side: SideFile| {
+        let (seed, clock) = (first_seed.unwrap_or(seed), Clock::new(settings.clock.clone()));
+        let (locked, table) = side.find_or_make(&folder, &name, seed, clock, &folder_lock)?;
+        files.push(locked);
         Ok::<_, Error>(table)
     };
     let controls =
-        Arc::new(Controls::shared(join(Side::Controls)?, &name.text, settings.rates.clone()));
-    let tally = Tally::new(join(Side::Refusals)?, controls.clone(), settings.reveal_keys);
+        Arc::new(Controls::shared(join(SideFile::Controls)?, &name.text, settings.rates.clone()));
+    let tally = Tally::new(join(SideFile::Refusals)?, controls.clone(), settings.reveal_keys);
     let refusals = Refusals::new(Some(tally)).into();
-    drop(turn);
+    drop(folder_lock);
     let rate_set = RateSet { tables: tables.into(), controls, refusals };
     let store = Lifecycle::open(|lifecycle| SharedMemory {
         rate_set,
@@ -110,7 +115,7 @@ pub(super) fn open(settings: &Settings) -> Result<Arc<dyn Store>, Error> {
         lifecycle,
     })?;
     // Last, so that a failed build changes no rate that an operator sees.
-    store.rate_set.tables.iter().for_each(|table| table.announce());
+    store.announce_rates();
     Ok(store)
 }
 
@@ -119,8 +124,15 @@ impl SharedMemory {
         self.rate_set.tables.iter().map(|table| (table.rate(), table.algorithm)).collect()
     }
 
+    /// Writes this process's rates to the tables' files, where an operator reads them.
+    fn announce_rates(&self) {
+        for table in self.rate_set.tables.iter() {
+            table.announce();
+        }
+    }
+
     /// Puts this process on the roster with its current rates, unless it has left.
-    fn enrol(&self) -> Result<(), Error> {
+    fn register_process(&self) -> Result<(), Error> {
         let Ok(entry) = self.lifecycle.member(self) else { return Ok(()) };
         let mut entry = lock(entry);
         // `close` takes the entry only after it has made `member` fail.
@@ -140,11 +152,12 @@ impl SharedStore for SharedMemory {
 
     fn join(&self, is_child: bool) -> Result<Self::Member, Error> {
         let registration = match Registration::new(&self.folder, &self.name) {
-            // A child that has given up its user keeps the tables, and only goes unlisted.
+            // A child that has dropped its privileges cannot register. It still uses the tables.
             Err(_) if is_child => return Ok(Mutex::default()),
             registration => registration?,
         };
-        // Tables can fill the file system, and a restart must still work. It only goes unlisted.
+        // Tables can fill the file system, and a restart must still work. The node is then only
+        // missing from the roster.
         if let Err(error) = registration.publish(&self.rates()) {
             warn(&error.to_string());
         }
@@ -155,7 +168,7 @@ impl SharedStore for SharedMemory {
         drop(lock(entry).take());
         // With no node left, an operator sees the rates of the last to leave.
         if roster::nodes(&self.folder, &self.name).is_ok_and(|nodes| nodes.is_empty()) {
-            self.rate_set.tables.iter().for_each(|table| table.announce());
+            self.announce_rates();
         }
         Ok(())
     }
@@ -167,8 +180,8 @@ impl Store for SharedMemory {
     }
 
     fn rates_changed(&self) {
-        let _ = self.enrol();
-        self.rate_set.tables.iter().for_each(|table| table.announce());
+        let _ = self.register_process();
+        self.announce_rates();
     }
 
     fn report(&self, stats: &mut Stats) {
@@ -181,7 +194,7 @@ impl Store for SharedMemory {
             ));
             return;
         }
-        match self.enrol().and_then(|()| roster::nodes(&self.folder, &self.name)) {
+        match self.register_process().and_then(|()| roster::nodes(&self.folder, &self.name)) {
             Ok(nodes) => {
                 let rates = self.rates();
                 let disagrees = |node: &&Node| node.rates != rates;

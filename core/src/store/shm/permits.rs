@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::folder::{self, Folder, acquired, failed};
-use super::header::{Name, hash_mark};
+use super::header::{LimiterName, hash_signature};
 use crate::base::clock::{MILLISECOND, Micros, coarse_monotonic};
 use crate::base::error::Error;
 use crate::base::process::{PerProcess, random};
@@ -32,51 +32,53 @@ const VERSION: u64 = 1;
 /// Holders' numbers are below this.
 const OWNERS: u64 = 1 << 62;
 
-/// A refusal lists the living again if its list is this old.
+/// After a refusal, the list of live holders is refreshed if it is this old.
 const LIST_EVERY: Micros = 100 * MILLISECOND;
 
 struct PermitFile {
     shares: Shares,
-    file: Kept,
+    file: SharedDescriptor,
 }
 
 struct ShmHolder {
     store: Arc<PermitFile>,
-    file: Kept,
+    file: SharedDescriptor,
     owner: u64,
-    /// With when it was made.
+    /// The list of live holders, and when it was made.
     living: Mutex<(Micros, Arc<Living>)>,
 }
 
-/// To close any descriptor of a file drops all of the process's record locks on it. So each is kept
-/// in [`OPEN`] until none for its file is in use.
-struct Kept {
+/// Closing any descriptor of a file drops all the process's record locks on that file. So every
+/// descriptor stays in [`OPEN`] until none for its file is in use.
+struct SharedDescriptor {
     file: Option<Arc<File>>,
     path: PathBuf,
-    identity: Identity,
+    identity: FileId,
 }
 
-type Identity = (u64, u64);
-type Descriptor = (Identity, Arc<File>);
+type FileId = (u64, u64);
+type Descriptor = (FileId, Arc<File>);
 
 static OPEN: PerProcess<Mutex<Vec<Descriptor>>> = PerProcess::new();
 
-fn identity(found: std::io::Result<fs::Metadata>) -> Option<Identity> {
+fn identity(found: std::io::Result<fs::Metadata>) -> Option<FileId> {
     found.ok().map(|found| (found.dev(), found.ino()))
 }
 
-impl Kept {
+impl SharedDescriptor {
     /// The flag is true if this process did not have the file open.
     fn open(path: &Path) -> Result<(Self, bool), Error> {
         let mut open = lock(OPEN.get_or_init(Mutex::default));
         let wanted = identity(fs::symlink_metadata(path));
-        let known = open.iter().find(|(_, file)| wanted.is_some_and(|it| is(file, it)));
+        let known = open.iter().find(|(_, file)| wanted.is_some_and(|it| has_id(file, it)));
         let (file, is_new) = match known {
             Some((_, file)) => (file.clone(), false),
             None => (Arc::new(folder::create(path)?), true),
         };
         let identity = identity(file.metadata()).unwrap_or_default();
-        open.extend(is_new.then(|| (identity, file.clone())));
+        if is_new {
+            open.push((identity, file.clone()));
+        }
         Ok((Self { file: Some(file), path: path.into(), identity }, is_new))
     }
 
@@ -84,12 +86,15 @@ impl Kept {
         self.file.as_ref().expect("only drop takes it")
     }
 
-    /// For this process, which may be a child. A daemon may have closed the descriptor.
-    fn again(&self) -> Result<Self, Error> {
-        if !is(self.file(), self.identity) {
-            let (again, _) = Self::open(&self.path)?;
-            let why = || Error::Store(format!("{:?} was closed and then replaced", self.path));
-            return (again.identity == self.identity).then_some(again).ok_or_else(why);
+    /// A handle for this process, which may be a forked child. It reopens the file if the
+    /// descriptor has been closed, as daemons do.
+    fn for_this_process(&self) -> Result<Self, Error> {
+        if !has_id(self.file(), self.identity) {
+            let (reopened, _) = Self::open(&self.path)?;
+            if reopened.identity != self.identity {
+                return Err(Error::Store(format!("{:?} was closed and then replaced", self.path)));
+            }
+            return Ok(reopened);
         }
         self.register();
         Ok(Self { file: self.file.clone(), path: self.path.clone(), identity: self.identity })
@@ -103,11 +108,11 @@ impl Kept {
     }
 }
 
-fn is(file: &File, wanted: Identity) -> bool {
+fn has_id(file: &File, wanted: FileId) -> bool {
     identity(file.metadata()) == Some(wanted)
 }
 
-impl Drop for Kept {
+impl Drop for SharedDescriptor {
     fn drop(&mut self) {
         self.register();
         self.file = None;
@@ -124,7 +129,8 @@ impl Drop for Kept {
 /// Runs one of `fcntl`'s commands for record locks, and returns the record as it leaves it.
 fn record_lock(
     file: &File,
-    (command, kind): (libc::c_int, libc::c_int),
+    command: libc::c_int,
+    kind: libc::c_int,
     bytes: std::ops::Range<u64>,
 ) -> std::io::Result<libc::flock> {
     // SAFETY: zeros are a valid `flock`.
@@ -142,7 +148,7 @@ fn record_lock(
 fn owners(file: &File) -> std::io::Result<Vec<u64>> {
     let (mut owners, mut unsearched) = (Vec::new(), Vec::from_iter(std::iter::once(0..OWNERS)));
     while let Some(bytes) = unsearched.pop() {
-        let found = record_lock(file, (libc::F_OFD_GETLK, libc::F_WRLCK as _), bytes.clone())?;
+        let found = record_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK as _, bytes.clone())?;
         let owner = found.l_start as u64;
         if found.l_type != libc::F_UNLCK as libc::c_short {
             if found.l_len != 1 || !bytes.contains(&owner) {
@@ -157,27 +163,27 @@ fn owners(file: &File) -> std::io::Result<Vec<u64>> {
 }
 
 fn header(seed: u64) -> Vec<u8> {
-    let words = [MAGIC, VERSION, seed, hash_mark(seed), rustix::param::page_size() as u64];
+    let words = [MAGIC, VERSION, seed, hash_signature(seed), rustix::param::page_size() as u64];
     words.into_iter().flat_map(u64::to_le_bytes).collect()
 }
 
 /// The store, and the seed of its fingerprints. As for a rate's table, whoever has the file holds a
 /// shared `flock` on it. A file that nobody has holds no permit, and is made anew.
 pub(crate) fn open(settings: &Settings) -> Result<(Arc<dyn PermitStore>, u64), Error> {
-    let folder = Folder::of(settings.url.as_deref().unwrap_or_default())?;
+    let folder = Folder::of(settings.store_url())?;
     folder.create()?;
     let text = settings.name.clone().unwrap_or_default();
-    let prefix = Name { text, dry_run: false, manual_clock: false }.prefix();
+    let prefix = LimiterName { text, dry_run: false, manual_clock: false }.prefix();
     let path = &folder.path().join(format!("{prefix}{SUFFIX}"));
-    let _turn = folder.lock(settings.timeout)?;
-    let (kept, is_new) = Kept::open(path)?;
-    let file = kept.file();
-    let is_alone = is_new && acquired(file.try_lock(), path)?;
+    let _folder_lock = folder.lock(settings.timeout)?;
+    let (descriptor, is_new) = SharedDescriptor::open(path)?;
+    let file = descriptor.file();
+    let is_sole_user = is_new && acquired(file.try_lock(), path)?;
     if !acquired(file.try_lock_shared(), path)? {
         return Err(Error::Store(format!("another program has locked {path:?}")));
     }
-    let made = if is_alone { make(file, path, settings.max_keys) } else { attach(file, path) };
-    made.map(|(shares, seed)| (Arc::new(PermitFile { shares, file: kept }) as _, seed))
+    let made = if is_sole_user { make(file, path, settings.max_keys) } else { attach(file, path) };
+    made.map(|(shares, seed)| (Arc::new(PermitFile { shares, file: descriptor }) as _, seed))
 }
 
 fn make(file: &Arc<File>, path: &Path, max_keys: usize) -> Result<(Shares, u64), Error> {
@@ -192,29 +198,29 @@ fn make(file: &Arc<File>, path: &Path, max_keys: usize) -> Result<(Shares, u64),
 }
 
 fn attach(file: &Arc<File>, path: &Path) -> Result<(Shares, u64), Error> {
-    let unfit = |why: &str| {
+    let unusable = |why: &str| {
         Error::Store(format!(
             "{path:?} {why}; it starts clean once no process uses it, or choose another name"
         ))
     };
     let mut found = header(0);
-    file.read_exact_at(&mut found, 0).map_err(|_| unfit("is cut short"))?;
+    file.read_exact_at(&mut found, 0).map_err(|_| unusable("is cut short"))?;
     let seed = u64::from_le_bytes(found.as_chunks().0[2]);
     if found != header(seed) {
-        return Err(unfit("is damaged, or was laid out by a different build"));
+        return Err(unusable("is damaged, or was laid out by a different build"));
     }
     let shares = Shares::in_file((file.clone(), path), None);
     let shares = shares.map_err(|cause| failed("map", path, cause))?;
-    shares.audit().map_err(unfit)?;
+    shares.audit().map_err(unusable)?;
     Ok((shares, seed))
 }
 
 impl PermitStore for PermitFile {
     fn join(self: Arc<Self>) -> Result<Arc<dyn PermitHolder>, Error> {
         // Even, because the kernel would merge a process's locks on neighbouring bytes.
-        let (file, owner) = (self.file.again()?, (random()? % OWNERS) & !1);
+        let (file, owner) = (self.file.for_this_process()?, (random()? % OWNERS) & !1);
         let holder = ShmHolder { store: self, file, owner, living: Mutex::default() };
-        holder.enrol().map_err(|cause| failed("lock", &holder.file.path, cause))?;
+        holder.register_process().map_err(|cause| failed("lock", &holder.file.path, cause))?;
         holder.store.shares.sweep(&holder.living());
         Ok(Arc::new(holder))
     }
@@ -222,26 +228,30 @@ impl PermitStore for PermitFile {
 
 impl ShmHolder {
     fn set_lock(&self, kind: libc::c_int) -> std::io::Result<()> {
-        record_lock(self.file.file(), (libc::F_SETLK, kind), self.owner..self.owner + 1).map(drop)
+        record_lock(self.file.file(), libc::F_SETLK, kind, self.owner..self.owner + 1).map(drop)
     }
 
-    fn enrol(&self) -> std::io::Result<()> {
-        self.set_lock(libc::F_WRLCK as _).map(|()| self.store.shares.note_join())
+    fn register_process(&self) -> std::io::Result<()> {
+        self.set_lock(libc::F_WRLCK as _)?;
+        self.store.shares.note_join();
+        Ok(())
     }
 
-    /// If the living cannot be listed, the last list stands. One that is out of date frees nothing.
+    /// The live holders. If they cannot be listed, it returns the previous list, which is safe: no
+    /// permit is freed on the strength of an outdated list.
     fn living(&self) -> Arc<Living> {
-        let (mut living, now, joins) =
-            (lock(&self.living), coarse_monotonic(), self.store.shares.joins());
+        let mut living = lock(&self.living);
+        let now = coarse_monotonic();
+        let joins = self.store.shares.joins();
         if (now >= living.0 + LIST_EVERY || joins != living.1.joins)
-            && is(self.file.file(), self.file.identity)
+            && has_id(self.file.file(), self.file.identity)
         {
             match owners(self.file.file()) {
                 Ok(owners) if owners.contains(&self.owner) => {
                     *living = (now, Arc::new(Living { joins, owners }));
                 }
-                // Other code in this process opened the file and closed it.
-                Ok(_) => _ = self.enrol(),
+                // Other code in this process closed the file, which dropped this holder's lock.
+                Ok(_) => _ = self.register_process(),
                 Err(_) => {}
             }
         }

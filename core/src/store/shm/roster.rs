@@ -9,7 +9,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::folder::{self, Folder, acquired, failed};
-use super::header::Name;
+use super::header::LimiterName;
 use crate::base::error::Error;
 use crate::base::process::random;
 use crate::limit::options::Algorithm;
@@ -28,7 +28,7 @@ pub(super) struct Registration {
 }
 
 impl Registration {
-    pub(super) fn new(folder: &Folder, name: &Name) -> Result<Self, Error> {
+    pub(super) fn new(folder: &Folder, name: &LimiterName) -> Result<Self, Error> {
         loop {
             let file_name = format!("{}{:016x}{SUFFIX}", name.prefix(), random()?);
             let path = folder.path().join(file_name);
@@ -58,7 +58,7 @@ impl Drop for Registration {
 }
 
 /// The live nodes of that name, by process id. It removes the entries of dead ones.
-pub(super) fn nodes(folder: &Folder, name: &Name) -> Result<Vec<Node>, Error> {
+pub(super) fn nodes(folder: &Folder, name: &LimiterName) -> Result<Vec<Node>, Error> {
     let paths = folder.files(&name.prefix(), SUFFIX)?;
     let mut nodes: Vec<_> = paths.iter().filter_map(|path| read(path)).collect();
     nodes.sort_by_key(|node| node.pid);
@@ -67,10 +67,13 @@ pub(super) fn nodes(folder: &Folder, name: &Name) -> Result<Vec<Node>, Error> {
 
 /// Removes the entries of dead nodes, whatever their names.
 pub(super) fn sweep(folder: &Folder) -> Result<(), Error> {
-    folder.files("", SUFFIX)?.iter().for_each(|path| drop(read(path)));
+    for path in folder.files("", SUFFIX)? {
+        read(&path);
+    }
     Ok(())
 }
 
+/// Reads a live node's entry. It removes the entry of a dead one.
 fn read(path: &Path) -> Option<Node> {
     let file = folder::open(path).ok()??;
     if acquired(file.try_lock_shared(), path).ok()? {

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use tidegate_testkit::wait_until;
 
 use super::folder;
-use super::header::{Format, Header, TABLE_SUFFIX};
+use super::header::{FileHeader, Format, TABLE_SUFFIX};
 use crate::api::limiter::Limiter;
 use crate::base::clock::SECOND;
 use crate::base::error::Error;
@@ -22,9 +22,9 @@ fn table(folder: &TempDir) -> PathBuf {
     folder.files("", TABLE_SUFFIX).unwrap().remove(0)
 }
 
-fn rewrite(folder: &TempDir, change: impl FnOnce(&mut Header)) {
+fn rewrite(folder: &TempDir, change: impl FnOnce(&mut FileHeader)) {
     let file = folder::open(&table(folder)).unwrap().unwrap();
-    let mut header = Header::read(&file).unwrap();
+    let mut header = FileHeader::read(&file).unwrap();
     change(&mut header);
     header.write(&file).unwrap();
 }
@@ -39,14 +39,14 @@ fn leave(limiter: Limiter, folder: &TempDir) {
 
 #[test]
 fn a_foreign_table_is_an_error_while_in_use_and_then_starts_clean() {
-    type Change = fn(&mut Header);
+    type Change = fn(&mut FileHeader);
     let changes: [(Change, &str); 6] = [
         (|header| header.format = Format::Paged { page_size: 1 }, "laid out by a different build"),
         (|header| header.hash ^= 1, "hashes keys differently"),
         (|header| header.timebase.boot ^= 2, "another host"),
         (|header| header.timebase.shift[0] += 60, "time namespace"),
         (|header| header.timebase.reading += 3600 * SECOND, "another monotonic clock"),
-        (|header| header.subject.name.text.push('x'), "another limiter"),
+        (|header| header.id.name.text.push('x'), "another limiter"),
     ];
     for (change, cause) in changes {
         let folder = TempDir::new().unwrap();

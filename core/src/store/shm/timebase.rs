@@ -21,13 +21,13 @@ pub(super) struct Timebase {
     pub shift: [u64; 2],
     /// The Unix time at which the clock read zero. All processes place windows by this one.
     pub origin: Micros,
-    /// A reading, below which the clock never goes again.
+    /// A past reading. The same clock never reads less.
     pub reading: Micros,
 }
 
 impl Timebase {
     pub(super) fn of(clock: &Clock) -> Self {
-        let boot = is_linux().then(|| fs::read("/proc/sys/kernel/random/boot_id").ok()).flatten();
+        let boot = if is_linux() { fs::read("/proc/sys/kernel/random/boot_id").ok() } else { None };
         let offsets = fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
         let shift = offsets.split_whitespace().skip_while(|word| *word != "boottime").skip(1);
         let mut shift = shift.map(|number| number.parse::<i64>().unwrap_or(0) as u64);

@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use super::header::Header;
+use super::header::FileHeader;
 use crate::base::clock::Clock;
 use crate::limit::options::Algorithm;
 use crate::limit::quota::Quota;
@@ -23,19 +23,19 @@ const HEADS: u64 = 4096 + 256;
 const REFUSED: u128 = 1 << 12;
 const LEVEL_SHIFT: u32 = 45;
 
-pub(super) struct Released {
+pub(super) struct Format1Counts {
     pub quota: Quota,
-    pub keys: Vec<ReleasedKey>,
+    pub keys: Vec<Format1Key>,
 }
 
-pub(super) struct ReleasedKey {
+pub(super) struct Format1Key {
     pub fingerprint: u64,
     pub usage: Usage,
     pub is_refused: bool,
 }
 
-impl Released {
-    /// The `max_keys` of a table for them all. A released one can hold an eighth more than its own.
+impl Format1Counts {
+    /// A `max_keys` that fits all the keys. A format 1 table can hold an eighth more than its own.
     pub(super) fn room(&self, max_keys: usize) -> usize {
         max_keys.max(self.keys.len())
     }
@@ -58,10 +58,10 @@ fn slots(max_keys: u64) -> (u64, u64) {
 /// The keys that may have something in use. The error completes the sentence "The file ...".
 pub(super) fn read(
     file: &File,
-    header: &Header,
+    header: &FileHeader,
     max_keys: u64,
     clock: &Clock,
-) -> Result<Released, &'static str> {
+) -> Result<Format1Counts, &'static str> {
     let bytes_at = |offset: u64, length: u64| {
         let mut bytes = vec![0; length as usize];
         file.read_exact_at(&mut bytes, offset).map(|()| bytes).map_err(|_| "is cut short")
@@ -69,14 +69,16 @@ pub(super) fn read(
     let number = |bytes: &[u8]| bytes.iter().rfold(0, |sum, byte| sum << 8 | u128::from(*byte));
     let [announced, line, in_use] = [(ANNOUNCED, 8), (DRAIN_LINE, 16), (SLOTS_IN_USE, 8)]
         .map(|(offset, length)| bytes_at(offset, length).map(|bytes| number(&bytes)));
-    let (announced, line, in_use, (first, room)) =
-        (announced?, line?, in_use? as u64, slots(max_keys));
+    let announced = announced?;
+    let line = line?;
+    let in_use = in_use? as u64;
+    let (first, room) = slots(max_keys);
     bytes_at(first + 32 * room - 1, 1)?;
     if in_use > room {
         return Err("is damaged: its counters are out of range");
     }
-    let (now, window) = (clock.now(), header.subject.period.length);
-    let (unix, is_bucket) = (clock.unix(now), header.subject.algorithm == Algorithm::TokenBucket);
+    let (now, window) = (clock.now(), header.id.period.length);
+    let (unix, is_bucket) = (clock.unix(now), header.id.algorithm == Algorithm::TokenBucket);
     let drained = (line >> LEVEL_SHIFT) + u128::from(now) * u128::from(line as u32);
     let drained = drained << LEVEL_SHIFT >> LEVEL_SHIFT;
     let mut keys = Vec::new();
@@ -101,12 +103,13 @@ pub(super) fn read(
         };
         let is_live = word & 1 == 1 && (is_bucket || unix / window - usage.at / window < 2);
         if is_live && usage.count | usage.extra != 0 {
-            keys.push(ReleasedKey { fingerprint, usage, is_refused: word & REFUSED != 0 });
+            keys.push(Format1Key { fingerprint, usage, is_refused: word & REFUSED != 0 });
         }
     }
-    let quota = match is_bucket {
-        true => Quota::bucket(line as u32, (announced >> 32) as u32),
-        false => Quota(u64::from(announced as u32)),
+    let quota = if is_bucket {
+        Quota::bucket(line as u32, (announced >> 32) as u32)
+    } else {
+        Quota(u64::from(announced as u32))
     };
-    Ok(Released { quota, keys })
+    Ok(Format1Counts { quota, keys })
 }
