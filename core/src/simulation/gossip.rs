@@ -88,7 +88,7 @@ impl GossipFleet {
     fn transmit(&mut self, from: usize) {
         let (now, (side, until)) = (self.timeline.now(), self.partition);
         let node = &mut self.peers[from].node;
-        while node.poll_notice().is_some() {}
+        while node.poll_log_event().is_some() {}
         // One time for all, so that a node's packets stay in order, as on a quiet network.
         let arrives = now + self.latency + self.dice.u64(..=self.latency / 5);
         while let Some((to, bytes)) = node.poll_transmit() {

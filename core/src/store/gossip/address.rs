@@ -17,10 +17,10 @@ const MAX_PORTS: usize = 256;
 const MAX_SEEDS: usize = 4096;
 
 /// What each peer's name stood for when it last resolved.
-pub(super) type Names = BTreeMap<String, Vec<IpAddr>>;
+pub(super) type ResolvedNames = BTreeMap<String, Vec<IpAddr>>;
 
 #[derive(Clone)]
-pub(in crate::store) struct Address {
+pub(in crate::store) struct GossipAddress {
     pub ip: IpAddr,
     /// The first that is free is used. Zero lets the OS choose.
     pub ports: RangeInclusive<u16>,
@@ -28,7 +28,7 @@ pub(in crate::store) struct Address {
     pub config: GossipConfig,
 }
 
-impl Address {
+impl GossipAddress {
     pub fn parse(url: &str) -> Result<Self, Error> {
         let invalid = |why| Error::Invalid(format!("bad gossip:// store: {why}"));
         Self::read(url.split_once("://").map_or(url, |(_, rest)| rest)).map_err(invalid)
@@ -113,7 +113,7 @@ impl Address {
     /// The addresses of all the peers, and why a name did not resolve, if so.
     pub fn resolve_peers(
         &self,
-        known: &mut Names,
+        known: &mut ResolvedNames,
         look_up: impl Fn(&str) -> io::Result<Vec<IpAddr>>,
     ) -> (Vec<SocketAddr>, Option<String>) {
         let (mut failure, mut number) = (None, 0);

@@ -1,7 +1,8 @@
 //! Drives one node on a real socket, for all the limiters of a process that share a URL.
 //!
-//! One thread waits for packets and one for timers and bells, since a check can only unpark. A
-//! third looks up the peers' names, if there are any. Checks never take the lock.
+//! One thread waits for packets. Another waits for timers and for checks that signal an urgent key,
+//! since a check can only unpark a thread. A third looks up the peers' names, if there are any.
+//! Checks never take the lock.
 
 use std::io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
 use std::net::SocketAddr;
@@ -9,9 +10,9 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use super::address::{self, Address, Names};
-use super::protocol::{GossipNode, MAX_PACKET, Notice, Seeds};
-use super::socket::{InheritedSocket, Socket};
+use super::address::{self, GossipAddress, ResolvedNames};
+use super::protocol::{GossipNode, LogEvent, MAX_PACKET, Seeds};
+use super::socket::{GossipSocket, InheritedSocket};
 use crate::base::clock::{Clock, Micros, SECOND};
 use crate::base::error::Error;
 use crate::base::log::warn;
@@ -23,21 +24,21 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct Hub {
     pub started: Instant,
-    address: Address,
+    address: GossipAddress,
     inherited: Arc<InheritedSocket>,
     clock: Clock,
-    state: Mutex<State>,
+    state: Mutex<HubState>,
     /// Signalled after each input to the node, and when the hub stops.
     progress: Condvar,
     stopping: Condvar,
     timer: OnceLock<Thread>,
 }
 
-pub(super) struct State {
+pub(super) struct HubState {
     pub node: GossipNode,
     pub last_error: Option<String>,
     /// `None` once the hub has stopped.
-    socket: Option<Arc<Socket>>,
+    socket: Option<Arc<GossipSocket>>,
     seeds: Seeds,
     wakes_at: Micros,
     quiet_until: Micros,
@@ -47,7 +48,7 @@ pub(super) struct State {
     stopped: bool,
 }
 
-impl State {
+impl HubState {
     /// Logs at most once a minute.
     fn fail(&mut self, now: Micros, problem: String) {
         if self.quiet_until <= now {
@@ -59,16 +60,17 @@ impl State {
 }
 
 impl Hub {
-    /// With a socket outside the address's ports, it keeps trying for one of those.
+    /// If the socket's port is outside the address's range, the hub keeps trying to bind one inside
+    /// it.
     pub fn start(
-        address: Address,
-        socket: Socket,
+        address: GossipAddress,
+        socket: GossipSocket,
         inherited: Arc<InheritedSocket>,
     ) -> Result<Arc<Self>, Error> {
         let clock = Clock::new(None);
         let node = GossipNode::new(clock.unix(clock.now()), address.config.clone(), random()?);
         let (peers, unresolved) = (address.numeric_peers(), address.has_names());
-        let state = State {
+        let state = HubState {
             node,
             last_error: None,
             socket: None,
@@ -97,7 +99,7 @@ impl Hub {
                 Error::Store(format!("cannot start a thread for gossip://: {cause}"))
             })
         };
-        spawn("tidegate-gossip", Self::keep_time)?;
+        spawn("tidegate-gossip", Self::run_timers)?;
         spawn("tidegate-udp", Self::receive)?;
         if unresolved {
             spawn("tidegate-dns", Self::look_up)?;
@@ -109,39 +111,47 @@ impl Hub {
         &self.inherited
     }
 
-    /// The thread that a limiter's bell should wake.
+    /// The thread that a check should unpark when a key is urgent.
     pub fn timer(&self) -> Thread {
         self.timer.wait().clone()
     }
 
+    fn wake_timer(&self) {
+        if let Some(timer) = self.timer.get() {
+            timer.unpark();
+        }
+    }
+
     /// Gives the node an input and sends what it answers. `None` if it panicked, in which case it
     /// starts again as a new node.
-    pub fn with<T>(&self, input: impl FnOnce(&mut State, Micros) -> T) -> Option<T> {
+    pub fn with<T>(&self, input: impl FnOnce(&mut HubState, Micros) -> T) -> Option<T> {
         let mut state = lock(&self.state);
         let now = self.clock.unix(self.clock.now());
         let output = catch_panic(|| (input(&mut state, now), state.node.poll_timeout()));
         let due = output.as_ref().map_or(now + SECOND / 10, |(_, due)| *due);
         if let Err(panic) = &output {
             state.fail(now, format!("internal fault, so this node joins afresh: {panic}"));
-            let State { node, seeds, .. } = &mut *state;
+            let HubState { node, seeds, .. } = &mut *state;
             let _ = catch_panic(|| {
                 node.restart(now);
                 node.handle_seeds(now, seeds.clone());
             });
         }
         while let Some((to, packet)) = state.node.poll_transmit() {
-            state.socket.iter().for_each(|socket| socket.send(to, &packet));
+            if let Some(socket) = &state.socket {
+                socket.send(to, &packet);
+            }
         }
-        while let Some(notice) = state.node.poll_notice() {
-            if let Notice::Trouble(text) = &notice {
+        while let Some(event) = state.node.poll_log_event() {
+            if let LogEvent::Problem(text) = &event {
                 state.last_error = Some(text.clone());
             }
-            let (Notice::Trouble(text) | Notice::Recovered(text)) = notice;
+            let (LogEvent::Problem(text) | LogEvent::Recovered(text)) = event;
             state.to_log.push(text);
         }
         if due < state.wakes_at {
             state.wakes_at = due;
-            self.timer.get().into_iter().for_each(Thread::unpark);
+            self.wake_timer();
         }
         let to_log = std::mem::take(&mut state.to_log);
         drop(state);
@@ -156,8 +166,8 @@ impl Hub {
     pub fn wait(
         &self,
         deadline: Instant,
-        mut done: impl FnMut(&State) -> bool,
-    ) -> MutexGuard<'_, State> {
+        mut done: impl FnMut(&HubState) -> bool,
+    ) -> MutexGuard<'_, HubState> {
         wait_while(&self.progress, lock(&self.state), deadline, |state| !done(state)).0
     }
 
@@ -167,7 +177,7 @@ impl Hub {
         wait_while(&self.stopping, state, deadline, |state| !state.stopped).1
     }
 
-    fn use_socket(&self, socket: Socket) {
+    fn use_socket(&self, socket: GossipSocket) {
         self.with(|state, now| {
             if state.stopped {
                 return;
@@ -192,7 +202,7 @@ impl Hub {
         });
     }
 
-    fn keep_time(&self) {
+    fn run_timers(&self) {
         self.timer.get_or_init(std::thread::current);
         loop {
             let wait = self.with(|state, now| {
@@ -231,21 +241,25 @@ impl Hub {
             }
             if !self.address.has_port(socket.local.port()) && tried.elapsed() >= RETRY_AFTER {
                 tried = Instant::now();
-                Socket::bind(&self.address).into_iter().for_each(|freed| self.use_socket(freed));
+                if let Ok(freed) = GossipSocket::bind(&self.address) {
+                    self.use_socket(freed);
+                }
             }
         }
         self.with(|state, _| state.receiving = false);
     }
 
     fn look_up(&self) {
-        let mut known = Names::new();
+        let mut known = ResolvedNames::new();
         loop {
             let (peers, failure) = self.address.resolve_peers(&mut known, address::look_up);
             let pause = if failure.is_some() { RETRY_AFTER } else { LOOK_UP_EVERY };
             self.with(|state, now| {
                 state.seeds.unresolved = failure.is_some() || peers.is_empty();
                 state.seeds.peers = peers;
-                failure.into_iter().for_each(|failure| state.fail(now, failure));
+                if let Some(failure) = failure {
+                    state.fail(now, failure);
+                }
                 state.node.handle_seeds(now, state.seeds.clone());
             });
             if !self.pause(pause) {
@@ -264,7 +278,7 @@ impl Hub {
         }
         drop(state);
         self.stopping.notify_all();
-        self.timer.get().into_iter().for_each(Thread::unpark);
+        self.wake_timer();
         drop(self.wait(deadline, |state| !state.receiving));
     }
 }

@@ -8,7 +8,6 @@ mod socket;
 mod tests;
 
 use std::collections::BTreeMap;
-
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -25,16 +24,15 @@ use crate::limit::rate::Rate;
 use crate::limit::state::Receipt;
 use crate::local::rate_set::{RateSet, Request};
 use crate::local::signals::Signals;
-
 use crate::store::settings::Settings;
 use crate::store::stats::Stats;
-use address::Address;
+use address::GossipAddress;
 use hub::Hub;
 use protocol::{FIRST_ANSWER, LimiterId};
-use socket::{InheritedSocket, Socket};
+use socket::{GossipSocket, InheritedSocket};
 
 const PORT_RELEASE: Duration = Duration::from_secs(2);
-const FLUSH_LOOK: Duration = Duration::from_millis(2);
+const FLUSH_POLL: Duration = Duration::from_millis(2);
 const FAULT: &str = "the node had an internal fault";
 
 /// By URL. Limiters join and leave a hub only under this lock.
@@ -44,14 +42,14 @@ struct Gossip {
     rate_set: RateSet,
     signals: Arc<Signals>,
     settings: Settings,
-    address: Address,
+    address: GossipAddress,
     /// Shared with the limiters that had the same hub when this one was built.
     inherited: OnceLock<Arc<InheritedSocket>>,
     lifecycle: Lifecycle<Self>,
 }
 
-/// A limiter's place in this process's hub.
-struct Link {
+/// A limiter's attachment to this process's hub.
+struct HubLink {
     hub: Arc<Hub>,
     id: LimiterId,
     /// Set by `close`.
@@ -92,7 +90,7 @@ fn only_grows(verb: &str) -> Error {
 impl Gossip {
     fn open(settings: &Settings) -> Result<Arc<Self>, Error> {
         check_supported(settings)?;
-        let address = Address::parse(settings.url.as_deref().unwrap_or_default())?;
+        let address = GossipAddress::parse(settings.store_url())?;
         let signals = Arc::new(Signals::new(settings.on_outage));
         let rate_set = settings.private_tables(Some(&signals))?;
         let (settings, inherited) = (settings.clone(), OnceLock::new());
@@ -107,31 +105,31 @@ impl Gossip {
     }
 
     fn url(&self) -> &str {
-        self.settings.url.as_deref().unwrap_or_default()
+        self.settings.store_url()
     }
 
-    fn link(&self) -> Result<&Link, Error> {
+    fn link(&self) -> Result<&HubLink, Error> {
         self.lifecycle.member(self)
     }
 }
 
 impl SharedStore for Gossip {
-    type Member = Link;
+    type Member = HubLink;
 
     fn lifecycle(&self) -> &Lifecycle<Self> {
         &self.lifecycle
     }
 
-    fn join(&self, is_child: bool) -> Result<Link, Error> {
+    fn join(&self, is_child: bool) -> Result<HubLink, Error> {
         let mut hubs = lock(HUBS.get_or_init(Mutex::default));
         let of_hub = || hubs.get(self.url()).map(|hub| hub.inherited().clone()).unwrap_or_default();
         let inherited = self.inherited.get_or_init(of_hub);
         inherited.close();
         if !hubs.contains_key(self.url()) {
-            let mut socket = Socket::bind(&self.address);
-            // A child has no way to fail, and on any port it shares the limit.
+            let mut socket = GossipSocket::bind(&self.address);
+            // A forked child cannot return an error, and any port lets it share the limit.
             if is_child {
-                socket = socket.or_else(|_| Socket::bind_among(self.address.ip, 0..=0));
+                socket = socket.or_else(|_| GossipSocket::bind_among(self.address.ip, 0..=0));
             }
             let socket = socket.map_err(|why| Error::Store(format!("gossip://: {why}")))?;
             let hub = Hub::start(self.address.clone(), socket, inherited.clone())?;
@@ -142,10 +140,10 @@ impl SharedStore for Gossip {
         let id =
             hub.with(|state, now| state.node.attach(now, &self.settings, self.rate_set.clone()));
         let id = id.ok_or_else(|| Error::Store(FAULT.into()))??;
-        Ok(Link { hub, id, last_stats: OnceLock::new() })
+        Ok(HubLink { hub, id, last_stats: OnceLock::new() })
     }
 
-    fn catch_up(&self, Link { hub, id, .. }: &Link) -> Result<(), Error> {
+    fn catch_up(&self, HubLink { hub, id, .. }: &HubLink) -> Result<(), Error> {
         let deadline = Instant::now() + self.settings.timeout;
         let answer_due = deadline.min(hub.started + Duration::from_micros(FIRST_ANSWER));
         drop(hub.wait(answer_due, |state| state.node.is_caught_up(*id) == Some(true)));
@@ -153,11 +151,11 @@ impl SharedStore for Gossip {
         Ok(())
     }
 
-    fn begin_leaving(&self, link: &Link) {
+    fn begin_leaving(&self, link: &HubLink) {
         link.hub.with(|state, now| state.node.begin_flush(now, link.id));
     }
 
-    fn leave(&self, link: &Link, started: Micros) -> Result<(), Error> {
+    fn leave(&self, link: &HubLink, started: Micros) -> Result<(), Error> {
         let deadline = Closing::new(started, micros(self.settings.timeout)).deadline(None, false);
         let flushed = link
             .flush(Instant::now() + Duration::from_micros(deadline.saturating_sub(monotonic())));
@@ -181,7 +179,7 @@ fn not_flushed(why: &str) -> Error {
     Error::Store(format!("gossip:// could not flush: {why}"))
 }
 
-impl Link {
+impl HubLink {
     fn flush(&self, deadline: Instant) -> Result<(), Error> {
         let flush = self.hub.with(|state, now| state.node.begin_flush(now, self.id));
         let flush = flush.ok_or_else(|| not_flushed(FAULT))?;
@@ -253,7 +251,7 @@ impl Store for Gossip {
 
     fn flush_async(&self, deadline: Instant) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(async move {
-            let Link { hub, id, .. } = self.link()?;
+            let HubLink { hub, id, .. } = self.link()?;
             let flush = hub
                 .with(|state, now| state.node.begin_flush(now, *id))
                 .ok_or_else(|| not_flushed(FAULT))?;
@@ -262,7 +260,7 @@ impl Store for Gossip {
                     .with(|state, _| state.node.poll_flush(&flush))
                     .ok_or_else(|| not_flushed(FAULT))?
                 {
-                    Err(_) if Instant::now() < deadline => sleep(FLUSH_LOOK).await,
+                    Err(_) if Instant::now() < deadline => sleep(FLUSH_POLL).await,
                     flushed => return flushed.map_err(|why| not_flushed(&why)),
                 }
             }

@@ -12,19 +12,19 @@ use std::time::Duration;
 
 use socket2::{Domain, SockRef, Type};
 
-use super::address::Address;
+use super::address::GossipAddress;
 use crate::base::process::epoch;
 
-pub(super) struct Socket {
+pub(super) struct GossipSocket {
     udp: UdpSocket,
     is_ipv6: bool,
     /// Where this host reaches it.
     pub local: SocketAddr,
 }
 
-impl Socket {
+impl GossipSocket {
     /// Takes the first free port of the range.
-    pub fn bind(address: &Address) -> Result<Self, String> {
+    pub fn bind(address: &GossipAddress) -> Result<Self, String> {
         Self::bind_among(address.ip, address.ports.clone())
     }
 
@@ -67,7 +67,9 @@ impl Socket {
 
     /// Never waits. A failure is a lost packet, which the protocol expects.
     pub fn send(&self, mut to: SocketAddr, packet: &[u8]) {
-        if let (IpAddr::V4(ip), true) = (to.ip(), self.is_ipv6) {
+        if self.is_ipv6
+            && let IpAddr::V4(ip) = to.ip()
+        {
             to.set_ip(ip.to_ipv6_mapped().into());
         }
         let _ = SockRef::from(&self.udp).send_to_with_flags(packet, &to.into(), libc::MSG_DONTWAIT);
@@ -97,7 +99,7 @@ pub(super) struct InheritedSocket {
 }
 
 impl InheritedSocket {
-    pub fn set(&self, socket: &Socket) {
+    pub fn set(&self, socket: &GossipSocket) {
         let descriptor = socket.udp.as_raw_fd();
         self.epoch.store(epoch(), Relaxed);
         self.descriptor.store(descriptor, Relaxed);

@@ -2,13 +2,13 @@
 
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 
-/// Each use costs some time, and up to `burst` of it can be spent ahead.
-pub(super) struct Budget {
+/// A token bucket measured in time: each use costs some, and up to `burst` can be spent ahead.
+pub(super) struct TimeBudget {
     spent_until: Micros,
     burst: Micros,
 }
 
-impl Budget {
+impl TimeBudget {
     pub fn new(burst: Micros) -> Self {
         Self { spent_until: 0, burst }
     }

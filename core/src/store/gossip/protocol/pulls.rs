@@ -3,16 +3,16 @@
 
 use std::collections::VecDeque;
 
-use super::ledger::Ledger;
+use super::ledger::CountLedger;
 use super::pace::Backoff;
-use super::post::MAX_PEERS;
+use super::transport::MAX_PEERS;
 use super::wire::{Exchange, NodeId, Origin, ROOM, size_of};
 use crate::base::clock::{Micros, SECOND};
 
 const TRIES: u32 = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(super) enum PullReason {
     /// All that a peer holds, on meeting it.
     CatchUp,
     /// A peer's own counts, after a push went missing.
@@ -22,15 +22,15 @@ pub(super) enum Purpose {
 }
 
 #[derive(Clone, Copy)]
-struct Want {
+struct PullTarget {
     peer: NodeId,
-    purpose: Purpose,
+    purpose: PullReason,
     first: Origin,
     tries: u32,
 }
 
-struct Request {
-    want: Want,
+struct PullRequest {
+    want: PullTarget,
     last: Origin,
     asked_at: Micros,
     brought_news: bool,
@@ -38,26 +38,26 @@ struct Request {
 
 #[derive(Default)]
 pub(super) struct Pulls {
-    queue: VecDeque<Want>,
-    out: Option<Request>,
+    queue: VecDeque<PullTarget>,
+    out: Option<PullRequest>,
     round_trip: Micros,
     audited_to: Origin,
 }
 
 impl Pulls {
-    fn wants(&self) -> impl Iterator<Item = &Want> {
+    fn wants(&self) -> impl Iterator<Item = &PullTarget> {
         self.queue.iter().chain(self.out.as_ref().map(|request| &request.want))
     }
 
-    pub fn want(&mut self, peer: NodeId, purpose: Purpose) {
+    pub fn want(&mut self, peer: NodeId, purpose: PullReason) {
         let first = match purpose {
-            Purpose::CatchUp => 0,
-            Purpose::Gap(origin) => origin,
-            Purpose::Audit => self.audited_to,
+            PullReason::CatchUp => 0,
+            PullReason::Gap(origin) => origin,
+            PullReason::Audit => self.audited_to,
         };
         let is_known = self.wants().any(|want| (want.peer, want.purpose) == (peer, purpose));
         if !is_known && self.queue.len() < 3 * MAX_PEERS {
-            self.queue.push_back(Want { peer, purpose, first, tries: 0 });
+            self.queue.push_back(PullTarget { peer, purpose, first, tries: 0 });
         }
     }
 
@@ -67,32 +67,39 @@ impl Pulls {
     }
 
     pub fn is_catching_up(&self) -> bool {
-        self.wants().any(|want| want.purpose == Purpose::CatchUp)
+        self.wants().any(|want| want.purpose == PullReason::CatchUp)
     }
 
     /// How long an answer may take.
-    pub fn patience(&self) -> Micros {
+    pub fn reply_timeout(&self) -> Micros {
         (3 * self.round_trip).clamp(Backoff::SHORTEST, SECOND)
     }
 
     pub fn poll_timeout(&self) -> Micros {
         let deadline =
-            |out: &Request| out.asked_at + (self.patience() << out.want.tries).min(SECOND);
+            |out: &PullRequest| out.asked_at + (self.reply_timeout() << out.want.tries).min(SECOND);
         self.out.as_ref().map_or(Micros::MAX, deadline)
     }
 
-    pub fn poll_request(&mut self, now: Micros, ledger: &Ledger) -> Option<(NodeId, Exchange)> {
+    pub fn poll_request(
+        &mut self,
+        now: Micros,
+        ledger: &CountLedger,
+    ) -> Option<(NodeId, Exchange)> {
         if self.poll_timeout() <= now
-            && let Some(Request { want, brought_news, .. }) = self.out.take()
+            && let Some(PullRequest { want, brought_news, .. }) = self.out.take()
         {
             let tries = if brought_news { 0 } else { want.tries + 1 };
-            self.queue.extend((tries < TRIES).then_some(Want { tries, ..want }));
+            if tries < TRIES {
+                self.queue.push_back(PullTarget { tries, ..want });
+            }
         }
         if self.out.is_some() {
             return None;
         }
         let want = self.queue.pop_front()?;
-        let mut last = if let Purpose::Gap(origin) = want.purpose { origin } else { Origin::MAX };
+        let mut last =
+            if let PullReason::Gap(origin) = want.purpose { origin } else { Origin::MAX };
         let (mut held, mut size) = (Vec::new(), 0);
         for (origin, spans) in ledger.seen(want.first..=last) {
             size += size_of(&(origin, spans));
@@ -102,7 +109,7 @@ impl Pulls {
             }
             held.push((origin, spans.clone()));
         }
-        self.out = Some(Request { want, last, asked_at: now, brought_news: false });
+        self.out = Some(PullRequest { want, last, asked_at: now, brought_news: false });
         Some((want.peer, Exchange::Pull { asked_at: now, first: want.first, last, held }))
     }
 
@@ -119,17 +126,17 @@ impl Pulls {
         peer: NodeId,
         asked_at: Micros,
         more: bool,
-    ) -> Option<Purpose> {
+    ) -> Option<PullReason> {
         self.round_trip = now.saturating_sub(asked_at);
-        let Request { want, last, brought_news, .. } =
+        let PullRequest { want, last, brought_news, .. } =
             self.out.take_if(|out| (out.want.peer, out.asked_at) == (peer, asked_at))?;
         let tries = if brought_news { 0 } else { want.tries + 1 };
         if more && tries < TRIES {
-            self.queue.push_back(Want { tries, ..want });
-        } else if want.purpose == Purpose::Audit {
+            self.queue.push_back(PullTarget { tries, ..want });
+        } else if want.purpose == PullReason::Audit {
             self.audited_to = last.wrapping_add(1);
-        } else if want.purpose == Purpose::CatchUp && last < Origin::MAX {
-            self.queue.push_back(Want { first: last + 1, tries: 0, ..want });
+        } else if want.purpose == PullReason::CatchUp && last < Origin::MAX {
+            self.queue.push_back(PullTarget { first: last + 1, tries: 0, ..want });
         }
         Some(want.purpose)
     }

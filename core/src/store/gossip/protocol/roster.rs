@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::post::Post;
-use super::wire::{Listing, Message, NodeId, ROSTER_PAGE};
+use super::transport::Transport;
+use super::wire::{Message, NodeId, ROSTER_PAGE, RosterEntry};
 use crate::base::clock::Micros;
 
 #[derive(Default)]
-struct Peer {
+struct PeerRoster {
     /// Zero until a whole roster has come.
     version: u64,
-    listings: Vec<Listing>,
-    arriving: (u64, BTreeMap<usize, Vec<Listing>>),
-    /// The version that it holds of this node's.
+    listings: Vec<RosterEntry>,
+    arriving: (u64, BTreeMap<usize, Vec<RosterEntry>>),
+    /// The version of this node's roster that the peer has confirmed.
     holds: u64,
     is_settled: bool,
 }
@@ -22,17 +22,17 @@ pub(super) struct Rosters {
     /// When this node's start is over.
     pub settles_at: Micros,
     version: u64,
-    own: Vec<Listing>,
-    peers: BTreeMap<NodeId, Peer>,
+    own: Vec<RosterEntry>,
+    peers: BTreeMap<NodeId, PeerRoster>,
 }
 
 impl Rosters {
-    pub fn set_own(&mut self, listings: Vec<Listing>) {
+    pub fn set_own(&mut self, listings: Vec<RosterEntry>) {
         self.version += 1;
         self.own = listings;
     }
 
-    pub fn of(&self, peer: NodeId) -> Option<&[Listing]> {
+    pub fn of(&self, peer: NodeId) -> Option<&[RosterEntry]> {
         self.peers.get(&peer).filter(|peer| peer.version > 0).map(|peer| &peer.listings[..])
     }
 
@@ -46,20 +46,20 @@ impl Rosters {
     }
 
     /// Sends this node's roster if the peer lacks it.
-    pub fn offer(&self, peer: NodeId, post: &mut Post) {
+    pub fn offer(&self, peer: NodeId, transport: &mut Transport) {
         if self.peers.get(&peer).map_or(0, |peer| peer.holds) == self.version {
             return;
         }
         let (version, pages) = (self.version, self.own.len().div_ceil(ROSTER_PAGE).max(1));
-        let is_settled = self.settles_at <= post.now;
+        let is_settled = self.settles_at <= transport.now;
         for page in 0..pages {
             let listings = self.own.chunks(ROSTER_PAGE).nth(page).unwrap_or_default().to_vec();
-            post.send(peer, &Message::Roster { version, page, pages, listings, is_settled });
+            transport.send(peer, &Message::Roster { version, page, pages, listings, is_settled });
         }
     }
 
     /// Returns whether the peer's roster changed.
-    pub fn handle(&mut self, from: NodeId, message: Message, post: &mut Post) -> bool {
+    pub fn handle(&mut self, from: NodeId, message: Message, transport: &mut Transport) -> bool {
         let peer = self.peers.entry(from).or_default();
         let before = peer.version;
         match message {
@@ -78,7 +78,7 @@ impl Rosters {
                     peer.listings = whole.into_values().flatten().collect();
                     peer.version = version;
                 }
-                post.send(from, &Message::HaveRoster(peer.version));
+                transport.send(from, &Message::HaveRoster(peer.version));
             }
             _ => {}
         }

@@ -4,16 +4,16 @@ use serde::{Deserialize, Serialize};
 
 /// The versions above `after`, up to and including `through`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Span {
+pub(super) struct VersionRange {
     pub after: u64,
     pub through: u64,
 }
 
-/// In order, with a gap between each and the next.
+/// Ranges in order, with a gap between each and the next.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Spans(Vec<Span>);
+pub(super) struct VersionSet(Vec<VersionRange>);
 
-impl Spans {
+impl VersionSet {
     const MOST: usize = 16;
 
     pub fn is_well_formed(&self) -> bool {
@@ -23,13 +23,13 @@ impl Spans {
     }
 
     /// The last version with no gap before it.
-    pub fn unbroken(&self) -> u64 {
+    pub fn last_contiguous(&self) -> u64 {
         self.0.first().filter(|span| span.after == 0).map_or(0, |span| span.through)
     }
 
-    /// Returns whether the set grew. Past [`Self::MOST`] runs the shortest is forgotten, which
-    /// only has it fetched again.
-    pub fn add(&mut self, mut new: Span) -> bool {
+    /// Returns whether the set grew. Past [`Self::MOST`] ranges the shortest is forgotten, which
+    /// only means that it is fetched again.
+    pub fn add(&mut self, mut new: VersionRange) -> bool {
         if new.after >= new.through {
             return false;
         }
@@ -53,17 +53,17 @@ impl Spans {
         self.0.iter().map(|span| span.through - span.after).sum()
     }
 
-    pub fn without(&self, other: &Self) -> Vec<Span> {
+    pub fn without(&self, other: &Self) -> Vec<VersionRange> {
         let mut left = Vec::new();
-        for &Span { mut after, through } in &self.0 {
+        for &VersionRange { mut after, through } in &self.0 {
             for held in other.0.iter().filter(|held| held.after < through) {
                 if held.after > after {
-                    left.push(Span { after, through: held.after });
+                    left.push(VersionRange { after, through: held.after });
                 }
                 after = after.max(held.through);
             }
             if after < through {
-                left.push(Span { after, through });
+                left.push(VersionRange { after, through });
             }
         }
         left

@@ -6,7 +6,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
-use super::spans::{Span, Spans};
+use super::spans::{VersionRange, VersionSet};
 
 /// Fits the smallest MTU that IPv6 allows, with room for a tunnel.
 pub(crate) const MAX_PACKET: usize = 1200;
@@ -24,10 +24,10 @@ pub(super) type NodeId = u64;
 /// Random, and new whenever a node starts to count a rate. Only that node raises its counts.
 pub(super) type Origin = u64;
 /// Stands for a limiter's name, an algorithm, and where the windows start and end.
-pub(super) type Channel = u64;
+pub(super) type RateId = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Header {
+pub(super) struct PacketHeader {
     pub from: NodeId,
     pub to: NodeId,
     /// The sender's time, made to differ in each of its packets.
@@ -50,18 +50,18 @@ pub(super) enum Message {
         version: u64,
         page: usize,
         pages: usize,
-        listings: Vec<Listing>,
-        /// Whether the sender is past its own start, and so knows what there is to know.
+        listings: Vec<RosterEntry>,
+        /// Whether the sender is past its own start, and so has caught up with the fleet.
         is_settled: bool,
     },
     /// The version that the sender holds of the receiver's roster.
     HaveRoster(u64),
-    Tally(Channel, Exchange),
+    SharedRate(RateId, Exchange),
 }
 
 /// One limiter of a node, as hashes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Listing {
+pub(super) struct RosterEntry {
     pub name: u64,
     pub rates: u64,
 }
@@ -72,8 +72,8 @@ pub(super) enum Exchange {
     /// origin's latest version, it asks for an `Ack`.
     Counts {
         origin: Origin,
-        span: Span,
-        counts: Vec<Count>,
+        span: VersionRange,
+        counts: Vec<OriginCount>,
         head: Option<u64>,
     },
     Ack {
@@ -85,7 +85,7 @@ pub(super) enum Exchange {
         asked_at: u64,
         first: Origin,
         last: Origin,
-        held: Vec<(Origin, Spans)>,
+        held: Vec<(Origin, VersionSet)>,
     },
     /// Ends the answer to a `Pull`.
     Done {
@@ -96,7 +96,7 @@ pub(super) enum Exchange {
 
 /// All that one origin has admitted for one key in one window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Count {
+pub(super) struct OriginCount {
     /// The version, counted from the start of the span.
     pub offset: u64,
     pub window: u64,
@@ -115,12 +115,12 @@ impl Message {
                     && *pages <= MAX_LIMITERS.div_ceil(ROSTER_PAGE)
                     && listings.len() <= ROSTER_PAGE
             }
-            Self::Tally(_, Exchange::Counts { span, counts, .. }) => {
+            Self::SharedRate(_, Exchange::Counts { span, counts, .. }) => {
                 span.after <= span.through
                     && counts.iter().all(|c| (1..=span.through - span.after).contains(&c.offset))
                     && counts.is_sorted_by(|a, b| a.offset < b.offset)
             }
-            Self::Tally(_, Exchange::Pull { first, last, held, .. }) => {
+            Self::SharedRate(_, Exchange::Pull { first, last, held, .. }) => {
                 first <= last && held.iter().all(|(_, spans)| spans.is_well_formed())
             }
             _ => true,
@@ -136,7 +136,7 @@ pub(super) fn size_of(value: &impl Serialize) -> usize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Rejected {
     Unsigned,
-    /// It has the secret, so it is likely from another version of the library.
+    /// It is signed correctly, so it probably comes from another version of the library.
     Unreadable,
 }
 
@@ -151,7 +151,7 @@ impl Secret {
         Self(keyed.chain_update(b"tidegate gossip"))
     }
 
-    pub(super) fn seal(&self, header: Header, message: &Message) -> Vec<u8> {
+    pub(super) fn seal(&self, header: PacketHeader, message: &Message) -> Vec<u8> {
         let body = postcard::to_extend(&(FORMAT, header, message), Vec::with_capacity(128));
         self.sign(body.expect("a vector takes any message"))
     }
@@ -163,12 +163,12 @@ impl Secret {
     }
 
     /// Nothing is parsed before the tag is checked.
-    pub(super) fn open(&self, packet: &[u8]) -> Result<(Header, Message), Rejected> {
+    pub(super) fn open(&self, packet: &[u8]) -> Result<(PacketHeader, Message), Rejected> {
         let parts = packet.split_last_chunk::<TAG>().filter(|_| packet.len() <= MAX_PACKET);
         let (body, tag) = parts.ok_or(Rejected::Unsigned)?;
         let signed = self.0.clone().chain_update(body).verify_truncated_left(tag);
         signed.map_err(|_| Rejected::Unsigned)?;
-        match postcard::take_from_bytes::<(u8, Header, Message)>(body) {
+        match postcard::take_from_bytes::<(u8, PacketHeader, Message)>(body) {
             Ok(((FORMAT, header, message), [])) if message.is_well_formed() => {
                 Ok((header, message))
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tidegate_testkit::{PATIENCE, wait_until};
 
 use super::super::Gossip;
-use super::super::address::Address;
+use super::super::address::GossipAddress;
 use super::*;
 use crate::api::together::check_all;
 use crate::base::error::Error;
@@ -105,7 +105,7 @@ fn peers_are_found_by_name() {
 #[test]
 fn a_name_that_stops_resolving_keeps_its_address_and_holds_up_no_other() {
     let url = format!("gossip://127.0.0.1:7?peers=lost,moved&secret={SECRET}");
-    let (address, mut known) = (Address::parse(&url).unwrap(), Default::default());
+    let (address, mut known) = (GossipAddress::parse(&url).unwrap(), Default::default());
     address.resolve_peers(&mut known, |_| Ok(vec![[192, 0, 2, 1].into()]));
     let (peers, failure) = address.resolve_peers(&mut known, |host| match host {
         "moved" => Ok(vec![[192, 0, 2, 2].into()]),
@@ -205,14 +205,14 @@ fn a_bad_url_names_the_cause_and_never_the_secret() {
         ("127.0.0.1:1?secret=$&early_sends=$", "true or false"),
     ] {
         let url = format!("gossip://{}", url.replace('$', SECRET));
-        let why = Address::parse(&url).err().expect(&url).to_string();
+        let why = GossipAddress::parse(&url).err().expect(&url).to_string();
         assert!(why.contains(cause) && !why.contains(SECRET), "{url}: {why}");
     }
 }
 
 #[test]
 fn a_variable_that_nothing_expanded_is_no_secret() {
-    let parse = |secret| Address::parse(&format!("gossip://127.0.0.1:1?secret={secret}"));
+    let parse = |secret| GossipAddress::parse(&format!("gossip://127.0.0.1:1?secret={secret}"));
     for slip in
         ["$TIDEGATE_SECRET", "${TIDEGATE_SECRET}", "$(TIDEGATE_SECRET)", "{{ gossip.secret }}"]
     {
@@ -224,7 +224,7 @@ fn a_variable_that_nothing_expanded_is_no_secret() {
 #[test]
 fn peers_take_the_ports_of_the_address_unless_they_have_their_own() {
     let url = format!("gossip://[::]:7-8/?peers=192.0.2.1, [2001:db8::1]:9,&secret={SECRET}");
-    let peers = Address::parse(&url).unwrap().numeric_peers();
+    let peers = GossipAddress::parse(&url).unwrap().numeric_peers();
     assert_eq!(format!("{peers:?}"), "[192.0.2.1:7, 192.0.2.1:8, [2001:db8::1]:9]");
     assert_eq!(crate::base::url::redact(&url), "gossip://[::]:7-8/");
 }

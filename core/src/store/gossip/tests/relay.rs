@@ -30,12 +30,12 @@ impl Relay {
             let (first, target) = (ports.first, ports.address(to));
             fronts[to].set_read_timeout(Some(Duration::from_millis(200))).unwrap();
             std::thread::spawn(move || {
-                let (mut buffer, mut dice) = ([0; 2048], fastrand::Rng::with_seed(to as u64));
+                let (mut buffer, mut rng) = ([0; 2048], fastrand::Rng::with_seed(to as u64));
                 while !switches.stopped.load(Relaxed) {
                     let Ok((length, source)) = fronts[to].recv_from(&mut buffer) else { continue };
                     let from = usize::from(source.port().wrapping_sub(first));
                     let is_cut = switches.partitioned.load(Relaxed) && (from < 2) != (to < 2);
-                    if is_cut || dice.u8(..100) < loss_percent {
+                    if is_cut || rng.u8(..100) < loss_percent {
                         switches.lost.fetch_add(1, Relaxed);
                     } else if let Some(front) = fronts.get(from) {
                         let _ = front.send_to(&buffer[..length], &target);

@@ -1,6 +1,6 @@
-use super::super::post::MAX_PEERS;
-use super::super::spans::{Span, Spans};
-use super::super::wire::{Header, Message};
+use super::super::spans::{VersionRange, VersionSet};
+use super::super::transport::MAX_PEERS;
+use super::super::wire::{Message, PacketHeader};
 use super::*;
 
 #[test]
@@ -50,19 +50,19 @@ fn the_counts_of_more_past_nodes_than_a_packet_lists_reach_a_new_one() {
 #[test]
 fn a_flood_of_node_ids_is_bounded_and_passes() {
     let mut net = Net::new(4).with(2, limiter("100/day"));
-    let (to, now) = (net.hosts[&0].node.fleet.post.id, micros(START) + net.now);
+    let (to, now) = (net.hosts[&0].node.membership.transport.id, micros(START) + net.now);
     for from in 1..1500 {
-        let header = Header { from, to, stamp: now, echo: now - SECOND };
+        let header = PacketHeader { from, to, stamp: now, echo: now - SECOND };
         let bytes = secret().seal(header, &Message::HaveRoster(0));
         net.deliver(&Packet { from: 10 + from as usize, to: 0, bytes });
     }
-    assert_eq!(net.hosts[&0].node.fleet.post.sessions.len(), MAX_PEERS);
+    assert_eq!(net.hosts[&0].node.membership.transport.sessions.len(), MAX_PEERS);
     assert_eq!(net.complained(0, "others spoke"), 1);
     assert!(net.allow(1, "k", 1));
     net.run(SECOND);
     assert_eq!(net.remaining(0, "k"), 99);
     net.run(61 * SECOND);
-    assert_eq!(net.hosts[&0].node.fleet.post.sessions.len(), 1);
+    assert_eq!(net.hosts[&0].node.membership.transport.sessions.len(), 1);
 }
 
 #[test]
@@ -82,18 +82,18 @@ fn a_roster_of_many_packets_arrives_whole() {
 
 #[test]
 fn spans_behave_as_sets() {
-    let mut dice = fastrand::Rng::with_seed(6);
-    let bits = |span: &Span| (1u32 << span.through) - (1 << span.after);
+    let mut rng = fastrand::Rng::with_seed(6);
+    let bits = |span: &VersionRange| (1u32 << span.through) - (1 << span.after);
     let mut random = || {
-        let (mut spans, mut set) = (Spans::default(), 0);
-        for _ in 0..dice.usize(..8) {
-            let after = dice.u64(..26);
-            let span = Span { after, through: after + dice.u64(..6) };
+        let (mut spans, mut set) = (VersionSet::default(), 0);
+        for _ in 0..rng.usize(..8) {
+            let after = rng.u64(..26);
+            let span = VersionRange { after, through: after + rng.u64(..6) };
             assert_eq!(spans.add(span), bits(&span) & !set != 0);
             set |= bits(&span);
         }
         assert!(spans.is_well_formed());
-        assert_eq!(spans.unbroken(), u64::from(set.trailing_ones()));
+        assert_eq!(spans.last_contiguous(), u64::from(set.trailing_ones()));
         (spans, set)
     };
     for _ in 0..2000 {

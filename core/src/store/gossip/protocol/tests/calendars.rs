@@ -1,6 +1,6 @@
 //! Months, time zones and large quotas, and what they leave as it was on the wire.
 
-use super::super::wire::Count;
+use super::super::wire::OriginCount;
 use super::*;
 use crate::limit::options::Algorithm;
 use crate::limit::rate::{DAY, MAX_QUOTA};
@@ -100,10 +100,10 @@ fn plain_limits_keep_the_channels_and_counts_of_released_nodes() {
     for builder in [limiter("100/minute"), limiter("100/minute").time_zone("Asia/Tokyo")] {
         let net = Net::new(1).with(1, builder);
         let attached = net.hosts[&0].node.limiters.values().next().unwrap();
-        assert_eq!(attached.channels, [0x04a8_41be_f443_7021]);
+        assert_eq!(attached.rate_ids, [0x04a8_41be_f443_7021]);
         assert_eq!(attached.listing().rates, 0x962a_aff8_7323_010a);
     }
-    let count = Count { offset: 1, window: 2, digest: [3; 16], cost: u32::MAX.into() };
+    let count = OriginCount { offset: 1, window: 2, digest: [3; 16], cost: u32::MAX.into() };
     let released = (1u64, 2u64, [3u8; 16], u32::MAX);
     assert_eq!(postcard::to_allocvec(&count), postcard::to_allocvec(&released));
 }

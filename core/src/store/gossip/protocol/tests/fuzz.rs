@@ -1,6 +1,6 @@
 //! Mutated messages with a valid header and tag, so that they reach the decoder and what is behind it.
 
-use super::super::wire::{Header, size_of};
+use super::super::wire::{PacketHeader, size_of};
 use super::*;
 
 /// Three nodes at work, and the messages that they have exchanged.
@@ -23,9 +23,9 @@ pub(super) fn fleet() -> (Net, Vec<Vec<u8>>) {
 /// Gives node 0 a message as from node 1, and returns whether it could be read.
 pub(super) fn feed(net: &mut Net, message: &[u8]) -> bool {
     net.run(MILLISECOND);
-    let id = |node| net.hosts[&node].node.fleet.post.id;
+    let id = |node| net.hosts[&node].node.membership.transport.id;
     let now = micros(START) + net.now;
-    let header = Header { from: id(1), to: id(0), stamp: now, echo: now - 20 * SECOND };
+    let header = PacketHeader { from: id(1), to: id(0), stamp: now, echo: now - 20 * SECOND };
     let body = [&postcard::to_allocvec(&(1u8, header)).unwrap(), message].concat();
     let bytes = secret().sign(body);
     let readable = secret().open(&bytes).is_ok();
@@ -38,21 +38,21 @@ pub(super) fn feed(net: &mut Net, message: &[u8]) -> bool {
 #[test]
 fn no_message_panics_or_stops_a_node() {
     let (mut net, messages) = fleet();
-    let mut dice = fastrand::Rng::with_seed(1);
+    let mut rng = fastrand::Rng::with_seed(1);
     let mut readable = 0;
     for _ in 0..20_000 {
-        let mut message = dice.choice(&messages).unwrap().clone();
-        for _ in 0..dice.usize(1..4) {
-            let at = dice.usize(..=message.len());
+        let mut message = rng.choice(&messages).unwrap().clone();
+        for _ in 0..rng.usize(1..4) {
+            let at = rng.usize(..=message.len());
             let end = (at + 1).min(message.len());
-            let other = dice.choice(&messages).unwrap();
-            let (replaced, with) = match dice.u8(..8) {
-                0 => (at..message.len(), other[dice.usize(..other.len())..].to_vec()),
+            let other = rng.choice(&messages).unwrap();
+            let (replaced, with) = match rng.u8(..8) {
+                0 => (at..message.len(), other[rng.usize(..other.len())..].to_vec()),
                 1 => (at..end, Vec::new()),
-                2 => (at..at, vec![dice.u8(..)]),
+                2 => (at..at, vec![rng.u8(..)]),
                 3 => (at..end, postcard::to_allocvec(&u64::MAX).unwrap()),
-                4 => (at..end, vec![dice.u8(..3)]),
-                _ => (at..end, vec![dice.u8(..)]),
+                4 => (at..end, vec![rng.u8(..3)]),
+                _ => (at..end, vec![rng.u8(..)]),
             };
             message.splice(replaced, with);
         }

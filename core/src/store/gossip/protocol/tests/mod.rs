@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{GossipConfig, GossipNode, LimiterId, MAX_PACKET, Notice, Secret, Seeds};
+use super::{GossipConfig, GossipNode, LimiterId, LogEvent, MAX_PACKET, Secret, Seeds};
 use crate::api::builder::Builder;
 use crate::api::limiter::Limiter;
 use crate::base::clock::{MILLISECOND, ManualClock, Micros, SECOND, micros};
@@ -40,7 +40,7 @@ struct Host {
     rate_set: RateSet,
     id: LimiterId,
     clock: ManualClock,
-    notices: Vec<Notice>,
+    log_events: Vec<LogEvent>,
 }
 
 #[derive(Clone, PartialEq, Debug)]
@@ -61,7 +61,7 @@ struct Net {
     early_sends: bool,
     /// How far the clock of the next node to start is ahead.
     skew: Micros,
-    dice: fastrand::Rng,
+    rng: fastrand::Rng,
 }
 
 impl Net {
@@ -76,7 +76,7 @@ impl Net {
             is_cut: |_, _| false,
             early_sends: true,
             skew: 0,
-            dice: fastrand::Rng::with_seed(seed),
+            rng: fastrand::Rng::with_seed(seed),
         }
     }
 
@@ -95,22 +95,22 @@ impl Net {
         let rate_set = settings.private_tables(Some(&signals)).unwrap();
         let (now, config) =
             (micros(clock.now()), GossipConfig { secret: secret(), early_sends: self.early_sends });
-        let mut node = GossipNode::new(now, config, self.dice.u64(..));
+        let mut node = GossipNode::new(now, config, self.rng.u64(..));
         node.handle_seeds(now, Seeds { peers: vec![address(0)], ..Seeds::default() });
         let id = node.attach(now, &settings, rate_set.clone()).unwrap();
-        self.hosts.insert(number, Host { node, rate_set, id, clock, notices: Vec::new() });
+        self.hosts.insert(number, Host { node, rate_set, id, clock, log_events: Vec::new() });
         self.input(number, GossipNode::handle_timeout);
     }
 
     fn input<T>(&mut self, from: usize, input: impl FnOnce(&mut GossipNode, Micros) -> T) -> T {
         let host = self.hosts.get_mut(&from).unwrap();
         let output = input(&mut host.node, micros(host.clock.now()));
-        host.notices.extend(std::iter::from_fn(|| host.node.poll_notice()));
+        host.log_events.extend(std::iter::from_fn(|| host.node.poll_log_event()));
         while let Some((to, bytes)) = host.node.poll_transmit() {
             assert!(bytes.len() <= MAX_PACKET, "a packet of {} bytes", bytes.len());
             let packet = Packet { from, to: usize::from(to.port().wrapping_sub(1000)), bytes };
-            if !(self.is_cut)(from, packet.to) && self.dice.u8(..100) >= self.loss_percent {
-                let arrival = self.now + self.latency + self.dice.u64(..=self.latency / 5);
+            if !(self.is_cut)(from, packet.to) && self.rng.u8(..100) >= self.loss_percent {
+                let arrival = self.now + self.latency + self.rng.u64(..=self.latency / 5);
                 self.in_flight.insert((arrival, self.sent.len()), packet.clone());
             }
             self.sent.push(packet);
@@ -192,11 +192,12 @@ impl Net {
 
     /// The counts and the origins that a node holds.
     fn size(&self, node: usize) -> (usize, usize) {
-        self.hosts[&node].node.tallies.values().next().unwrap().book.ledger.size()
+        self.hosts[&node].node.shared_rates.values().next().unwrap().sync.ledger.size()
     }
 
     fn complained(&self, node: usize, of: &str) -> usize {
-        let is_it = |notice: &&Notice| matches!(notice, Notice::Trouble(text) if text.contains(of));
-        self.hosts[&node].notices.iter().filter(is_it).count()
+        let is_it =
+            |event: &&LogEvent| matches!(event, LogEvent::Problem(text) if text.contains(of));
+        self.hosts[&node].log_events.iter().filter(is_it).count()
     }
 }

@@ -16,8 +16,9 @@ fn recorded() -> (Net, Vec<Packet>) {
 #[track_caller]
 fn assert_ignored(net: &mut Net, packets: &[Packet]) {
     let state = |net: &mut Net| {
-        let post = &net.hosts[&0].node.fleet.post;
-        let sessions: Vec<_> = post.sessions.values().map(|it| (it.address, it.heard_at)).collect();
+        let transport = &net.hosts[&0].node.membership.transport;
+        let sessions: Vec<_> =
+            transport.sessions.values().map(|it| (it.address, it.heard_at)).collect();
         (sessions, net.stats(0), net.size(0), net.remaining(0, "k"))
     };
     let before = state(net);
@@ -33,7 +34,7 @@ fn a_replay_changes_nothing_at_once_or_later_or_after_a_restart() {
         net.run(SECOND);
         assert_ignored(&mut net, &packets);
     }
-    assert!(net.hosts[&0].node.fleet.post.sessions.is_empty());
+    assert!(net.hosts[&0].node.membership.transport.sessions.is_empty());
 
     let (mut net, packets) = recorded();
     net.start(0, limiter("100/day"));

@@ -11,8 +11,7 @@ fn nodes_converge_on_exact_totals_under_heavy_loss() {
         let mut net = Net { loss_percent, ..Net::new(seed) }.with(5, limiter("100000/day"));
         let mut totals = [0; 100];
         for _ in 0..1000 {
-            let (node, key, cost) =
-                (net.dice.usize(..5), net.dice.usize(..100), net.dice.u64(1..9));
+            let (node, key, cost) = (net.rng.usize(..5), net.rng.usize(..100), net.rng.u64(1..9));
             assert!(net.allow(node, &key.to_string(), cost));
             totals[key] += cost;
             net.run(MILLISECOND);
@@ -62,7 +61,7 @@ fn a_partition_heals_however_long_it_lasted_and_without_its_seed() {
         net.run(2 * SECOND);
         assert!((1..5).all(|node| net.used(node, "k") == 150 && net.stats(node).unsent == 0));
         assert_eq!((net.stats(1).overshoot, net.stats(4).overshoot), (24, 27));
-        let recovered = matches!(net.hosts[&1].notices.last(), Some(Notice::Recovered(_)));
+        let recovered = matches!(net.hosts[&1].log_events.last(), Some(LogEvent::Recovered(_)));
         assert_eq!(recovered, seconds >= 20);
     }
 }

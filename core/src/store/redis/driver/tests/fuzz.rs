@@ -74,7 +74,7 @@ fn a_url_is_read_or_a_clear_error() {
         redact(&url);
         #[cfg(feature = "gossip")]
         if url.starts_with("gossip://") {
-            let read = crate::store::gossip::address::Address::parse(&url);
+            let read = crate::store::gossip::address::GossipAddress::parse(&url);
             return read.inspect_err(|error| assert_inert(&error.to_string())).is_ok();
         }
         Address::parse(&url).inspect_err(|error| assert_inert(&error.to_string())).is_ok()

@@ -1,4 +1,4 @@
-//! Keeps a ledger and the tables that count in it in step.
+//! Moves counts between one rate's ledger and the local tables that count that rate.
 //!
 //! A table is only ever raised to the ledger's total plus its own unsent cost. So what a table knew
 //! before, as in a forked child, is never counted twice.
@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::LimiterId;
-use super::ledger::Ledger;
-use super::spans::Span;
-use super::wire::{Count, Origin};
+use super::ledger::CountLedger;
+use super::spans::VersionRange;
+use super::wire::{Origin, OriginCount};
 use crate::base::clock::{Clock, Micros, SECOND};
 use crate::base::digest::Digest;
 use crate::limit::options::Algorithm;
@@ -28,7 +28,7 @@ const COUNTS_PER_KEY: usize = 2;
 const LEAST_CAPACITY: usize = 4096;
 
 /// One limiter's table. A process may have several limiters of one name.
-struct Seat {
+struct AttachedTable {
     limiter: LimiterId,
     table: Arc<RateTable>,
     /// The keys that have been given the ledger's totals.
@@ -40,61 +40,68 @@ struct Seat {
     due: Vec<usize>,
 }
 
-pub(super) struct Book {
-    pub ledger: Ledger,
+pub(super) struct LedgerSync {
+    pub ledger: CountLedger,
     /// All the cost that has been taken from the tables. It wraps.
     pub taken: u64,
     pub overshoot: u64,
-    /// Whether news has made a key due an early send.
-    pub hurried: bool,
-    seats: Vec<Seat>,
+    /// Whether a peer's counts have made a key due for an early send.
+    pub has_urgent: bool,
+    tables: Vec<AttachedTable>,
     clock: Clock,
     period: Period,
     billing_day: u8,
     /// How many windows before the current one still count.
-    memory: u64,
+    past_windows: u64,
     /// The current window's number, and the Unix time of its start.
     window: u64,
     start: Micros,
     expiring: bool,
 }
 
-impl Book {
+impl LedgerSync {
     pub fn new(origin: Origin, table: &RateTable) -> Self {
         let is_sliding = table.algorithm == Algorithm::SlidingWindow;
         Self {
-            ledger: Ledger::new(origin, if is_sliding { MAX_LIMIT } else { MAX_QUOTA }),
+            ledger: CountLedger::new(origin, if is_sliding { MAX_LIMIT } else { MAX_QUOTA }),
             taken: 0,
             overshoot: 0,
-            hurried: false,
-            seats: Vec::new(),
+            has_urgent: false,
+            tables: Vec::new(),
             clock: table.clock.clone(),
             period: table.period.clone(),
             billing_day: table.rate().billing_day,
-            memory: is_sliding.into(),
+            past_windows: is_sliding.into(),
             window: 0,
             start: 0,
             expiring: false,
         }
     }
 
-    pub fn seat(&mut self, limiter: LimiterId, table: Arc<RateTable>, max_keys: usize) {
+    pub fn attach_table(&mut self, limiter: LimiterId, table: Arc<RateTable>, max_keys: usize) {
         let capacity = (COUNTS_PER_KEY * max_keys).max(LEAST_CAPACITY);
         self.ledger.capacity = self.ledger.capacity.max(capacity);
         let (directory, waiting) = Default::default();
-        self.seats.push(Seat { limiter, table, directory, scanned: 0, waiting, due: Vec::new() });
-        self.turn();
-        self.show_all(self.oldest());
+        self.tables.push(AttachedTable {
+            limiter,
+            table,
+            directory,
+            scanned: 0,
+            waiting,
+            due: Vec::new(),
+        });
+        self.advance_window();
+        self.apply_all_totals(self.oldest());
     }
 
     /// Returns whether any table is left.
-    pub fn unseat(&mut self, limiter: LimiterId) -> bool {
-        self.seats.retain(|seat| seat.limiter != limiter);
-        !self.seats.is_empty()
+    pub fn detach_table(&mut self, limiter: LimiterId) -> bool {
+        self.tables.retain(|attached| attached.limiter != limiter);
+        !self.tables.is_empty()
     }
 
     fn oldest(&self) -> u64 {
-        self.window.saturating_sub(self.memory)
+        self.window.saturating_sub(self.past_windows)
     }
 
     fn unix(&self) -> Micros {
@@ -105,25 +112,28 @@ impl Book {
         self.period.span(unix, self.billing_day).number
     }
 
-    /// Follows the clock, and brings in what nodes whose clocks are ahead sent early.
-    fn turn(&mut self) {
+    /// Moves to the current window, and applies the counts that nodes with fast clocks sent for it
+    /// early.
+    fn advance_window(&mut self) {
         let (former, window) = (self.window, self.period.span(self.unix(), self.billing_day));
         if window.number > former {
             (self.window, self.start, self.expiring) = (window.number, window.start, true);
-            self.index();
-            self.show_all(self.oldest().max(former + 1));
+            self.index_new_keys();
+            self.apply_all_totals(self.oldest().max(former + 1));
         }
     }
 
-    fn show_all(&mut self, from: u64) {
+    fn apply_all_totals(&mut self, from: u64) {
         let keys = (from..=self.window).flat_map(|window| self.ledger.keys_in(window));
-        keys.collect::<BTreeSet<_>>().into_iter().for_each(|digest| self.show(digest));
+        for digest in keys.collect::<BTreeSet<_>>() {
+            self.apply_totals(digest);
+        }
     }
 
     /// Finds the keys that checks have brought since the last call.
-    fn index(&mut self) {
+    fn index_new_keys(&mut self) {
         let mut newcomers = Vec::new();
-        for Seat { table, directory, scanned, waiting, .. } in &mut self.seats {
+        for AttachedTable { table, directory, scanned, waiting, .. } in &mut self.tables {
             let mut record = |slot| {
                 if table.at(slot).is_some() && directory.add_if_new(table, slot) {
                     newcomers.push(table.digest(slot));
@@ -137,14 +147,18 @@ impl Book {
             let len = table.slots();
             for slot in std::mem::replace(scanned, len)..len {
                 record(slot);
-                waiting.extend((table.unsent_at(slot) > 0).then_some(slot));
+                if table.unsent_at(slot) > 0 {
+                    waiting.insert(slot);
+                }
             }
         }
-        newcomers.into_iter().for_each(|digest| self.show(digest.0.to_be_bytes()));
+        for digest in newcomers {
+            self.apply_totals(digest.0.to_be_bytes());
+        }
     }
 
     /// Gives the tables a key's totals.
-    fn show(&mut self, key: [u8; 16]) {
+    fn apply_totals(&mut self, key: [u8; 16]) {
         let place = (self.window, key);
         let count = self.ledger.total(place);
         let previous = (self.oldest()..self.window).map(|window| self.ledger.total((window, key)));
@@ -154,14 +168,14 @@ impl Book {
         }
         let digest = Digest(u128::from_be_bytes(key));
         let mut excess = None;
-        for Seat { table, directory, due, .. } in &mut self.seats {
+        for AttachedTable { table, directory, due, .. } in &mut self.tables {
             let Some(mut key) = directory.find(table, digest) else {
                 table.note_remote_usage(digest, (usage, None), Merge::Raise, true);
                 continue;
             };
             if key.learn(usage, Merge::Raise) {
                 table.mark(Mark::Urgent, key.slot());
-                self.hurried = true;
+                self.has_urgent = true;
             }
             // With cost unsent from the window before, a state has no room for others' counts.
             let (rule, state) = key.view(table.clock.now());
@@ -174,22 +188,24 @@ impl Book {
             excess = Some(excess.map_or(over, |least| over.min(least)));
         }
         if let Some(excess @ 1..) = excess {
-            self.overshoot = self.overshoot.saturating_add(self.ledger.blame(place, count, excess));
+            self.overshoot = self
+                .overshoot
+                .saturating_add(self.ledger.attribute_overshoot(place, count, excess));
         }
     }
 
     /// Merges another origin's counts, and returns whether any version was new.
-    pub fn merge(&mut self, origin: Origin, span: Span, counts: &[Count]) -> bool {
+    pub fn merge(&mut self, origin: Origin, span: VersionRange, counts: &[OriginCount]) -> bool {
         if origin == self.ledger.own {
             return false;
         }
-        self.turn();
-        self.index();
-        for &Count { offset, window, digest, cost } in counts {
+        self.advance_window();
+        self.index_new_keys();
+        for &OriginCount { offset, window, digest, cost } in counts {
             if (self.oldest()..=self.window + 1).contains(&window)
                 && self.ledger.raise((window, digest), origin, span.after + offset, cost)
             {
-                self.show(digest);
+                self.apply_totals(digest);
             }
         }
         self.ledger.see(origin, span)
@@ -197,18 +213,18 @@ impl Book {
 
     /// Makes all of a limiter's unsent cost due.
     pub fn gather(&mut self, limiter: LimiterId) {
-        self.index();
-        for seat in self.seats.iter_mut().filter(|seat| seat.limiter == limiter) {
-            seat.waiting.extend(seat.due.drain(..));
-            seat.due.extend(std::mem::take(&mut seat.waiting));
+        self.index_new_keys();
+        for attached in self.tables.iter_mut().filter(|attached| attached.limiter == limiter) {
+            attached.waiting.extend(attached.due.drain(..));
+            attached.due.extend(std::mem::take(&mut attached.waiting));
         }
     }
 
-    /// Puts the keys that should not wait first in line, and returns whether there were any.
+    /// Makes the urgent keys due first, and returns whether there were any.
     pub fn gather_urgent(&mut self) -> bool {
-        self.hurried = false;
+        self.has_urgent = false;
         let mut found = false;
-        for Seat { table, due, .. } in &mut self.seats {
+        for AttachedTable { table, due, .. } in &mut self.tables {
             table.signals().notify.arm();
             table.drain(Mark::Urgent, |slot| {
                 found = true;
@@ -220,18 +236,18 @@ impl Book {
 
     /// Moves a batch of what is due from the tables to the ledger.
     pub fn step(&mut self) {
-        self.turn();
+        self.advance_window();
         self.expiring = self.expiring && self.ledger.expire(self.oldest(), BATCH);
-        for number in 0..self.seats.len() {
-            let due = &mut self.seats[number].due;
+        for number in 0..self.tables.len() {
+            let due = &mut self.tables[number].due;
             for slot in due.split_off(due.len().saturating_sub(BATCH)) {
                 self.take(number, slot);
             }
         }
     }
 
-    fn take(&mut self, seat: usize, slot: usize) {
-        let Seat { table, directory, waiting, .. } = &mut self.seats[seat];
+    fn take(&mut self, number: usize, slot: usize) {
+        let AttachedTable { table, directory, waiting, .. } = &mut self.tables[number];
         waiting.remove(&slot);
         let Some(Taken { digest, unsent, .. }) = table.take(slot) else { return };
         directory.add_if_new(table, slot);
@@ -243,15 +259,16 @@ impl Book {
                 self.taken = self.taken.wrapping_add(cost);
             }
         }
-        self.show(key);
+        self.apply_totals(key);
     }
 
-    /// Called once a second, with a count of the calls.
-    pub fn tidy(&mut self, second: u64) {
-        self.index();
+    /// Sweeps a part of each table for expired keys. Call it once a second, with a count of the
+    /// calls.
+    pub fn sweep_step(&mut self, second: u64) {
+        self.index_new_keys();
         let steps = (Window::SWEEP_WINDOWS / 4 * self.period.length / SECOND).clamp(1, 3600);
-        for seat in &self.seats {
-            seat.table.sweep((second % steps) as usize, steps as usize);
+        for attached in &self.tables {
+            attached.table.sweep((second % steps) as usize, steps as usize);
         }
         if second.is_multiple_of(60) {
             self.ledger.prune();
@@ -259,7 +276,7 @@ impl Book {
     }
 
     pub fn has_due(&self) -> bool {
-        self.seats.iter().any(|seat| !seat.due.is_empty())
+        self.tables.iter().any(|attached| !attached.due.is_empty())
     }
 
     /// How long until there is work for [`Self::step`], if any is foreseen.
@@ -276,11 +293,11 @@ impl Book {
 
     /// The cost still in a limiter's table.
     pub fn untaken(&mut self, limiter: LimiterId) -> u64 {
-        self.index();
-        let in_table = |Seat { table, waiting, due, .. }: &Seat| -> u64 {
+        self.index_new_keys();
+        let in_table = |AttachedTable { table, waiting, due, .. }: &AttachedTable| -> u64 {
             let due: BTreeSet<_> = due.iter().copied().collect();
             waiting.union(&due).map(|slot| table.unsent_at(*slot)).fold(0, u64::saturating_add)
         };
-        self.seats.iter().filter(|seat| seat.limiter == limiter).map(in_table).sum()
+        self.tables.iter().filter(|attached| attached.limiter == limiter).map(in_table).sum()
     }
 }

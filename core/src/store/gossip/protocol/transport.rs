@@ -1,45 +1,45 @@
 //! Sending and receiving: who a packet is from, and whether it is new.
 //!
 //! A packet is accepted if it is signed, names this node's id, echoes a stamp that this node made
-//! in the last [`FRESH`], and has a stamp of its own that was not seen before. Ids change at every
-//! start, and a sender's stamps are remembered for at least [`FRESH`], so no packet is accepted
-//! twice, and no two clocks need agree. Any other signed packet only gets a `Welcome`, from which
-//! a real sender learns what to echo.
+//! within [`SESSION_TIMEOUT`], and has a stamp of its own that was not seen before. Ids change at
+//! every start, and a sender's stamps are remembered for at least that timeout. So no packet is
+//! accepted twice, and no two clocks need agree. Any other signed packet only gets a `Welcome`,
+//! from which a real sender learns what to echo.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 
-use super::pace::Budget;
-use super::wire::{Header, Message, NodeId, Rejected, Secret};
+use super::pace::TimeBudget;
+use super::wire::{Message, NodeId, PacketHeader, Rejected, Secret};
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 
-pub(super) const FRESH: Micros = 60 * SECOND;
+pub(super) const SESSION_TIMEOUT: Micros = 60 * SECOND;
 pub(super) const MAX_PEERS: usize = 1024;
 
 /// How many packets may overtake one before it is taken for a replay.
 const REORDERING: usize = 128;
-/// Packets of counts are held to 10,000 a second, and answers to strangers to 1,000.
+/// These limit packets of counts to 10,000 a second, and welcomes to unknown senders to 1,000.
 const COUNTS_COST: Micros = 100;
 const WELCOME_COST: Micros = MILLISECOND;
 const TOLERATED_SKEW: Micros = 500 * MILLISECOND;
 
-/// Something that the operator should hear of.
+/// A message for the log.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Notice {
-    Trouble(String),
+pub(crate) enum LogEvent {
+    Problem(String),
     Recovered(String),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Trouble {
+pub(super) enum Problem {
     Unsigned,
     Unreadable,
     Skew,
-    Crowd,
+    TooManyPeers,
     CutOff,
 }
 
-pub(super) struct Session {
+pub(super) struct PeerSession {
     pub address: SocketAddr,
     pub heard_at: Micros,
     pub sent_at: Micros,
@@ -47,7 +47,7 @@ pub(super) struct Session {
     stamps: VecDeque<u64>,
 }
 
-impl Session {
+impl PeerSession {
     fn is_first_sight(&mut self, stamp: u64) -> bool {
         let full = self.stamps.len() == REORDERING;
         match self.stamps.binary_search(&stamp) {
@@ -72,34 +72,34 @@ pub(super) enum Received {
     },
 }
 
-pub(super) struct Post {
+pub(super) struct Transport {
     pub id: NodeId,
     /// The time of the input being handled.
     pub now: Micros,
-    pub sessions: BTreeMap<NodeId, Session>,
+    pub sessions: BTreeMap<NodeId, PeerSession>,
     pub outgoing: VecDeque<(SocketAddr, Vec<u8>)>,
-    pub notices: VecDeque<Notice>,
+    pub log_events: VecDeque<LogEvent>,
     pub heard_at: Option<Micros>,
     secret: Secret,
     stamp: u64,
-    counts: Budget,
-    welcomes: Budget,
-    quiet_until: BTreeMap<Trouble, Micros>,
+    counts: TimeBudget,
+    welcomes: TimeBudget,
+    quiet_until: BTreeMap<Problem, Micros>,
 }
 
-impl Post {
+impl Transport {
     pub fn new(id: NodeId, secret: Secret, now: Micros) -> Self {
         Self {
             id,
             now,
             sessions: BTreeMap::new(),
             outgoing: VecDeque::new(),
-            notices: VecDeque::new(),
+            log_events: VecDeque::new(),
             heard_at: None,
             secret,
             stamp: 0,
-            counts: Budget::new(50 * MILLISECOND),
-            welcomes: Budget::new(SECOND),
+            counts: TimeBudget::new(50 * MILLISECOND),
+            welcomes: TimeBudget::new(SECOND),
             quiet_until: BTreeMap::new(),
         }
     }
@@ -108,20 +108,23 @@ impl Post {
         let (header, message) = match self.secret.open(packet) {
             Ok(opened) => opened,
             Err(rejected) => {
-                let (trouble, why) = match rejected {
-                    Rejected::Unsigned => (Trouble::Unsigned, "is not signed with this secret"),
-                    Rejected::Unreadable => (Trouble::Unreadable, "is in an unknown format"),
+                let (problem, why) = match rejected {
+                    Rejected::Unsigned => (Problem::Unsigned, "is not signed with this secret"),
+                    Rejected::Unreadable => (Problem::Unreadable, "is in an unknown format"),
                 };
-                self.complain(trouble, || format!("ignored a packet from {address} that {why}"));
+                self.report_problem(problem, || {
+                    format!("ignored a packet from {address} that {why}")
+                });
                 return Received::Nothing;
             }
         };
-        let Header { from: peer, to, stamp, echo } = header;
+        let PacketHeader { from: peer, to, stamp, echo } = header;
         if peer == self.id {
             let Message::Hello(target) = message else { return Received::Nothing };
             return Received::Myself(target);
         }
-        if to != self.id || !(self.now.saturating_sub(FRESH)..=self.stamp).contains(&echo) {
+        if to != self.id || !(self.now.saturating_sub(SESSION_TIMEOUT)..=self.stamp).contains(&echo)
+        {
             if message != Message::Welcome && self.welcomes.try_spend(self.now, WELCOME_COST) {
                 self.seal(address, peer, stamp, &Message::Welcome);
             }
@@ -129,14 +132,14 @@ impl Post {
         }
         let is_new = !self.sessions.contains_key(&peer);
         if is_new && self.sessions.len() >= MAX_PEERS {
-            self.complain(Trouble::Crowd, || {
+            self.report_problem(Problem::TooManyPeers, || {
                 format!(
                     "ignored the node at {address}: {MAX_PEERS} others spoke in the last minute"
                 )
             });
             return Received::Nothing;
         }
-        let fresh = || Session { address, heard_at: 0, sent_at: 0, stamps: VecDeque::new() };
+        let fresh = || PeerSession { address, heard_at: 0, sent_at: 0, stamps: VecDeque::new() };
         let session = self.sessions.entry(peer).or_insert_with(fresh);
         if !session.is_first_sight(stamp) {
             return Received::Nothing;
@@ -150,7 +153,7 @@ impl Post {
         // The packet was made between `echo` and now, however long it was on its way.
         let skew = echo.saturating_sub(stamp).max(stamp.saturating_sub(self.now));
         if skew > TOLERATED_SKEW {
-            self.complain(Trouble::Skew, || {
+            self.report_problem(Problem::Skew, || {
                 let skew = skew / MILLISECOND;
                 format!(
                     "the clock at {address} is {skew} ms or more from this one, so windows differ"
@@ -189,24 +192,24 @@ impl Post {
 
     fn seal(&mut self, address: SocketAddr, to: NodeId, echo: u64, message: &Message) {
         self.stamp = self.now.max(self.stamp + 1);
-        let header = Header { from: self.id, to, stamp: self.stamp, echo };
+        let header = PacketHeader { from: self.id, to, stamp: self.stamp, echo };
         let packet = self.secret.seal(header, message);
         self.outgoing.push_back((address, packet));
     }
 
-    /// At most once a minute for each kind of trouble.
-    pub fn complain(&mut self, trouble: Trouble, text: impl FnOnce() -> String) {
-        let quiet_until = self.quiet_until.entry(trouble).or_default();
+    /// Logs a problem, at most once a minute for each kind.
+    pub fn report_problem(&mut self, problem: Problem, text: impl FnOnce() -> String) {
+        let quiet_until = self.quiet_until.entry(problem).or_default();
         if *quiet_until <= self.now {
             *quiet_until = self.now + 60 * SECOND;
-            self.notices.push_back(Notice::Trouble(text()));
+            self.log_events.push_back(LogEvent::Problem(text()));
         }
     }
 
-    /// Says so only if the trouble was reported.
-    pub fn recover(&mut self, trouble: Trouble, text: &str) {
-        if self.quiet_until.remove(&trouble).is_some() {
-            self.notices.push_back(Notice::Recovered(text.into()));
+    /// Logs a recovery, if the problem was logged.
+    pub fn recover(&mut self, problem: Problem, text: &str) {
+        if self.quiet_until.remove(&problem).is_some() {
+            self.log_events.push_back(LogEvent::Recovered(text.into()));
         }
     }
 }

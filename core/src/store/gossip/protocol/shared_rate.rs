@@ -1,44 +1,44 @@
-//! One rate of one name, shared with the peers that have that name.
+//! One rate of one limiter name, shared with the peers that have a limiter of that name.
 //!
 //! A node pushes its new counts to each of them once, and repeats only its latest version until
 //! they confirm it. A peer that finds a gap pulls what it lacks.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::book::Book;
 use super::pace::Backoff;
-use super::post::Post;
-use super::pulls::{Pulls, Purpose};
-use super::spans::{Span, Spans};
-use super::wire::{Channel, Exchange, Message, NodeId, Origin};
+use super::pulls::{PullReason, Pulls};
+use super::spans::{VersionRange, VersionSet};
+use super::sync::LedgerSync;
+use super::transport::Transport;
+use super::wire::{Exchange, Message, NodeId, Origin, RateId};
 use crate::base::clock::Micros;
 
 /// The most packets sent to one peer at once. It pulls the rest.
 const BURST: usize = 16;
 const MAX_UNCONFIRMED: usize = 256;
 
-pub(super) struct Tally {
+pub(super) struct SharedRate {
     pub name: u64,
-    pub book: Book,
-    channel: Channel,
+    pub sync: LedgerSync,
+    rate_id: RateId,
     pulls: Pulls,
     /// The peers, each with the version of this node's counts that it has confirmed.
     acks: BTreeMap<NodeId, u64>,
     pushed: u64,
     reminder: Backoff,
-    /// For each push, its last version and the book's `taken` by then.
+    /// For each push, its last version and the value of [`LedgerSync::taken`] at that time.
     unconfirmed: VecDeque<(u64, u64)>,
     confirmed_cost: u64,
-    /// Whether there is nobody whose confirmation could be missing.
+    /// Whether this node knows all its peers, so that an empty `acks` means there are none.
     knows_everyone: bool,
 }
 
-impl Tally {
-    pub fn new(name: u64, channel: Channel, book: Book) -> Self {
+impl SharedRate {
+    pub fn new(name: u64, rate_id: RateId, sync: LedgerSync) -> Self {
         Self {
             name,
-            book,
-            channel,
+            sync,
+            rate_id,
             pulls: Pulls::default(),
             acks: BTreeMap::new(),
             pushed: 0,
@@ -49,64 +49,69 @@ impl Tally {
         }
     }
 
-    pub fn set_peers(&mut self, peers: &BTreeSet<NodeId>, knows_everyone: bool, post: &mut Post) {
+    pub fn set_peers(
+        &mut self,
+        peers: &BTreeSet<NodeId>,
+        knows_everyone: bool,
+        transport: &mut Transport,
+    ) {
         for gone in self.acks.keys().filter(|peer| !peers.contains(peer)) {
             self.pulls.forget(*gone);
         }
         self.acks.retain(|peer, _| peers.contains(peer));
         for &peer in peers {
             self.acks.entry(peer).or_insert_with(|| {
-                self.pulls.want(peer, Purpose::CatchUp);
-                self.reminder.hurry(post.now);
+                self.pulls.want(peer, PullReason::CatchUp);
+                self.reminder.hurry(transport.now);
                 0
             });
         }
         self.knows_everyone = knows_everyone;
         self.confirm();
-        self.pull(post);
+        self.pull(transport);
     }
 
     pub fn peers(&self) -> usize {
         self.acks.len()
     }
 
-    pub fn audit(&mut self, dice: &mut fastrand::Rng) {
-        if let Some(peer) = dice.choice(self.acks.keys()) {
-            self.pulls.want(*peer, Purpose::Audit);
+    pub fn audit(&mut self, rng: &mut fastrand::Rng) {
+        if let Some(peer) = rng.choice(self.acks.keys()) {
+            self.pulls.want(*peer, PullReason::Audit);
         }
     }
 
-    pub fn handle(&mut self, peer: NodeId, exchange: Exchange, post: &mut Post) {
+    pub fn handle(&mut self, peer: NodeId, exchange: Exchange, transport: &mut Transport) {
         match exchange {
             Exchange::Counts { origin, span, counts, head } => {
-                if self.book.merge(origin, span, &counts) {
+                if self.sync.merge(origin, span, &counts) {
                     self.pulls.handle_news(peer);
                 }
-                if head.is_some_and(|head| self.acknowledge(peer, origin, post) < head) {
-                    self.pulls.want(peer, Purpose::Gap(origin));
+                if head.is_some_and(|head| self.acknowledge(peer, origin, transport) < head) {
+                    self.pulls.want(peer, PullReason::Gap(origin));
                 }
             }
             Exchange::Ack { origin, through } => {
                 if let Some(ack) =
-                    self.acks.get_mut(&peer).filter(|_| origin == self.book.ledger.own)
+                    self.acks.get_mut(&peer).filter(|_| origin == self.sync.ledger.own)
                 {
-                    *ack = through.min(self.book.ledger.head).max(*ack);
+                    *ack = through.min(self.sync.ledger.head).max(*ack);
                     self.confirm();
                 }
             }
-            Exchange::Pull { asked_at, first, last, held } if post.may_repair() => {
-                let more = self.answer(peer, first, last, &held.into_iter().collect(), post);
-                self.send(peer, Exchange::Done { asked_at, more }, post);
+            Exchange::Pull { asked_at, first, last, held } if transport.may_repair() => {
+                let more = self.answer(peer, first, last, &held.into_iter().collect(), transport);
+                self.send(peer, Exchange::Done { asked_at, more }, transport);
             }
             Exchange::Pull { .. } => {}
             Exchange::Done { asked_at, more } => {
-                let ended = self.pulls.handle_done(post.now, peer, asked_at, more);
-                if let Some(Purpose::Gap(origin)) = ended {
-                    self.acknowledge(peer, origin, post);
+                let ended = self.pulls.handle_done(transport.now, peer, asked_at, more);
+                if let Some(PullReason::Gap(origin)) = ended {
+                    self.acknowledge(peer, origin, transport);
                 }
             }
         }
-        self.pull(post);
+        self.pull(transport);
     }
 
     /// The answer of a node that does not count this rate, and so lacks nothing.
@@ -118,9 +123,9 @@ impl Tally {
         }
     }
 
-    fn acknowledge(&self, peer: NodeId, origin: Origin, post: &mut Post) -> u64 {
-        let through = self.book.ledger.unbroken(origin);
-        self.send(peer, Exchange::Ack { origin, through }, post);
+    fn acknowledge(&self, peer: NodeId, origin: Origin, transport: &mut Transport) -> u64 {
+        let through = self.sync.ledger.last_contiguous(origin);
+        self.send(peer, Exchange::Ack { origin, through }, transport);
         through
     }
 
@@ -130,10 +135,10 @@ impl Tally {
         peer: NodeId,
         first: Origin,
         last: Origin,
-        held: &BTreeMap<Origin, Spans>,
-        post: &mut Post,
+        held: &BTreeMap<Origin, VersionSet>,
+        transport: &mut Transport,
     ) -> bool {
-        let (ledger, nothing) = (&self.book.ledger, Spans::default());
+        let (ledger, nothing) = (&self.sync.ledger, VersionSet::default());
         // Passing on an origin that has no counts left would keep it from ever being forgotten.
         let matters = |origin| origin == ledger.own || ledger.has_counts(origin);
         let origins = ledger.seen(first..=last).filter(|(origin, _)| matters(*origin));
@@ -142,54 +147,61 @@ impl Tally {
             lacking.into_iter().flat_map(move |span| self.pages(origin, span))
         });
         for page in pages.by_ref().take(BURST) {
-            post.send_counts(peer, &Message::Tally(self.channel, page));
+            transport.send_counts(peer, &Message::SharedRate(self.rate_id, page));
         }
         pages.next().is_some()
     }
 
-    fn pages(&self, origin: Origin, mut rest: Span) -> impl Iterator<Item = Exchange> {
+    fn pages(&self, origin: Origin, mut rest: VersionRange) -> impl Iterator<Item = Exchange> {
         std::iter::from_fn(move || {
-            let (span, counts) =
-                (rest.after < rest.through).then(|| self.book.ledger.page(origin, rest))?;
+            if rest.after >= rest.through {
+                return None;
+            }
+            let (span, counts) = self.sync.ledger.page(origin, rest);
             rest.after = span.through;
             Some(Exchange::Counts { origin, span, counts, head: None })
         })
     }
 
-    pub fn handle_timeout(&mut self, post: &mut Post) {
-        if self.reminder.fires(post.now) {
-            let (origin, head) = (self.book.ledger.own, Some(self.pushed));
+    pub fn handle_timeout(&mut self, transport: &mut Transport) {
+        if self.reminder.fires(transport.now) {
+            let (origin, head) = (self.sync.ledger.own, Some(self.pushed));
             for peer in self.behind(self.pushed) {
-                let span = Span::default();
-                self.send(peer, Exchange::Counts { origin, span, counts: Vec::new(), head }, post);
+                let span = VersionRange::default();
+                self.send(
+                    peer,
+                    Exchange::Counts { origin, span, counts: Vec::new(), head },
+                    transport,
+                );
             }
         }
-        self.pull(post);
+        self.pull(transport);
     }
 
     /// Sends what the ledger has gained since the last push.
-    pub fn push(&mut self, post: &mut Post, dice: &mut fastrand::Rng) {
-        let span = Span { after: self.pushed, through: self.book.ledger.head };
-        let mut pages: Vec<_> = self.pages(self.book.ledger.own, span).take(BURST).collect();
+    pub fn push(&mut self, transport: &mut Transport, rng: &mut fastrand::Rng) {
+        let span = VersionRange { after: self.pushed, through: self.sync.ledger.head };
+        let mut pages: Vec<_> = self.pages(self.sync.ledger.own, span).take(BURST).collect();
         let Some(Exchange::Counts { head, .. }) = pages.last_mut() else { return };
         *head = Some(span.through);
-        let pages: Vec<_> = pages.into_iter().map(|p| Message::Tally(self.channel, p)).collect();
-        // Those that the budget leaves out are reminded, and pull.
+        let pages: Vec<_> =
+            pages.into_iter().map(|p| Message::SharedRate(self.rate_id, p)).collect();
+        // Peers that the budget leaves out get a reminder, and then pull.
         let mut peers: Vec<_> = self.acks.keys().copied().collect();
-        dice.shuffle(&mut peers);
+        rng.shuffle(&mut peers);
         for peer in peers {
-            if post.may_push() {
-                pages.iter().for_each(|page| post.send_counts(peer, page));
+            if transport.may_push() {
+                pages.iter().for_each(|page| transport.send_counts(peer, page));
             } else {
-                self.reminder.hurry(post.now);
+                self.reminder.hurry(transport.now);
             }
         }
-        if post.may_push() {
-            self.reminder = Backoff::starting(post.now, self.pulls.patience());
+        if transport.may_push() {
+            self.reminder = Backoff::starting(transport.now, self.pulls.reply_timeout());
         }
         self.pushed = span.through;
         self.unconfirmed.truncate(MAX_UNCONFIRMED - 1);
-        self.unconfirmed.push_back((self.pushed, self.book.taken));
+        self.unconfirmed.push_back((self.pushed, self.sync.taken));
         self.confirm();
     }
 
@@ -202,19 +214,19 @@ impl Tally {
         let Some(version) = by_all.or(self.knows_everyone.then_some(self.pushed)) else { return };
         while let Some(&(pushed, cost)) = self.unconfirmed.front().filter(|push| push.0 <= version)
         {
-            (self.book.ledger.confirmed, self.confirmed_cost) = (pushed, cost);
+            (self.sync.ledger.confirmed, self.confirmed_cost) = (pushed, cost);
             self.unconfirmed.pop_front();
         }
     }
 
-    fn pull(&mut self, post: &mut Post) {
-        if let Some((peer, request)) = self.pulls.poll_request(post.now, &self.book.ledger) {
-            self.send(peer, request, post);
+    fn pull(&mut self, transport: &mut Transport) {
+        if let Some((peer, request)) = self.pulls.poll_request(transport.now, &self.sync.ledger) {
+            self.send(peer, request, transport);
         }
     }
 
-    fn send(&self, peer: NodeId, exchange: Exchange, post: &mut Post) {
-        post.send(peer, &Message::Tally(self.channel, exchange));
+    fn send(&self, peer: NodeId, exchange: Exchange, transport: &mut Transport) {
+        transport.send(peer, &Message::SharedRate(self.rate_id, exchange));
     }
 
     /// The peers that have not confirmed this version.
@@ -223,7 +235,7 @@ impl Tally {
     }
 
     pub fn unconfirmed_cost(&self) -> u64 {
-        self.book.taken.wrapping_sub(self.confirmed_cost)
+        self.sync.taken.wrapping_sub(self.confirmed_cost)
     }
 
     pub fn is_catching_up(&self) -> bool {
@@ -232,7 +244,7 @@ impl Tally {
 
     pub fn poll_timeout(&self, now: Micros) -> Micros {
         let reminder = self.behind(self.pushed).next().map(|_| self.reminder.due);
-        let work = self.book.idle_for().map(|idle| now + idle);
+        let work = self.sync.idle_for().map(|idle| now + idle);
         reminder.into_iter().chain(work).fold(self.pulls.poll_timeout(), Micros::min)
     }
 }

@@ -1,16 +1,16 @@
-//! Finding the other nodes and keeping in touch with them.
+//! Membership: finding the other nodes, and keeping a session with each.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::net::SocketAddr;
 
 use super::pace::Backoff;
-use super::post::{FRESH, MAX_PEERS, Post, Received, Trouble};
 use super::roster::Rosters;
 use super::swim::Swim;
-use super::wire::{Channel, Exchange, Listing, MAX_ADDRESSES, Message, NodeId};
+use super::transport::{MAX_PEERS, Problem, Received, SESSION_TIMEOUT, Transport};
+use super::wire::{Exchange, MAX_ADDRESSES, Message, NodeId, RateId, RosterEntry};
 use crate::base::clock::{Micros, SECOND};
 
-/// Lost peers are called on for this long, so that a partition heals even if the seeds are gone.
+/// Lost peers are retried for this long, so that a partition heals even if the seeds are gone.
 const SEARCH: Micros = 24 * 3600 * SECOND;
 const MAX_LOST: usize = 64;
 /// A node that starts with the rest of its fleet is alone for a moment.
@@ -25,7 +25,7 @@ pub(super) const CUT_OFF: &str =
 /// Where to look for other nodes.
 #[derive(Clone, Default)]
 pub(crate) struct Seeds {
-    /// Being unable to reach any of these is trouble.
+    /// The configured peers. It is reported as a problem if none answers.
     pub peers: Vec<SocketAddr>,
     /// Whether there are more peers, whose names have not resolved.
     pub unresolved: bool,
@@ -33,33 +33,33 @@ pub(crate) struct Seeds {
     pub neighbours: Vec<SocketAddr>,
 }
 
-pub(super) struct Fleet {
-    pub post: Post,
+pub(super) struct Membership {
+    pub transport: Transport,
     /// Set when the live nodes or their limiters change.
     pub changed: bool,
     swim: Swim,
     rosters: Rosters,
     members: BTreeSet<NodeId>,
-    /// Those that said goodbye, or whose address another node has taken.
+    /// Nodes that said goodbye, or whose address another node has taken.
     gone: BTreeSet<NodeId>,
     seeds: Seeds,
     own_addresses: BTreeSet<SocketAddr>,
     lost: VecDeque<(SocketAddr, Micros)>,
-    /// Whether the last member to go went silent, if any has gone.
+    /// Whether the last member to leave did so without a goodbye. `None` if none has left.
     last_vanished: Option<bool>,
     connected_at: Micros,
-    chores: Backoff,
-    dice: fastrand::Rng,
+    maintenance: Backoff,
+    rng: fastrand::Rng,
     next_call: usize,
 }
 
-impl Fleet {
-    pub fn new(post: Post, mut dice: fastrand::Rng) -> Self {
+impl Membership {
+    pub fn new(transport: Transport, mut rng: fastrand::Rng) -> Self {
         let mut rosters = Rosters::default();
-        rosters.settles_at = post.now + FIRST_ANSWER;
+        rosters.settles_at = transport.now + FIRST_ANSWER;
         Self {
             changed: false,
-            swim: Swim::new(post.id, dice.u64(..)),
+            swim: Swim::new(transport.id, rng.u64(..)),
             rosters,
             members: BTreeSet::new(),
             gone: BTreeSet::new(),
@@ -67,11 +67,11 @@ impl Fleet {
             own_addresses: BTreeSet::new(),
             lost: VecDeque::new(),
             last_vanished: None,
-            connected_at: post.now,
-            chores: Backoff::starting(post.now, Backoff::SHORTEST),
-            dice,
+            connected_at: transport.now,
+            maintenance: Backoff::starting(transport.now, Backoff::SHORTEST),
+            rng,
             next_call: 0,
-            post,
+            transport,
         }
     }
 
@@ -79,24 +79,26 @@ impl Fleet {
         let all = |seeds: &Seeds| -> BTreeSet<_> {
             seeds.peers.iter().chain(&seeds.neighbours).copied().collect()
         };
-        all(&seeds).difference(&all(&self.seeds)).for_each(|address| self.post.hello(*address));
+        for address in all(&seeds).difference(&all(&self.seeds)) {
+            self.transport.hello(*address);
+        }
         (self.seeds, self.changed) = (seeds, true);
     }
 
-    pub fn set_roster(&mut self, listings: Vec<Listing>) {
+    pub fn set_roster(&mut self, listings: Vec<RosterEntry>) {
         self.rosters.set_own(listings);
-        self.members.iter().for_each(|peer| self.rosters.offer(*peer, &mut self.post));
-        self.chores.hurry(self.post.now);
+        self.members.iter().for_each(|peer| self.rosters.offer(*peer, &mut self.transport));
+        self.maintenance.hurry(self.transport.now);
         self.changed = true;
     }
 
-    /// Returns the message if it is for a tally.
+    /// Handles a membership message. A message about a rate's counts is returned to the caller.
     pub fn handle_packet(
         &mut self,
         address: SocketAddr,
         packet: &[u8],
-    ) -> Option<(NodeId, Channel, Exchange)> {
-        let (peer, message, is_new) = match self.post.receive(address, packet) {
+    ) -> Option<(NodeId, RateId, Exchange)> {
+        let (peer, message, is_new) = match self.transport.receive(address, packet) {
             Received::From { peer, message, is_new } => (peer, message, is_new),
             Received::Myself(target) if self.seeds.peers.contains(&target) => {
                 self.changed |= self.own_addresses.insert(target);
@@ -104,65 +106,69 @@ impl Fleet {
             }
             _ => return None,
         };
-        let mut for_tally = None;
+        let mut rate_message = None;
         match message {
-            Message::Welcome if is_new => self.swim.announce(peer, &mut self.post),
+            Message::Welcome if is_new => self.swim.announce(peer, &mut self.transport),
             Message::Hello(_) | Message::Welcome => {}
-            Message::Goodbye => self.part_with(peer),
-            Message::Swim(data) => self.swim.handle_data(&data, &mut self.post),
+            Message::Goodbye => self.mark_gone(peer),
+            Message::Swim(data) => self.swim.handle_data(&data, &mut self.transport),
             Message::WhereAre(nodes) => {
-                let at = |node| Some((node, self.post.sessions.get(&node)?.address));
+                let at = |node| Some((node, self.transport.sessions.get(&node)?.address));
                 let known = nodes.into_iter().filter_map(at).collect();
-                self.post.send(peer, &Message::TheyAreAt(known));
+                self.transport.send(peer, &Message::TheyAreAt(known));
             }
-            Message::TheyAreAt(nodes) => self.call_on(nodes, address),
+            Message::TheyAreAt(nodes) => self.contact(nodes, address),
             Message::Roster { .. } | Message::HaveRoster(_) => {
-                self.changed |= self.rosters.handle(peer, message, &mut self.post);
+                self.changed |= self.rosters.handle(peer, message, &mut self.transport);
             }
-            Message::Tally(channel, exchange) => for_tally = Some((peer, channel, exchange)),
+            Message::SharedRate(rate_id, exchange) => {
+                rate_message = Some((peer, rate_id, exchange))
+            }
         }
         if is_new {
-            self.greet(peer, address);
+            self.welcome_peer(peer, address);
         }
         if self.follow_members() {
             self.ask_for_addresses(peer);
         }
-        for_tally
+        rate_message
     }
 
-    fn greet(&mut self, peer: NodeId, address: SocketAddr) {
-        let here = self.post.sessions.iter().filter(|(_, session)| session.address == address);
+    fn welcome_peer(&mut self, peer: NodeId, address: SocketAddr) {
+        let here = self.transport.sessions.iter().filter(|(_, session)| session.address == address);
         let former: Vec<_> = here.map(|(node, _)| *node).filter(|node| *node != peer).collect();
-        former.into_iter().for_each(|node| self.part_with(node));
+        for node in former {
+            self.mark_gone(node);
+        }
         self.lost.retain(|(lost, _)| *lost != address);
-        self.rosters.offer(peer, &mut self.post);
-        self.chores.hurry(self.post.now);
+        self.rosters.offer(peer, &mut self.transport);
+        self.maintenance.hurry(self.transport.now);
         self.changed = true;
     }
 
-    fn part_with(&mut self, peer: NodeId) {
+    fn mark_gone(&mut self, peer: NodeId) {
         if self.gone.insert(peer) {
-            self.swim.declare_down(peer, &mut self.post);
+            self.swim.declare_down(peer, &mut self.transport);
         }
     }
 
-    fn call_on(&mut self, nodes: Vec<(NodeId, SocketAddr)>, told_by: SocketAddr) {
+    fn contact(&mut self, nodes: Vec<(NodeId, SocketAddr)>, told_by: SocketAddr) {
         for (node, mut address) in nodes {
-            // Loopback means the teller's host.
+            // A loopback address means the sender's host.
             if address.ip().is_loopback() && !told_by.ip().is_loopback() {
                 address.set_ip(told_by.ip());
             }
-            if self.members.contains(&node) && !self.post.sessions.contains_key(&node) {
-                self.post.hello(address);
+            if self.members.contains(&node) && !self.transport.sessions.contains_key(&node) {
+                self.transport.hello(address);
             }
         }
     }
 
     fn ask_for_addresses(&mut self, peer: NodeId) {
-        let unmet = self.members.iter().filter(|node| !self.post.sessions.contains_key(node));
+        let unmet = self.members.iter().filter(|node| !self.transport.sessions.contains_key(node));
         let unmet: Vec<_> = unmet.copied().take(MAX_PEERS).collect();
         for some in unmet.chunks(MAX_ADDRESSES) {
-            self.post.send(peer, &Message::WhereAre(some.to_vec()));
+            self.transport.send(peer, &Message::WhereAre(some.to_vec()));
         }
     }
 
@@ -174,33 +180,35 @@ impl Fleet {
         }
         let grew = !members.is_subset(&self.members);
         // A node that speaks up after another took its address was not gone after all.
-        members.difference(&self.members).for_each(|back| _ = self.gone.remove(back));
+        for returned in members.difference(&self.members) {
+            self.gone.remove(returned);
+        }
         (self.members, self.changed) = (members, true);
         grew
     }
 
     pub fn handle_timeout(&mut self) {
-        self.swim.handle_timeout(&mut self.post);
+        self.swim.handle_timeout(&mut self.transport);
         self.follow_members();
-        if self.chores.fires(self.post.now) {
-            self.keep_in_touch();
+        if self.maintenance.fires(self.transport.now) {
+            self.maintain_sessions();
             self.search();
             if self.is_connected() {
-                self.connected_at = self.post.now;
-                self.post.recover(Trouble::CutOff, "in touch with the other nodes again");
-            } else if self.post.now >= self.connected_at + GRACE {
-                self.post.complain(Trouble::CutOff, || CUT_OFF.into());
+                self.connected_at = self.transport.now;
+                self.transport.recover(Problem::CutOff, "in touch with the other nodes again");
+            } else if self.transport.now >= self.connected_at + GRACE {
+                self.transport.report_problem(Problem::CutOff, || CUT_OFF.into());
             }
         }
     }
 
-    fn keep_in_touch(&mut self) {
-        let now = self.post.now;
-        for peer in self.post.sessions.keys().copied().collect::<Vec<_>>() {
-            let session = &self.post.sessions[&peer];
-            let (address, idle) = (session.address, now > session.sent_at + FRESH / 4);
-            if now > session.heard_at + FRESH {
-                self.post.sessions.remove(&peer);
+    fn maintain_sessions(&mut self) {
+        let now = self.transport.now;
+        for peer in self.transport.sessions.keys().copied().collect::<Vec<_>>() {
+            let session = &self.transport.sessions[&peer];
+            let (address, idle) = (session.address, now > session.sent_at + SESSION_TIMEOUT / 4);
+            if now > session.heard_at + SESSION_TIMEOUT {
+                self.transport.sessions.remove(&peer);
                 self.rosters.forget(peer);
                 self.changed = true;
                 if !self.gone.remove(&peer) {
@@ -208,25 +216,25 @@ impl Fleet {
                     self.lost.push_front((address, now));
                 }
             } else if self.members.contains(&peer) {
-                self.rosters.offer(peer, &mut self.post);
+                self.rosters.offer(peer, &mut self.transport);
                 if self.rosters.of(peer).is_none() {
-                    self.post.send(peer, &Message::HaveRoster(0));
+                    self.transport.send(peer, &Message::HaveRoster(0));
                 } else if idle {
-                    self.post.send(peer, &Message::Welcome);
+                    self.transport.send(peer, &Message::Welcome);
                 }
             } else if !self.gone.contains(&peer) {
-                self.swim.announce(peer, &mut self.post);
+                self.swim.announce(peer, &mut self.transport);
             }
         }
         let reachable: Vec<_> = self.reachable().collect();
-        if let Some(peer) = self.dice.choice(reachable) {
+        if let Some(peer) = self.rng.choice(reachable) {
             self.ask_for_addresses(peer);
         }
     }
 
-    /// Calls on a few of the addresses where no live node is known, in turn.
+    /// Sends `Hello` to a few of the addresses where no live node is known, in rotation.
     fn search(&mut self) {
-        self.lost.retain(|(_, since)| self.post.now < since + SEARCH);
+        self.lost.retain(|(_, since)| self.transport.now < since + SEARCH);
         let taken: BTreeSet<_> = self.reachable().filter_map(|peer| self.address(peer)).collect();
         let Seeds { peers, neighbours, .. } = &self.seeds;
         self.own_addresses.retain(|address| peers.contains(address));
@@ -236,28 +244,28 @@ impl Fleet {
             .collect();
         for _ in 0..vacant.len().min(4 + vacant.len() / 16) {
             self.next_call = (self.next_call + 1) % vacant.len();
-            self.post.hello(*vacant[self.next_call]);
+            self.transport.hello(*vacant[self.next_call]);
         }
     }
 
     pub fn leave(&mut self) {
-        for peer in self.post.sessions.keys().copied().collect::<Vec<_>>() {
+        for peer in self.transport.sessions.keys().copied().collect::<Vec<_>>() {
             // Nothing confirms it, so it goes twice.
-            self.post.send(peer, &Message::Goodbye);
-            self.post.send(peer, &Message::Goodbye);
+            self.transport.send(peer, &Message::Goodbye);
+            self.transport.send(peer, &Message::Goodbye);
         }
     }
 
     pub fn poll_timeout(&self) -> Micros {
-        self.chores.due.min(self.swim.poll_timeout())
+        self.maintenance.due.min(self.swim.poll_timeout())
     }
 
     fn reachable(&self) -> impl Iterator<Item = NodeId> {
-        self.members.iter().copied().filter(|node| self.post.sessions.contains_key(node))
+        self.members.iter().copied().filter(|node| self.transport.sessions.contains_key(node))
     }
 
     pub fn address(&self, peer: NodeId) -> Option<SocketAddr> {
-        Some(self.post.sessions.get(&peer)?.address)
+        Some(self.transport.sessions.get(&peer)?.address)
     }
 
     /// The live peers that have a limiter of this name, each with the hash of its rates.
@@ -268,7 +276,7 @@ impl Fleet {
     }
 
     /// A live peer that has not yet said which limiters it has.
-    pub fn stranger(&self) -> Option<NodeId> {
+    pub fn peer_without_roster(&self) -> Option<NodeId> {
         self.reachable().find(|peer| self.rosters.of(*peer).is_none())
     }
 
@@ -283,12 +291,12 @@ impl Fleet {
 
     /// False while it has met only nodes as new as itself, such as the other workers of its host.
     pub fn has_met_the_fleet(&self) -> bool {
-        self.rosters.settles_at <= self.post.now
+        self.rosters.settles_at <= self.transport.now
             || self.reachable().any(|peer| self.rosters.is_settled(peer))
     }
 
-    pub fn has_company(&self) -> bool {
-        !self.post.sessions.keys().all(|peer| self.gone.contains(peer))
+    pub fn has_live_session(&self) -> bool {
+        !self.transport.sessions.keys().all(|peer| self.gone.contains(peer))
     }
 
     pub fn has_seeds(&self) -> bool {
