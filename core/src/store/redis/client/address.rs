@@ -64,9 +64,11 @@ impl Address {
             Layout::Sentinel { login, .. } => *login = Login::of_sentinels(&options),
             _ => {}
         }
-        let tls = is_tls.then(|| options.tls()).transpose()?;
+        let tls = if is_tls { Some(options.tls()?) } else { None };
         #[cfg(feature = "tls")]
-        tls.as_ref().map(super::tls::check).transpose()?;
+        if let Some(tls) = &tls {
+            super::tls::check(tls)?;
+        }
         Ok(Self { layout, login: Login::parse(login, &options)?, database, tls })
     }
 }

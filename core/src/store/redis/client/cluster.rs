@@ -18,7 +18,7 @@ pub(crate) fn hash_slot(tag: &[u8]) -> u16 {
     crc16::State::<crc16::XMODEM>::calculate(tag) % SLOTS
 }
 
-pub(super) struct Shard {
+pub(super) struct ClusterShard {
     pub slots: RangeInclusive<usize>,
     pub primary: Server,
     pub replicas: Vec<Server>,
@@ -29,7 +29,7 @@ pub(super) fn ask(
     reactor: &Arc<Reactor>,
     node: &Arc<Pool>,
     deadline: Instant,
-) -> Result<Vec<Shard>, Fault> {
+) -> Result<Vec<ClusterShard>, Fault> {
     let reply = reactor.query(node, redis::cmd("CLUSTER").arg("SLOTS"), deadline)?;
     let entries = reply.as_sequence().unwrap_or_default();
     let shards: Vec<_> =
@@ -44,12 +44,12 @@ pub(super) fn ask(
     Ok(shards)
 }
 
-fn parse_shard(entry: &Value, sender: &Server) -> Option<Shard> {
+fn parse_shard(entry: &Value, sender: &Server) -> Option<ClusterShard> {
     let [Value::Int(first), Value::Int(last), primary, replicas @ ..] = entry.as_sequence()? else {
         return None;
     };
     let slot = |number: i64| usize::try_from(number).ok().filter(|&slot| slot < SLOTS.into());
-    Some(Shard {
+    Some(ClusterShard {
         slots: slot(*first)?..=slot(*last)?,
         primary: parse_node(primary, sender)?,
         replicas: replicas.iter().filter_map(|replica| parse_node(replica, sender)).collect(),

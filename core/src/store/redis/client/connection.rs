@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use redis::Value;
 
-use super::fault::{Failure, Fault, FaultKind, Remedy};
+use super::fault::{Fault, FaultKind, Remedy, ServerFault};
 use super::request::Request;
 use super::server::Server;
 use super::stream::{Stream, describe_io};
@@ -15,17 +15,17 @@ use crate::base::thread::catch_panic;
 /// Calls are gathered into writes of about this size, and no larger buffer is kept.
 const WRITE_SIZE: usize = 64 * 1024;
 
-pub(super) type Outcome = Result<Value, Failure>;
+pub(super) type CallResult = Result<Value, ServerFault>;
 
 /// A request for one server. `done` gets the request back, to send it elsewhere.
-pub(super) struct Call {
+pub(super) struct ServerCall {
     pub request: Request,
     pub deadline: Instant,
-    pub done: Box<dyn FnOnce(Request, Outcome) + Send>,
+    pub done: Box<dyn FnOnce(Request, CallResult) + Send>,
 }
 
-impl Call {
-    pub fn finish(self, outcome: Outcome) {
+impl ServerCall {
+    pub fn finish(self, outcome: CallResult) {
         // One caller's panic must not cost the others their replies.
         let _ = catch_panic(|| (self.done)(self.request, outcome));
     }
@@ -34,26 +34,27 @@ impl Call {
 pub(super) struct Connection {
     pub stream: Stream,
     outgoing: Vec<u8>,
-    /// Bytes since the connection opened. The difference is the end of `outgoing`.
+    /// The bytes queued and written since the connection opened. The unwritten ones are at the end
+    /// of `outgoing`.
     queued: usize,
     written: usize,
     is_flushed: bool,
     awaited: VecDeque<Awaited>,
     /// The reply to the first call's `ASKING`.
-    permission: Option<Value>,
-    /// When it last gave a reply, or began to owe one.
+    asking_reply: Option<Value>,
+    /// When a reply last arrived, or a call was sent on the idle connection.
     pub active_at: Instant,
-    /// It takes no more calls, and is closed after its last reply.
+    /// A retired connection takes no more calls, and is closed after its last reply.
     pub is_retired: bool,
-    /// Its latest call is a blocking read.
+    /// Whether the latest call is a blocking read, which no other call may follow.
     pub is_exclusive: bool,
 }
 
 pub(super) struct Awaited {
     /// `None` if it has timed out, or if its caller reads the reply itself.
-    pub call: Option<Call>,
+    pub call: Option<ServerCall>,
     pub queued_at: Instant,
-    /// The value of `written` once Redis can run it: not before it has the last byte.
+    /// The value of `written` once the call's last byte is out. Redis cannot run it before that.
     end: usize,
     asking: bool,
     may_half_apply: bool,
@@ -68,7 +69,7 @@ impl Connection {
             written: 0,
             is_flushed: true,
             awaited: VecDeque::new(),
-            permission: None,
+            asking_reply: None,
             active_at: Instant::now(),
             is_retired: false,
             is_exclusive: false,
@@ -79,12 +80,12 @@ impl Connection {
         self.awaited.is_empty()
     }
 
-    /// Whether nobody wants the replies that it owes.
+    /// Whether every call that awaits a reply has timed out.
     pub fn is_abandoned(&self) -> bool {
         self.awaited.iter().all(|awaited| awaited.call.is_none())
     }
 
-    /// Whether the reply that it owes first has been given up.
+    /// Whether the oldest call that awaits a reply has timed out.
     pub fn is_overdue(&self) -> bool {
         self.awaited.front().is_some_and(|awaited| awaited.call.is_none())
     }
@@ -97,7 +98,7 @@ impl Connection {
         !self.is_flushed
     }
 
-    pub fn push(&mut self, call: Call, now: Instant) {
+    pub fn push(&mut self, call: ServerCall, now: Instant) {
         let awaited = self.encode(&call.request, now);
         self.awaited.push_back(Awaited { call: Some(call), ..awaited });
     }
@@ -127,13 +128,13 @@ impl Connection {
     }
 
     /// Reads the reply to the oldest call.
-    pub fn receive(&mut self, server: &Server) -> io::Result<(Awaited, Outcome)> {
-        if self.permission.is_none() && self.awaited.front().is_some_and(|first| first.asking) {
-            self.permission = Some(self.stream.receive()?);
+    pub fn receive(&mut self, server: &Server) -> io::Result<(Awaited, CallResult)> {
+        if self.asking_reply.is_none() && self.awaited.front().is_some_and(|first| first.asking) {
+            self.asking_reply = Some(self.stream.receive()?);
         }
         let reply = self.stream.receive()?;
         let awaited = self.awaited.pop_front().ok_or(ErrorKind::InvalidData)?;
-        let error = match (self.permission.take(), reply) {
+        let error = match (self.asking_reply.take(), reply) {
             // A refused ASKING says more than the redirection that follows from it.
             (Some(Value::ServerError(refusal)), Value::ServerError(error))
                 if error.code() == "MOVED" =>
@@ -143,7 +144,7 @@ impl Connection {
             (_, Value::ServerError(error)) => error,
             (_, value) => return Ok((awaited, Ok(value))),
         };
-        let failure = Failure::from_reply(server, &error, awaited.may_half_apply);
+        let failure = ServerFault::from_reply(server, &error, awaited.may_half_apply);
         // A new connection logs in afresh, and its host name may lead to a new primary.
         self.is_retired |= matches!(failure.remedy, Remedy::Relocate) || error.code() == "NOAUTH";
         Ok((awaited, Err(failure)))
@@ -157,7 +158,7 @@ impl Connection {
         request: &Request,
         now: Instant,
         deadline: Instant,
-    ) -> Outcome {
+    ) -> CallResult {
         let awaited = self.encode(request, now);
         self.awaited.push_back(awaited);
         self.stream.socket.deadline = Some(deadline);
@@ -178,9 +179,9 @@ impl Connection {
         &mut self,
         server: &Server,
         now: Instant,
-        unsent: &mut VecDeque<Call>,
+        unsent: &mut VecDeque<ServerCall>,
     ) -> Option<Instant> {
-        let is_due = |call: &Call| call.deadline <= now;
+        let is_due = |call: &ServerCall| call.deadline <= now;
         let unwritten = self.awaited.partition_point(|awaited| awaited.end <= self.written);
         // Part of such a call may be on the wire, so nothing more can follow it.
         if self.awaited.range(unwritten..).filter_map(|awaited| awaited.call.as_ref()).any(is_due) {
@@ -206,10 +207,11 @@ impl Connection {
     }
 }
 
-fn unanswered(server: &Server, is_sent: bool, error: &io::Error) -> Failure {
-    let (kind, step) = match is_sent {
-        true => (FaultKind::MaybeApplied, "no reply"),
-        false => (FaultKind::NotApplied, "cannot send"),
+fn unanswered(server: &Server, is_sent: bool, error: &io::Error) -> ServerFault {
+    let (kind, step) = if is_sent {
+        (FaultKind::MaybeApplied, "no reply")
+    } else {
+        (FaultKind::NotApplied, "cannot send")
     };
-    Failure::relocate(Fault::new(kind, server, format!("{step}: {}", describe_io(error))))
+    ServerFault::relocate(Fault::new(kind, server, format!("{step}: {}", describe_io(error))))
 }

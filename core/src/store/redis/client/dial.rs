@@ -30,14 +30,15 @@ pub(super) enum Role {
 pub(super) struct Dialer {
     role: Role,
     login: Login,
-    /// The primary's, for a sentinel that has none of its own in the URL and demands one.
+    /// The primary's login. It is tried on a sentinel that demands one, if the URL gives none for
+    /// sentinels.
     login_on_demand: Option<Login>,
     database: u32,
     #[cfg(feature = "tls")]
     tls: Option<super::tls::Connector>,
 }
 
-type Refusal = (FaultKind, String);
+type DialError = (FaultKind, String);
 
 impl Dialer {
     pub fn new(address: &Address, role: Role) -> Self {
@@ -63,7 +64,7 @@ impl Dialer {
         self.open(server, deadline).map_err(|(kind, cause)| Fault::new(kind, server, cause))
     }
 
-    fn open(&self, server: &Server, deadline: Instant) -> Result<Connection, Refusal> {
+    fn open(&self, server: &Server, deadline: Instant) -> Result<Connection, DialError> {
         let socket = Socket::connect(server, deadline)
             .map_err(|error| (FaultKind::NotApplied, format!("cannot connect: {error}")))?;
         let mut stream = Stream::new(socket);
@@ -73,39 +74,39 @@ impl Dialer {
             session.handshake(&mut stream.socket).map_err(broken_handshake)?;
             stream.tls = Some(session);
         }
-        self.greet(&mut stream, &self.login)?;
+        self.handshake(&mut stream, &self.login)?;
         stream.socket.deadline = None;
         Ok(Connection::new(stream))
     }
 
     /// One round trip. HELLO tells the mode and the role, and unlike ROLE it needs no permission.
-    fn greet(&self, stream: &mut Stream, login: &Login) -> Result<(), Refusal> {
+    fn handshake(&self, stream: &mut Stream, login: &Login) -> Result<(), DialError> {
         let (user, logs_in) = (&login.user, !login.is_empty());
         let password = login.password().map_err(|cause| (FaultKind::Credentials, cause))?;
-        let mut greeting = redis::pipe();
+        let mut commands = redis::pipe();
         if logs_in {
-            greeting.cmd("AUTH").arg((!user.is_empty()).then_some(user)).arg(password);
+            commands.cmd("AUTH").arg((!user.is_empty()).then_some(user)).arg(password);
         }
-        greeting.cmd("HELLO").arg(2);
+        commands.cmd("HELLO").arg(2);
         if self.database != 0 {
-            greeting.cmd("SELECT").arg(self.database);
+            commands.cmd("SELECT").arg(self.database);
         }
         // If the server has hung up, its reason is still there to be read.
-        let sent = stream.send(&greeting.get_packed_pipeline());
+        let sent = stream.send(&commands.get_packed_pipeline());
         let mut receive = || stream.receive().map_err(broken_handshake);
 
         if logs_in && let Value::ServerError(error) = receive()? {
-            return Err(turned_away(&error).unwrap_or_else(|| self.login_refused(&error)));
+            return Err(connection_refusal(&error).unwrap_or_else(|| self.login_refused(&error)));
         }
         let version = match receive()? {
             Value::ServerError(error) if error.code() == "NOAUTH" => {
                 return match &self.login_on_demand {
-                    Some(login) if !logs_in => self.greet(stream, login),
+                    Some(login) if !logs_in => self.handshake(stream, login),
                     _ => Err(self.login_refused(&error)),
                 };
             }
             // Some proxies have no HELLO, and nor has Redis 5.
-            Value::ServerError(error) => turned_away(&error).map_or(Ok(None), Err)?,
+            Value::ServerError(error) => connection_refusal(&error).map_or(Ok(None), Err)?,
             hello => {
                 let fields = redis::from_redis_value(hello).unwrap_or_default();
                 self.check_role(&fields)?;
@@ -116,7 +117,7 @@ impl Dialer {
             && let Value::ServerError(error) = receive()?
         {
             let cause = format!("cannot select database {}: {}", self.database, describe(&error));
-            return Err(turned_away(&error).unwrap_or((FaultKind::Credentials, cause)));
+            return Err(connection_refusal(&error).unwrap_or((FaultKind::Credentials, cause)));
         }
         sent.map_err(broken_handshake)?;
         match version {
@@ -126,8 +127,8 @@ impl Dialer {
         }
     }
 
-    /// In our own words, because a server's may quote the password.
-    fn login_refused(&self, error: &ServerError) -> Refusal {
+    /// The message is not the server's, which may quote the password.
+    fn login_refused(&self, error: &ServerError) -> DialError {
         let (cause, code) = match error.code() {
             "NOAUTH" => ("authentication is required and the URL has no password", " (NOAUTH)"),
             "WRONGPASS" => ("authentication failed: wrong user or password", " (WRONGPASS)"),
@@ -141,7 +142,7 @@ impl Dialer {
         (FaultKind::Credentials, format!("{cause}{code}{hint}"))
     }
 
-    fn check_role(&self, hello: &HashMap<String, Value>) -> Result<(), Refusal> {
+    fn check_role(&self, hello: &HashMap<String, Value>) -> Result<(), DialError> {
         let field = |name| text_of(hello, name);
         let mismatch = match (self.role, field("mode")) {
             (Role::Primary, _) if field("role") == b"replica" => {
@@ -182,8 +183,8 @@ fn version_from_info(stream: &mut Stream) -> io::Result<String> {
     Ok(info_field(&info, "redis_version").unwrap_or_default().into())
 }
 
-/// A server that hides its version gets the benefit of the doubt.
-fn check_version(version: &str) -> Result<(), Refusal> {
+/// A server that hides its version is accepted.
+fn check_version(version: &str) -> Result<(), DialError> {
     let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
     match numbers.next().flatten().zip(numbers.next().flatten()) {
         Some(found) if found < OLDEST_VERSION => {
@@ -197,8 +198,8 @@ fn check_version(version: &str) -> Result<(), Refusal> {
     }
 }
 
-/// A refusal that has nothing to do with the command it answers.
-fn turned_away(error: &ServerError) -> Option<Refusal> {
+/// An error reply that is about the connection or the server, and not about the command.
+fn connection_refusal(error: &ServerError) -> Option<DialError> {
     let text = describe(error);
     match error.code() {
         "DENIED" => Some((FaultKind::Credentials, "it is in protected mode (DENIED)".into())),
@@ -208,7 +209,7 @@ fn turned_away(error: &ServerError) -> Option<Refusal> {
     }
 }
 
-fn broken_handshake(error: io::Error) -> Refusal {
+fn broken_handshake(error: io::Error) -> DialError {
     #[cfg(feature = "tls")]
     if let Some(cause) = super::tls::rejection(&error) {
         return (FaultKind::Credentials, cause);

@@ -37,7 +37,8 @@ impl Fault {
         Self { kind: FaultKind::NotApplied, message: format!("cannot start a thread: {error}") }
     }
 
-    /// For a call whose reply went to the parent of a fork, or is stuck behind a callback.
+    /// For a call whose reply went to the parent of a fork, or whose I/O thread is stuck in a
+    /// callback.
     pub(super) fn lost() -> Self {
         let message = "the reply from Redis was not delivered to this process in time".into();
         Self { kind: FaultKind::MaybeApplied, message }
@@ -58,7 +59,7 @@ impl fmt::Display for Fault {
 }
 
 /// A fault on one server, and what routing can do about it.
-pub(super) struct Failure {
+pub(super) struct ServerFault {
     pub fault: Fault,
     pub remedy: Remedy,
 }
@@ -77,7 +78,7 @@ pub(super) enum Remedy {
     Relocate,
 }
 
-impl Failure {
+impl ServerFault {
     pub fn relocate(fault: Fault) -> Self {
         Self { fault, remedy: Remedy::Relocate }
     }
@@ -109,14 +110,14 @@ impl Failure {
     }
 }
 
-impl From<Fault> for Failure {
+impl From<Fault> for ServerFault {
     fn from(fault: Fault) -> Self {
         Self { fault, remedy: Remedy::None }
     }
 }
 
-impl From<Failure> for Fault {
-    fn from(failure: Failure) -> Self {
+impl From<ServerFault> for Fault {
+    fn from(failure: ServerFault) -> Self {
         failure.fault
     }
 }

@@ -9,7 +9,7 @@ use super::options::{Options, decode};
 /// Far more than any token.
 const LONGEST_FILE: u64 = 1 << 20;
 
-/// All is empty when there is no login.
+/// Every field is empty when there is no login.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Login {
     pub user: Vec<u8>,

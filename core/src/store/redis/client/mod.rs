@@ -100,7 +100,8 @@ impl Client {
         self.open_router()?.call(slot, request, deadline)
     }
 
-    /// Names the primary believed to own `slot`: 0 when that is unknown, and off Cluster.
+    /// An id of the primary believed to own `slot`. It is 0 when that is unknown, and without
+    /// Cluster.
     pub fn endpoint(&self, slot: u16) -> u64 {
         self.router.get().map_or(0, |router| router.endpoint(slot))
     }
@@ -122,6 +123,8 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.router.get().inspect(|router| router.close());
+        if let Some(router) = self.router.get() {
+            router.close();
+        }
     }
 }

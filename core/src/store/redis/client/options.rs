@@ -13,7 +13,7 @@ const OURS: [&str; 7] = [
     "sentinel_user",
     "sentinel_password",
 ];
-/// As there, `+` in a value is a space, and an empty value is none.
+/// redis-py's options. As in redis-py, `+` in a value is a space, and an empty value is ignored.
 const REDIS_PY: [&str; 12] = [
     "username",
     "password",
@@ -28,7 +28,7 @@ const REDIS_PY: [&str; 12] = [
     "ssl_validate_ocsp",
     "ssl_validate_ocsp_stapled",
 ];
-/// They tune redis-py's own connections and decoding.
+/// Options that tune only redis-py's own connections and decoding.
 const IGNORED: [&str; 17] = [
     "client_name",
     "decode_responses",
@@ -48,7 +48,8 @@ const IGNORED: [&str; 17] = [
     "socket_timeout",
     "timeout",
 ];
-/// To ignore one would be to give less security than the URL asks for, or to fail obscurely.
+/// Options that are refused, with the reason. Ignoring them would give less security than the URL
+/// asks for, or fail obscurely.
 const UNSUPPORTED: [(&str, &str); 5] = [
     ("ssl_password", "give an unencrypted key"),
     ("ssl_ciphers", "only forward-secret AEAD ciphers are ever offered"),

@@ -1,17 +1,17 @@
-//! The calls to one server that the I/O thread has in hand.
+//! The I/O thread's calls to one server.
 //!
-//! They share one connection, so that many go in each write. A connection that has stalled gets
-//! no new calls unless no other can be had, and is closed only when it has been silent for long and
-//! nobody waits on it.
+//! The calls share one connection, so that many go in each write. A stalled connection gets new
+//! calls only if no other is available. It is closed only after a long silence, once all its calls
+//! have timed out.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::connection::{Call, Connection, Outcome};
-use super::fault::{Failure, Fault};
+use super::connection::{CallResult, Connection, ServerCall};
+use super::fault::{Fault, ServerFault};
 use super::pool::{MAX_IDLE, Pool};
 
 /// A connection has stalled when it owes a reply for this long, plus two round trips.
@@ -23,9 +23,9 @@ pub(super) struct Pipeline {
     /// The connections that owe replies.
     #[allow(clippy::vec_box, reason = "they come boxed from the pool, and go back to it")]
     pub busy: Vec<Box<Connection>>,
-    unsent: VecDeque<Call>,
+    unsent: VecDeque<ServerCall>,
     /// The last call of each connection that has just become idle.
-    answered: Vec<(Call, Outcome)>,
+    answered: Vec<(ServerCall, CallResult)>,
     /// Since when calls have had no connection to go on.
     waiting_since: Option<Instant>,
 }
@@ -41,12 +41,13 @@ impl Pipeline {
         }
     }
 
-    pub fn push(&mut self, call: Call) {
+    pub fn push(&mut self, call: ServerCall) {
         self.unsent.push_back(call);
     }
 
-    /// How soon it needs another turn if nothing happens. `None` when it has no work.
-    pub fn patience(&self) -> Option<Duration> {
+    /// How soon the I/O thread must run this pipeline again if nothing happens. `None` if it has no
+    /// work.
+    pub fn poll_interval(&self) -> Option<Duration> {
         match (self.unsent.is_empty(), self.busy.is_empty()) {
             (false, _) => Some(STALL / 4),
             (true, false) => Some(SILENCE / 4),
@@ -96,7 +97,9 @@ impl Pipeline {
         loop {
             let has_filled = self.assign(now, waker);
             for connection in self.busy.iter_mut().filter(|connection| connection.wants_write()) {
-                if let Some(error) = connection.flush().err().filter(is_fatal) {
+                if let Err(error) = connection.flush()
+                    && error.kind() != ErrorKind::WouldBlock
+                {
                     connection.abort(&self.pool.server, &error);
                 }
             }
@@ -126,7 +129,8 @@ impl Pipeline {
         let is_shared = |it: &Connection| !it.is_retired && !it.is_exclusive;
         let has_stalled = |it: &Connection| is_shared(it) && now - it.active_at >= stall;
         let stalled = self.busy.iter().filter(|it| has_stalled(it)).map(|it| it.active_at);
-        // Two in a row point to the path, and each idle connection would cost more calls to try.
+        // Two stalled connections suggest a broken network path. The idle ones would stall too, and
+        // each would cost more calls.
         if let Some(second) = stalled.skip(1).max() {
             self.pool.drop_idle(second);
         }
@@ -141,7 +145,8 @@ impl Pipeline {
             let found = match shared.filter(|_| !blocks) {
                 Some(index) => Ok(self.busy[index].has_room().then_some(index)),
                 None => self.take_connection(now, waker).or_else(|fault| {
-                    // Either end may be out of descriptors, and the server only slow.
+                    // No new connection could be made. Either end may be out of descriptors while
+                    // the server is only slow, so try a stalled one.
                     let is_left = |it: &Connection| {
                         !blocks && is_shared(it) && !it.is_overdue() && it.has_room()
                     };
@@ -151,7 +156,9 @@ impl Pipeline {
             match found {
                 Ok(Some(index)) => {
                     self.busy[index].push(call, now);
-                    shared = if blocks { shared } else { Some(index) };
+                    if !blocks {
+                        shared = Some(index);
+                    }
                     has_moved = true;
                 }
                 Ok(None) if blocks => blocking_reads.push(call),
@@ -159,33 +166,37 @@ impl Pipeline {
                     self.unsent.push_front(call);
                     break;
                 }
-                Err(fault) => call.finish(Err(Failure::relocate(fault))),
+                Err(fault) => call.finish(Err(ServerFault::relocate(fault))),
             }
         }
-        blocking_reads.into_iter().for_each(|call| self.unsent.push_front(call));
-        self.waiting_since.take_if(|_| self.unsent.is_empty());
+        for call in blocking_reads {
+            self.unsent.push_front(call);
+        }
+        if self.unsent.is_empty() {
+            self.waiting_since = None;
+        }
         has_moved
     }
 
     fn take_connection(&mut self, now: Instant, waker: &Waker) -> Result<Option<usize>, Fault> {
-        // A proxy may greet any number of connections for a shard that answers none.
+        // A proxy may accept any number of connections for a shard that answers on none.
         let is_recent = |active_at| now - active_at < SILENCE;
         let shared = self.busy.iter().filter(|it| !it.is_exclusive);
         if shared.clone().count() >= MAX_IDLE && shared.map(|it| it.active_at).any(is_recent) {
             return Ok(None);
         }
         let taken = self.pool.take(now, *self.waiting_since.get_or_insert(now), waker)?;
-        Ok(taken.map(|connection| {
-            self.busy.push(connection);
-            self.busy.len() - 1
-        }))
+        let Some(connection) = taken else { return Ok(None) };
+        self.busy.push(connection);
+        Ok(Some(self.busy.len() - 1))
     }
 
     /// Fails the calls whose time is up, and returns the next deadline.
     pub fn expire(&mut self, now: Instant) -> Option<Instant> {
-        let cause = match self.busy.iter().any(|connection| connection.wants_write()) {
-            true => "cannot send: timed out",
-            false => "timed out waiting for a connection",
+        let cause = if self.busy.iter().any(|connection| connection.wants_write()) {
+            "cannot send: timed out"
+        } else {
+            "timed out waiting for a connection"
         };
         let (server, unsent) = (&self.pool.server, &mut self.unsent);
         let next = self.busy.iter_mut().filter_map(|it| it.expire(server, now, unsent)).min();
@@ -208,8 +219,4 @@ impl Drop for Pipeline {
         }
         self.unsent.drain(..).for_each(|call| call.finish(Err(Fault::closed().into())));
     }
-}
-
-fn is_fatal(error: &io::Error) -> bool {
-    error.kind() != ErrorKind::WouldBlock
 }

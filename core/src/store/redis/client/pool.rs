@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use super::connection::Connection;
 use super::dial::Dialer;
-use super::fault::{Failure, Fault, FaultKind};
+use super::fault::{Fault, FaultKind, ServerFault};
 use super::server::Server;
-use super::socket::Breaker;
+use super::socket::ShutdownHandle;
 use crate::base::thread::{lock, spawn};
 
-/// So many blocking callers may do their own I/O at once. Further ones share the pipeline.
+/// How many blocking callers may do their own I/O at once. Further callers share the pipeline.
 const MAX_LENT: usize = 6;
-/// Those, the pipeline and a blocking read.
+/// One for each of those callers, one for the pipeline and one for a blocking read.
 pub(super) const MAX_IDLE: usize = MAX_LENT + 2;
 /// Connections left over from a busy spell are closed after this long, as Redis has only so many.
 const SURPLUS_IDLE: Duration = Duration::from_secs(60);
@@ -33,22 +33,22 @@ const TRUSTED_IDLE: Duration = Duration::from_millis(1);
 pub(super) struct Pool {
     pub server: Server,
     dialer: Arc<Dialer>,
-    state: Mutex<State>,
+    state: Mutex<PoolState>,
 }
 
 #[derive(Default)]
-struct State {
+struct PoolState {
     /// The most recently used is last.
     #[allow(clippy::vec_box, reason = "a connection is large, and moves in and out on each call")]
     idle: Vec<Box<Connection>>,
     /// One for every open connection, idle or in use.
-    breakers: Vec<Breaker>,
+    shutdown_handles: Vec<ShutdownHandle>,
     lent: usize,
-    /// Told when a connection comes free or a dial fails.
+    /// Woken when a connection becomes free or a dial fails.
     waiter: Option<Waker>,
     dialing: usize,
     last_dial: Option<Instant>,
-    /// The latest news of the server: its time, and the fault if a dial failed.
+    /// The latest dial to finish: its time, and the fault if it failed.
     outcome: Option<(Instant, Option<Fault>)>,
     failed_at: Option<Instant>,
     round_trip: Duration,
@@ -105,7 +105,8 @@ impl Pool {
         Ok(None)
     }
 
-    /// Takes back a connection that owes no reply. What retired it holds for the idle ones too.
+    /// Takes back a connection that owes no reply. If it is retired, the idle connections are
+    /// closed too, since the same cause applies to them.
     pub fn put(&self, connection: Box<Connection>) {
         if connection.is_retired {
             return self.drop_idle(Instant::now());
@@ -119,8 +120,8 @@ impl Pool {
         lock(&self.state).idle.retain(|connection| connection.active_at > unused_since);
     }
 
-    /// The estimate falls at once, and at most doubles in a round trip, so that one slow spell
-    /// does not get calls refused.
+    /// Updates the round-trip estimate. It falls at once, and at most doubles in each round trip,
+    /// so that one slow spell does not get calls refused.
     pub fn measure(&self, sent: Instant, answered: Instant) {
         let (mut state, sample) = (lock(&self.state), answered - sent);
         if sample < state.round_trip || state.measured_at <= Some(sent) {
@@ -143,13 +144,13 @@ impl Pool {
     }
 
     /// For a call that ran out of time before it was sent.
-    pub fn unsent(&self, cause: &str) -> Failure {
+    pub fn unsent(&self, cause: &str) -> ServerFault {
         let fault = lock(&self.state).failure().cloned();
         let fault = fault.unwrap_or_else(|| Fault::new(FaultKind::NotApplied, &self.server, cause));
-        Failure::relocate(fault)
+        ServerFault::relocate(fault)
     }
 
-    pub fn too_late(&self) -> Failure {
+    pub fn too_late(&self) -> ServerFault {
         let cause = "timed out: too little time was left for a round trip";
         Fault::new(FaultKind::NotApplied, &self.server, cause).into()
     }
@@ -163,13 +164,15 @@ impl Pool {
     pub fn close(&self) {
         let mut state = lock(&self.state);
         state.closed = true;
-        state.breakers.drain(..).for_each(|breaker| breaker.trip());
+        for handle in state.shutdown_handles.drain(..) {
+            handle.shut_down();
+        }
         state.idle.clear();
         wake_waiter(state);
     }
 
     #[cold]
-    fn start_dial(self: &Arc<Self>, state: &mut State, now: Instant) -> Result<(), Fault> {
+    fn start_dial(self: &Arc<Self>, state: &mut PoolState, now: Instant) -> Result<(), Fault> {
         let pool = Arc::clone(self);
         let pause = if state.failure().is_some() { REDIAL_PAUSE } else { Duration::ZERO };
         spawn("tidegate-dial", move || {
@@ -188,11 +191,11 @@ impl Pool {
         match result {
             Ok(connection) => {
                 state.outcome = Some((now, None));
-                state.breakers.retain(Breaker::is_live);
-                state.breakers.push(connection.stream.socket.breaker());
+                state.shutdown_handles.retain(ShutdownHandle::is_live);
+                state.shutdown_handles.push(connection.stream.socket.shutdown_handle());
                 state.push_idle(Box::new(connection));
             }
-            // Later news overrides this failure.
+            // A later dial's result overrides this failure.
             Err(_) if state.outcome.as_ref().is_some_and(|(latest, _)| *latest > began) => {}
             Err(fault) => {
                 state.outcome = Some((began, Some(fault)));
@@ -206,13 +209,15 @@ impl Pool {
     }
 }
 
-fn wake_waiter(mut state: MutexGuard<'_, State>) {
+fn wake_waiter(mut state: MutexGuard<'_, PoolState>) {
     let waiter = state.waiter.take();
     drop(state);
-    waiter.into_iter().for_each(Waker::wake);
+    if let Some(waiter) = waiter {
+        waiter.wake();
+    }
 }
 
-impl State {
+impl PoolState {
     fn failure(&self) -> Option<&Fault> {
         self.outcome.as_ref()?.1.as_ref()
     }
@@ -239,7 +244,7 @@ impl State {
     }
 
     fn wants_spare(&self, now: Instant) -> bool {
-        let open = self.breakers.iter().filter(|breaker| breaker.is_live()).count();
+        let open = self.shutdown_handles.iter().filter(|handle| handle.is_live()).count();
         open + self.dialing <= MAX_LENT && (self.failure().is_none() || self.is_dial_overdue(now))
     }
 }

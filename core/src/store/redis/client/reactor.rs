@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 
-use super::connection::{Call, Connection, Outcome};
+use super::connection::{CallResult, Connection, ServerCall};
 use super::fault::{Fault, Reply};
 use super::pipeline::Pipeline;
 use super::pool::Pool;
@@ -19,14 +19,14 @@ use crate::base::thread::{catch_panic, lock, spawn};
 /// A blocking caller waits this long past its deadline for an I/O thread that is held up.
 const GRACE: Duration = Duration::from_millis(500);
 
-/// It is given a fault if it cannot wait for its time.
+/// A timer's callback. It gets a fault if the client closes first, or has no thread.
 type Alarm = Box<dyn FnOnce(Result<(), Fault>) + Send>;
 
-enum Task {
-    Send(Arc<Pool>, Call),
+enum IoTask {
+    Send(Arc<Pool>, ServerCall),
     /// Read the reply that a blocking caller has given up on.
     Adopt(Arc<Pool>, Box<Connection>),
-    Ring(Instant, Alarm),
+    SetAlarm(Instant, Alarm),
 }
 
 #[derive(Default)]
@@ -38,7 +38,7 @@ pub(super) struct Reactor {
 
 #[derive(Default)]
 struct Inbox {
-    tasks: Vec<Task>,
+    tasks: Vec<IoTask>,
     has_thread: bool,
     /// Only a sleeping thread is written to, so a busy one costs its callers no system call.
     is_asleep: bool,
@@ -47,12 +47,12 @@ struct Inbox {
 }
 
 impl Reactor {
-    pub fn submit(self: &Arc<Self>, pool: Arc<Pool>, call: Call) {
-        self.post(Task::Send(pool, call));
+    pub fn submit(self: &Arc<Self>, pool: Arc<Pool>, call: ServerCall) {
+        self.post(IoTask::Send(pool, call));
     }
 
-    pub fn ring_at(self: &Arc<Self>, time: Instant, alarm: Alarm) {
-        self.post(Task::Ring(time, alarm));
+    pub fn set_alarm(self: &Arc<Self>, time: Instant, alarm: Alarm) {
+        self.post(IoTask::SetAlarm(time, alarm));
     }
 
     /// Makes the call on this thread, if the pool has a connection to lend.
@@ -62,7 +62,7 @@ impl Reactor {
         request: &Request,
         now: Instant,
         deadline: Instant,
-    ) -> Option<Outcome> {
+    ) -> Option<CallResult> {
         if deadline <= pool.earliest_reply(now) {
             return Some(Err(pool.too_late()));
         }
@@ -76,7 +76,7 @@ impl Reactor {
             }
             pool.put(connection);
         } else {
-            self.post(Task::Adopt(Arc::clone(pool), connection));
+            self.post(IoTask::Adopt(Arc::clone(pool), connection));
         }
         Some(outcome)
     }
@@ -90,10 +90,10 @@ impl Reactor {
     ) -> Reply {
         wait_for(deadline, |promise| {
             let done =
-                Box::new(|_, outcome: Outcome| promise.complete(outcome.map_err(Fault::from)));
+                Box::new(|_, outcome: CallResult| promise.complete(outcome.map_err(Fault::from)));
             self.submit(
                 Arc::clone(pool),
-                Call { request: Request::command(query), deadline, done },
+                ServerCall { request: Request::command(query), deadline, done },
             );
         })
     }
@@ -104,7 +104,7 @@ impl Reactor {
         self.notify(inbox);
     }
 
-    fn post(self: &Arc<Self>, task: Task) {
+    fn post(self: &Arc<Self>, task: IoTask) {
         let mut inbox = lock(&self.inbox);
         if let Err(fault) = self.ensure_thread(&mut inbox) {
             drop(inbox);
@@ -121,8 +121,9 @@ impl Reactor {
         if !inbox.has_thread {
             let (pipe, reactor) = (io::pipe().map_err(Fault::no_thread)?, Arc::clone(self));
             self.pipe.get_or_init(|| pipe);
-            // After a panic the calls in hand fail as they are dropped, and the thread goes on.
-            let run = move || while catch_panic(|| Work::default().run(&reactor)).is_err() {};
+            // After a panic, the calls in progress fail as they are dropped, and the loop starts
+            // again.
+            let run = move || while catch_panic(|| IoLoop::default().run(&reactor)).is_err() {};
             spawn("tidegate-io", run).map_err(Fault::no_thread)?;
             inbox.has_thread = true;
         }
@@ -152,26 +153,26 @@ pub(super) fn wait_for(deadline: Instant, start: impl FnOnce(Promise<Reply>)) ->
     block_until(deadline + GRACE, reply).unwrap_or_else(|| Err(Fault::lost()))
 }
 
-impl Task {
+impl IoTask {
     fn refuse(self, fault: Fault) {
         match self {
             Self::Send(_, call) => call.finish(Err(fault.into())),
             Self::Adopt(..) => {}
-            Self::Ring(_, alarm) => _ = catch_panic(|| alarm(Err(fault))),
+            Self::SetAlarm(_, alarm) => _ = catch_panic(|| alarm(Err(fault))),
         }
     }
 }
 
-/// What the thread alone touches.
+/// The state that only the I/O thread touches.
 #[derive(Default)]
-struct Work {
+struct IoLoop {
     pipelines: Vec<Pipeline>,
     alarms: Vec<(Instant, Alarm)>,
-    /// No call has an earlier deadline. Calls are searched only then, not as each is answered.
+    /// No call has an earlier deadline. The calls are searched for timeouts only at this time.
     next_expiry: Option<Instant>,
 }
 
-impl Work {
+impl IoLoop {
     fn run(&mut self, reactor: &Arc<Reactor>) {
         let (waker, mut tasks) = (Waker::from(Arc::clone(reactor)), Vec::new());
         loop {
@@ -192,7 +193,7 @@ impl Work {
                 let _ = catch_panic(|| alarm(Ok(())));
             }
             self.pipelines.iter_mut().for_each(|pipeline| pipeline.send(Instant::now(), &waker));
-            self.pipelines.retain(|pipeline| pipeline.patience().is_some());
+            self.pipelines.retain(|pipeline| pipeline.poll_interval().is_some());
             for (pipeline, connection) in self.wait(reactor) {
                 self.pipelines[pipeline].receive(connection);
             }
@@ -200,14 +201,14 @@ impl Work {
         }
     }
 
-    fn accept(&mut self, task: Task) {
+    fn accept(&mut self, task: IoTask) {
         match task {
-            Task::Send(pool, call) => {
+            IoTask::Send(pool, call) => {
                 self.next_expiry = self.next_expiry.into_iter().chain([call.deadline]).min();
                 self.pipeline(pool).push(call);
             }
-            Task::Adopt(pool, connection) => self.pipeline(pool).busy.push(connection),
-            Task::Ring(time, alarm) => self.alarms.push((time, alarm)),
+            IoTask::Adopt(pool, connection) => self.pipeline(pool).busy.push(connection),
+            IoTask::SetAlarm(time, alarm) => self.alarms.push((time, alarm)),
         }
     }
 
@@ -234,8 +235,9 @@ impl Work {
         }
         let now = Instant::now();
         let times = self.alarms.iter().map(|(time, _)| *time).chain(self.next_expiry);
-        let patience = self.pipelines.iter().filter_map(Pipeline::patience);
-        let timeout = times.map(|time| time - now).chain(patience).min().unwrap_or(Duration::MAX);
+        let poll_interval = self.pipelines.iter().filter_map(Pipeline::poll_interval);
+        let timeout =
+            times.map(|time| time - now).chain(poll_interval).min().unwrap_or(Duration::MAX);
 
         let mut inbox = lock(&reactor.inbox);
         inbox.is_asleep = !inbox.is_woken;
@@ -256,10 +258,10 @@ impl Work {
     }
 }
 
-impl Drop for Work {
+impl Drop for IoLoop {
     fn drop(&mut self) {
         for (time, alarm) in self.alarms.drain(..) {
-            Task::Ring(time, alarm).refuse(Fault::closed());
+            IoTask::SetAlarm(time, alarm).refuse(Fault::closed());
         }
     }
 }

@@ -69,19 +69,22 @@ impl Args {
 pub(crate) struct Request {
     /// A whole command, or what follows a script's digest.
     encoded: Vec<u8>,
-    /// With the number of its keys and arguments.
+    /// The script, and the number of its keys and arguments.
     script: Option<(Script, usize)>,
-    /// Redis holds its reply back, and with it every later reply on the connection.
+    /// Whether it is a blocking read, which also delays every later reply on the connection.
     pub(super) blocks: bool,
-    /// Admits it to a slot that is being imported.
+    /// Whether to send `ASKING` first, for a slot that the server is importing.
     pub(super) asking: bool,
-    /// A script goes by its digest until a server does not know that.
+    /// Whether to send the script's source, because the server did not know its digest.
     pub(super) with_source: bool,
 }
 
 impl Request {
     pub fn command(command: &redis::Cmd) -> Self {
-        let is = |argument: redis::Arg<&[u8]>, word: &[u8]| matches!(argument, redis::Arg::Simple(text) if text.eq_ignore_ascii_case(word));
+        let is = |argument: redis::Arg<&[u8]>, word: &[u8]| match argument {
+            redis::Arg::Simple(text) => text.eq_ignore_ascii_case(word),
+            _ => false,
+        };
         let mut words = command.args_iter();
         let blocks = words.next().is_some_and(|name| is(name, b"XREAD"))
             && words.any(|word| is(word, b"BLOCK"));

@@ -1,20 +1,21 @@
-//! Follows a call's slot from server to server, for as long as it is known not to have run.
+//! Routes a call to the owner of its slot, and retries it elsewhere while it is known not to have
+//! run.
 
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::address::{Address, Layout};
-use super::connection::{Call, Outcome};
+use super::connection::{CallResult, ServerCall};
 use super::dial::{Dialer, Role};
-use super::fault::{Failure, Fault, FaultKind, Remedy, Reply};
+use super::fault::{Fault, FaultKind, Remedy, Reply, ServerFault};
 use super::pool::Pool;
 use super::reactor::{Reactor, wait_for};
 use super::request::Request;
 use super::topology::Topology;
 
 /// How long a call keeps trying a slot in migration.
-const MIGRATION_PATIENCE: Duration = Duration::from_millis(250);
+const MIGRATION_TIMEOUT: Duration = Duration::from_millis(250);
 /// Between looks at a slot that is in migration, or whose primary is not known.
 const PAUSE: Duration = Duration::from_millis(5);
 /// Nodes that disagree about a slot could otherwise pass a call around until its deadline.
@@ -56,7 +57,7 @@ impl Router {
         deadline: Instant,
         done: impl FnOnce(Reply) + Send + 'static,
     ) {
-        Route::new(self, slot, deadline, done).start(request, Instant::now());
+        RoutedCall::new(self, slot, deadline, done).start(request, Instant::now());
     }
 
     /// Makes the first attempt on this thread if it can. Any other is the I/O thread's.
@@ -72,7 +73,7 @@ impl Router {
             return Ok(value);
         }
         wait_for(deadline, |promise| {
-            let route = Route::new(self, slot, deadline, |reply| promise.complete(reply));
+            let route = RoutedCall::new(self, slot, deadline, |reply| promise.complete(reply));
             match attempt {
                 Some((outcome, pool)) => route.settle(pool, request, outcome),
                 None => route.start(request, now),
@@ -108,8 +109,8 @@ impl Router {
     }
 }
 
-/// One call's way to its reply. Each step consumes it, so `done` runs once.
-struct Route<F> {
+/// One call, through its redirects and retries. Each step consumes it, so `done` runs once.
+struct RoutedCall<F> {
     router: Arc<Router>,
     slot: u16,
     deadline: Instant,
@@ -119,7 +120,7 @@ struct Route<F> {
     done: F,
 }
 
-impl<F: FnOnce(Reply) + Send + 'static> Route<F> {
+impl<F: FnOnce(Reply) + Send + 'static> RoutedCall<F> {
     fn new(router: &Arc<Router>, slot: u16, deadline: Instant, done: F) -> Self {
         Self { router: Arc::clone(router), slot, deadline, redirects: 0, give_up: None, done }
     }
@@ -136,11 +137,11 @@ impl<F: FnOnce(Reply) + Send + 'static> Route<F> {
         let (reactor, tried) = (Arc::clone(&self.router.reactor), Arc::clone(&pool));
         let deadline = self.deadline;
         let done = Box::new(move |request, outcome| self.settle(tried, request, outcome));
-        reactor.submit(pool, Call { request, deadline, done });
+        reactor.submit(pool, ServerCall { request, deadline, done });
     }
 
-    fn settle(mut self, tried: Arc<Pool>, mut request: Request, outcome: Outcome) {
-        let Failure { fault, remedy } = match outcome {
+    fn settle(mut self, tried: Arc<Pool>, mut request: Request, outcome: CallResult) {
+        let ServerFault { fault, remedy } = match outcome {
             Ok(value) => return (self.done)(Ok(value)),
             Err(failure) => failure,
         };
@@ -182,8 +183,8 @@ impl<F: FnOnce(Reply) + Send + 'static> Route<F> {
     /// a new key must wait for the slot to arrive.
     fn await_migration(mut self, request: Request, fault: Fault) {
         let now = Instant::now();
-        let give_up = *self.give_up.get_or_insert(self.deadline.min(now + MIGRATION_PATIENCE));
-        // A last try with no time for its reply would turn a clean refusal into a doubt.
+        let give_up = *self.give_up.get_or_insert(self.deadline.min(now + MIGRATION_TIMEOUT));
+        // A last try with no time for its reply would turn `NotApplied` into `MaybeApplied`.
         if now + 4 * PAUSE >= give_up || !request.waits_for_migration() {
             return self.fail(fault);
         }
@@ -215,7 +216,7 @@ impl<F: FnOnce(Reply) + Send + 'static> Route<F> {
             Ok(()) => resume(self),
             Err(fault) => self.fail(fault),
         };
-        reactor.ring_at(until, Box::new(alarm));
+        reactor.set_alarm(until, Box::new(alarm));
     }
 
     fn fail(self, fault: Fault) {

@@ -9,7 +9,7 @@ use super::pool::Pool;
 use super::reactor::Reactor;
 use super::server::Server;
 
-pub(super) struct Claim {
+pub(super) struct PrimaryReport {
     pub primary: Server,
     /// Rises with each failover, so it tells which of two sentinels is behind.
     pub epoch: u64,
@@ -20,7 +20,7 @@ pub(super) fn ask(
     sentinel: &Arc<Pool>,
     service: &str,
     deadline: Instant,
-) -> Result<Claim, Fault> {
+) -> Result<PrimaryReport, Fault> {
     let query = |question: &str| {
         reactor.query(sentinel, redis::cmd("SENTINEL").arg(question).arg(service), deadline)
     };
@@ -38,5 +38,5 @@ pub(super) fn ask(
     let epoch = state.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0);
     let (host, port) =
         redis::from_redis_value(query("GET-MASTER-ADDR-BY-NAME")?).map_err(|_| unknown())?;
-    Ok(Claim { primary: Server::Tcp { host, port }, epoch })
+    Ok(PrimaryReport { primary: Server::Tcp { host, port }, epoch })
 }

@@ -10,7 +10,8 @@ pub(super) enum Server {
 }
 
 impl Server {
-    /// A node that this one names. An empty host means its own, and `?` that it does not know.
+    /// A server that this one has named in a reply. An empty host means this server's own, and `?`
+    /// means unknown.
     pub fn announced(&self, host: &str, port: u16) -> Option<Self> {
         let host = match (host, self) {
             ("", Self::Tcp { host, .. }) => host,

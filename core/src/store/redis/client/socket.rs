@@ -29,7 +29,7 @@ pub(super) struct Socket {
 }
 
 /// Lets another thread end a socket's blocked call.
-pub(super) struct Breaker(Weak<socket2::Socket>);
+pub(super) struct ShutdownHandle(Weak<socket2::Socket>);
 
 impl Socket {
     /// The name lookup can outlast `deadline`.
@@ -44,8 +44,8 @@ impl Socket {
         Ok(Self { inner: Arc::new(inner), deadline: Some(deadline) })
     }
 
-    pub fn breaker(&self) -> Breaker {
-        Breaker(Arc::downgrade(&self.inner))
+    pub fn shutdown_handle(&self) -> ShutdownHandle {
+        ShutdownHandle(Arc::downgrade(&self.inner))
     }
 
     /// Whether the server has neither closed the connection nor sent anything unasked.
@@ -107,12 +107,12 @@ impl Write for Socket {
     }
 }
 
-impl Breaker {
+impl ShutdownHandle {
     pub fn is_live(&self) -> bool {
         self.0.strong_count() > 0
     }
 
-    pub fn trip(&self) {
+    pub fn shut_down(&self) {
         if let Some(socket) = self.0.upgrade() {
             let _ = socket.shutdown(Shutdown::Both);
         }

@@ -6,11 +6,11 @@ use redis::Value;
 
 use super::socket::Socket;
 
-/// A read or a write that would block or has timed out can be taken up again. No other can.
+/// A read or a write can be retried after `WouldBlock` or a timeout, and after no other error.
 pub(super) struct Stream {
     pub socket: Socket,
     #[cfg(feature = "tls")]
-    pub tls: Option<super::tls::Session>,
+    pub tls: Option<super::tls::TlsSession>,
     parser: redis::Parser,
 }
 

@@ -35,7 +35,7 @@ impl Connector {
     }
 
     /// Reads the files each time, so that renewed certificates need no restart.
-    pub fn session(&self, host: &str) -> Result<Session, String> {
+    pub fn session(&self, host: &str) -> Result<TlsSession, String> {
         let trusted = match read_trusted(&self.options)? {
             _ if !self.options.checks_certificate => None,
             Some(given) => Some(Arc::new(given)),
@@ -49,7 +49,7 @@ impl Connector {
         names.retain(|_| self.options.checks_name);
         let config = configure(&self.options, trusted, names)?;
         let session = ClientConnection::new(Arc::new(config), asked_for);
-        session.map(Session).map_err(|error| error.to_string())
+        session.map(TlsSession).map_err(|error| error.to_string())
     }
 }
 
@@ -57,9 +57,9 @@ fn is_host_name(name: &ServerName<'_>) -> bool {
     matches!(name, ServerName::DnsName(_))
 }
 
-pub(super) struct Session(ClientConnection);
+pub(super) struct TlsSession(ClientConnection);
 
-impl Session {
+impl TlsSession {
     pub fn handshake(&mut self, socket: &mut Socket) -> io::Result<()> {
         while self.0.is_handshaking() {
             self.flush(socket)?;
@@ -68,7 +68,7 @@ impl Session {
         Ok(())
     }
 
-    /// What it takes may stay in the session until [`Self::flush`].
+    /// The bytes may stay buffered in the session until [`Self::flush`].
     pub fn write(&mut self, socket: &mut Socket, bytes: &[u8]) -> io::Result<usize> {
         self.flush(socket)?;
         io::Write::write(&mut self.0.writer(), bytes)

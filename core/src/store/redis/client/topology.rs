@@ -1,7 +1,8 @@
 //! Which server is the primary of each slot, as learned from sentinels or Cluster nodes.
 //!
-//! Calls start rounds of questions. Each source is asked on a short-lived thread of its own and
-//! has at most one question open, so a frozen source delays neither the others nor any call.
+//! Calls start rounds of queries to the *sources*: the sentinels, or the Cluster's nodes. Each
+//! source is queried on a short-lived thread of its own, one query at a time, so a frozen source
+//! delays neither the others nor any call.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -10,19 +11,19 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::address::Address;
-use super::cluster::{self, SLOTS, Shard};
+use super::cluster::{self, ClusterShard, SLOTS};
 use super::dial::{Dialer, Role};
 use super::fault::{Fault, FaultKind};
 use super::pool::Pool;
 use super::reactor::Reactor;
-use super::sentinel::{self, Claim};
+use super::sentinel::{self, PrimaryReport};
 use super::server::Server;
 use crate::base::thread::{lock, spawn};
 
-const QUESTION_TIMEOUT: Duration = Duration::from_secs(2);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 const ROUND_SPACING: Duration = Duration::from_millis(50);
 /// How long a refused call waits to hear of a new primary.
-const ROUND_PATIENCE: Duration = Duration::from_millis(100);
+const ROUND_TIMEOUT: Duration = Duration::from_millis(100);
 /// A replaced primary may go on taking writes, so sentinels are asked even when all seems well.
 const SENTINEL_INTERVAL: Duration = Duration::from_secs(1);
 const CLUSTER_NODES_PER_ROUND: usize = 2;
@@ -32,11 +33,11 @@ pub(super) struct Topology {
     service: Option<String>,
     seeds: Vec<Server>,
     dialer: Arc<Dialer>,
-    state: Mutex<State>,
+    state: Mutex<TopologyState>,
     reactor: Arc<Reactor>,
 }
 
-struct State {
+struct TopologyState {
     /// By slot on Cluster; one entry under Sentinel.
     owners: Vec<Option<Arc<Pool>>>,
     /// The sentinels, or every known Cluster node.
@@ -54,15 +55,15 @@ struct Source {
     /// The round in which it was last asked.
     asked: Option<Instant>,
     is_busy: bool,
-    /// When its last question ended, and the fault if that failed.
+    /// When its last query ended. `fault` is set if that failed.
     ended: Option<Instant>,
     fault: Option<Fault>,
-    claim: Option<Claim>,
+    report: Option<PrimaryReport>,
 }
 
-enum Answer {
-    Primary(Claim),
-    Slots(Vec<Shard>),
+enum Discovery {
+    Primary(PrimaryReport),
+    Slots(Vec<ClusterShard>),
 }
 
 impl Topology {
@@ -72,14 +73,14 @@ impl Topology {
         sentinels: &[Server],
         service: &str,
     ) -> Arc<Self> {
-        let dialers =
+        let [seed_dialer, dialer] =
             [Role::Sentinel, Role::Primary].map(|role| Arc::new(Dialer::new(address, role)));
-        Self::new(reactor, Some(service.to_owned()), sentinels, 1, dialers)
+        Self::new(reactor, Some(service.to_owned()), sentinels, 1, seed_dialer, dialer)
     }
 
     pub fn cluster(reactor: Arc<Reactor>, address: &Address, seeds: &[Server]) -> Arc<Self> {
         let dialer = Arc::new(Dialer::new(address, Role::ClusterNode));
-        Self::new(reactor, None, seeds, SLOTS.into(), [Arc::clone(&dialer), dialer])
+        Self::new(reactor, None, seeds, SLOTS.into(), Arc::clone(&dialer), dialer)
     }
 
     fn new(
@@ -87,9 +88,10 @@ impl Topology {
         service: Option<String>,
         seeds: &[Server],
         slots: usize,
-        [seed_dialer, dialer]: [Arc<Dialer>; 2],
+        seed_dialer: Arc<Dialer>,
+        dialer: Arc<Dialer>,
     ) -> Arc<Self> {
-        let mut state = State {
+        let mut state = TopologyState {
             owners: vec![None; slots],
             sources: HashMap::new(),
             last_round: None,
@@ -128,7 +130,7 @@ impl Topology {
         Poll::Pending
     }
 
-    /// The primary of `slot`, if `round` shows it to be another than `failed`.
+    /// The new primary of `slot`, if `round` shows that it is no longer `failed`.
     pub fn successor(
         &self,
         slot: u16,
@@ -137,7 +139,7 @@ impl Topology {
     ) -> Poll<Option<Arc<Pool>>> {
         let state = lock(&self.state);
         let successor = state.owner(slot).filter(|owner| !Arc::ptr_eq(owner, failed));
-        let is_open = Instant::now() < round + ROUND_PATIENCE
+        let is_open = Instant::now() < round + ROUND_TIMEOUT
             && state.sources.values().any(|source| source.is_busy && source.asked == Some(round));
         if successor.is_none() && is_open { Poll::Pending } else { Poll::Ready(successor.cloned()) }
     }
@@ -185,7 +187,7 @@ impl Topology {
         }
     }
 
-    fn start_round(self: &Arc<Self>, state: &mut State, now: Instant, spacing: Duration) {
+    fn start_round(self: &Arc<Self>, state: &mut TopologyState, now: Instant, spacing: Duration) {
         if state.closed || state.last_round.is_some_and(|last| now < last + spacing) {
             return;
         }
@@ -207,12 +209,12 @@ impl Topology {
     }
 
     fn ask(&self, pool: &Arc<Pool>, round: Instant) {
-        let deadline = Instant::now() + QUESTION_TIMEOUT;
+        let deadline = Instant::now() + QUERY_TIMEOUT;
         let answer = match &self.service {
             Some(service) => {
-                sentinel::ask(&self.reactor, pool, service, deadline).map(Answer::Primary)
+                sentinel::ask(&self.reactor, pool, service, deadline).map(Discovery::Primary)
             }
-            None => cluster::ask(&self.reactor, pool, deadline).map(Answer::Slots),
+            None => cluster::ask(&self.reactor, pool, deadline).map(Discovery::Slots),
         };
         let mut state = lock(&self.state);
         if state.closed {
@@ -224,30 +226,31 @@ impl Topology {
         source.is_busy = false;
         source.ended = Some(Instant::now());
         source.fault = None;
-        source.claim = None;
+        source.report = None;
         match answer {
-            Ok(Answer::Primary(claim)) => {
-                source.claim = Some(claim);
+            Ok(Discovery::Primary(report)) => {
+                source.report = Some(report);
                 self.elect_primary(&mut state);
             }
-            Ok(Answer::Slots(shards)) => self.adopt_slots(&mut state, shards, round),
+            Ok(Discovery::Slots(shards)) => self.adopt_slots(&mut state, shards, round),
             Err(fault) => source.fault = Some(fault),
         }
     }
 
     /// Believes the highest epoch that any sentinel has given, and keeps the present primary on
     /// a tie.
-    fn elect_primary(&self, state: &mut State) {
-        let is_present =
-            |claim: &Claim| state.owner(0).is_some_and(|owner| owner.server == claim.primary);
-        let claims = state.sources.values().filter_map(|source| source.claim.as_ref());
-        let best = claims.max_by_key(|claim| (claim.epoch, is_present(claim)));
-        let Some(claim) = best.filter(|claim| claim.epoch >= state.epoch || state.is_rebuilt())
+    fn elect_primary(&self, state: &mut TopologyState) {
+        let is_current = |report: &PrimaryReport| {
+            state.owner(0).is_some_and(|owner| owner.server == report.primary)
+        };
+        let reports = state.sources.values().filter_map(|source| source.report.as_ref());
+        let best = reports.max_by_key(|report| (report.epoch, is_current(report)));
+        let Some(report) = best.filter(|report| report.epoch >= state.epoch || state.is_rebuilt())
         else {
             return;
         };
-        let successor = (!is_present(claim)).then(|| claim.primary.clone());
-        state.epoch = claim.epoch;
+        let successor = (!is_current(report)).then(|| report.primary.clone());
+        state.epoch = report.epoch;
         if let Some(server) = successor {
             let primary = Pool::new(server, Arc::clone(&self.dialer));
             // Whatever the old primary takes from now on will be thrown away.
@@ -257,14 +260,14 @@ impl Topology {
         }
     }
 
-    fn adopt_slots(&self, state: &mut State, shards: Vec<Shard>, round: Instant) {
+    fn adopt_slots(&self, state: &mut TopologyState, shards: Vec<ClusterShard>, round: Instant) {
         if state.map_round > Some(round) {
             return;
         }
         state.map_round = Some(round);
         state.owners.fill(None);
         let mut members: HashSet<_> = self.seeds.iter().cloned().collect();
-        for Shard { slots, primary, replicas } in shards {
+        for ClusterShard { slots, primary, replicas } in shards {
             let pool = state.pool(primary.clone(), &self.dialer);
             if let Some(owners) = state.owners.get_mut(slots) {
                 owners.fill(Some(pool));
@@ -281,11 +284,11 @@ impl Topology {
         });
     }
 
-    fn explain_no_owner(&self, state: &State, slot: u16) -> Fault {
+    fn explain_no_owner(&self, state: &TopologyState, slot: u16) -> Fault {
         let faults = state.sources.values().filter_map(|source| source.fault.as_ref());
-        let telling = faults.max_by_key(|fault| fault.kind == FaultKind::Credentials);
+        let most_relevant = faults.max_by_key(|fault| fault.kind == FaultKind::Credentials);
         let seeds = self.seeds.iter().map(Server::to_string).collect::<Vec<_>>().join(", ");
-        let message = match telling {
+        let message = match most_relevant {
             _ if state.map_round.is_some() => {
                 format!("Redis Cluster at {seeds}: no node serves slot {slot}")
             }
@@ -297,11 +300,11 @@ impl Topology {
     }
 }
 
-impl State {
-    /// Sentinels that are set up afresh count epochs from zero. It shows when the primary is gone
-    /// and every one of them answers, with none left that knew the higher epoch.
+impl TopologyState {
+    /// Whether the sentinels seem to have been set up again, and so count epochs from zero. The
+    /// sign is that the primary is unreachable while every sentinel answers with a lower epoch.
     fn is_rebuilt(&self) -> bool {
-        self.sources.values().all(|source| source.claim.is_some())
+        self.sources.values().all(|source| source.report.is_some())
             && self.owner(0).is_some_and(|primary| primary.is_unreachable())
     }
 
@@ -316,7 +319,7 @@ impl State {
             is_busy: false,
             ended: None,
             fault: None,
-            claim: None,
+            report: None,
         });
         if self.closed {
             source.pool.close();
