@@ -7,8 +7,9 @@ use tidegate::admin::{Admin, KeyOrDigest, Listing, Node, Scope, Status};
 use tidegate::{Algorithm, Rate};
 
 use crate::arena::{Arena, free_answer};
-use crate::arguments::{array, micros, required, text};
+use crate::arguments::{array, list, micros, required, text};
 use crate::error::{Failure, free, guard, status, tidegate_status};
+use crate::http::tidegate_bytes;
 use crate::reports::tidegate_rate;
 
 /// A view of a Redis or shm:// store, for support and operations. It does not count as a node.
@@ -125,6 +126,18 @@ pub(crate) unsafe fn client<'a>(
             DIGEST => KeyOrDigest::Digest(required("key", text("key", key.cast())?)?),
             _ => KeyOrDigest::Key(array("key", key.cast(), key_len)?),
         })
+    }
+}
+
+/// # Safety
+/// `keys` is null or points to `count` keys, each as for [`client`].
+pub(crate) unsafe fn clients<'a>(
+    keys: *const tidegate_bytes,
+    count: usize,
+) -> Result<Vec<KeyOrDigest<'a>>, Failure> {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        list("keys", keys, count)?.iter().map(|key| client(key.data.cast(), key.len)).collect()
     }
 }
 

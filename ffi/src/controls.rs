@@ -3,12 +3,14 @@
 use std::ffi::{c_char, c_void};
 use std::time::{Duration, SystemTime};
 
-use tidegate::admin::{Control, Setting, TopKey, TopLimiter};
+use tidegate::Error;
+use tidegate::admin::{Admin, Control, KeyOrDigest, Scope, Setting, TopKey, TopLimiter};
 
-use crate::admin::{client, tidegate_admin, with_client, with_name, with_scope};
+use crate::admin::{client, clients, tidegate_admin, with_client, with_name, with_scope};
 use crate::arena::{Arena, free_answer};
 use crate::arguments::{micros, required, text};
 use crate::error::{Failure, guard};
+use crate::http::tidegate_bytes;
 
 /// Something that is imposed on a limiter or one of its keys for a time.
 #[repr(C)]
@@ -130,6 +132,26 @@ pub(crate) fn hand_out(
     answer.unwrap_or(std::ptr::null_mut())
 }
 
+/// `Admin::block_many` or `Admin::exempt_many`.
+type AccessVerb = fn(&Admin, Scope, &[KeyOrDigest], Duration) -> Result<Vec<Control>, Error>;
+
+/// # Safety
+/// `name` is null or a string, and `keys` is as for [`clients`].
+pub(crate) unsafe fn set_access(
+    admin: Option<&tidegate_admin>,
+    name: *const c_char,
+    keys: *const tidegate_bytes,
+    count: usize,
+    verb: AccessVerb,
+    length_us: u64,
+) -> *mut tidegate_controls {
+    hand_out(|| {
+        // SAFETY: by the caller's promise.
+        let ((admin, scope), keys) = unsafe { (with_scope(admin, name)?, clients(keys, count)?) };
+        Ok(verb(admin, scope, &keys, Duration::from_micros(length_us))?)
+    })
+}
+
 /// Refuses a key, or a network such as "198.51.100.0/24", on every node for this long. If it is
 /// blocked already, the later end stands. Returns the control, or NULL on failure.
 ///
@@ -142,11 +164,9 @@ pub unsafe extern "C" fn tidegate_admin_block(
     key_len: usize,
     length_us: u64,
 ) -> *mut tidegate_controls {
-    hand_out(|| {
-        // SAFETY: the caller passes a string and a key.
-        let ((admin, scope), client) = unsafe { (with_scope(admin, name)?, client(key, key_len)?) };
-        Ok(admin.block_many(scope, &[client], Duration::from_micros(length_us))?)
-    })
+    let key = tidegate_bytes { data: key.cast(), len: key_len };
+    // SAFETY: the caller passes a string and a key.
+    unsafe { set_access(admin, name, &key, 1, Admin::block_many, length_us) }
 }
 
 /// Admits a key or a network for this long whatever it has used, and goes on counting that. Returns
@@ -161,11 +181,9 @@ pub unsafe extern "C" fn tidegate_admin_exempt(
     key_len: usize,
     length_us: u64,
 ) -> *mut tidegate_controls {
-    hand_out(|| {
-        // SAFETY: the caller passes a string and a key.
-        let ((admin, scope), client) = unsafe { (with_scope(admin, name)?, client(key, key_len)?) };
-        Ok(admin.exempt_many(scope, &[client], Duration::from_micros(length_us))?)
-    })
+    let key = tidegate_bytes { data: key.cast(), len: key_len };
+    // SAFETY: the caller passes a string and a key.
+    unsafe { set_access(admin, name, &key, 1, Admin::exempt_many, length_us) }
 }
 
 /// Gives a key another rate for this long. A window that it leaves out is not affected. Returns the
@@ -190,6 +208,24 @@ pub unsafe extern "C" fn tidegate_admin_override(
     })
 }
 
+/// # Safety
+/// `name` and `rate` are null or strings.
+unsafe fn impose_rate<'a>(
+    admin: Option<&tidegate_admin>,
+    name: *const c_char,
+    rate: *const c_char,
+    setting: fn(&'a str) -> Setting<'a>,
+    length_us: u64,
+) -> *mut tidegate_controls {
+    hand_out(|| {
+        // SAFETY: by the caller's promise.
+        let (admin, scope) = unsafe { with_scope(admin, name) }?;
+        // SAFETY: by the caller's promise.
+        let rate = required("rate", unsafe { text("rate", rate) }?)?;
+        Ok(admin.set(scope, setting(rate), Duration::from_micros(length_us))?)
+    })
+}
+
 /// Replaces the rate in the code for this long. Returns the control, or NULL on failure.
 ///
 /// Ownership: free the result with tidegate_controls_free. Thread safety: any threads at once.
@@ -200,13 +236,8 @@ pub unsafe extern "C" fn tidegate_admin_set_rate(
     rate: *const c_char,
     length_us: u64,
 ) -> *mut tidegate_controls {
-    hand_out(|| {
-        // SAFETY: the caller passes a string.
-        let (admin, scope) = unsafe { with_scope(admin, name) }?;
-        // SAFETY: the caller passes a string.
-        let rate = required("rate", unsafe { text("rate", rate) }?)?;
-        Ok(admin.set(scope, Setting::Rate(rate), Duration::from_micros(length_us))?)
-    })
+    // SAFETY: the caller passes two strings.
+    unsafe { impose_rate(admin, name, rate, Setting::Rate, length_us) }
 }
 
 /// Lowers every rate to this one for this long, also those from tidegate_with_rate. Only an
@@ -220,13 +251,8 @@ pub unsafe extern "C" fn tidegate_admin_set_at_most(
     rate: *const c_char,
     length_us: u64,
 ) -> *mut tidegate_controls {
-    hand_out(|| {
-        // SAFETY: the caller passes a string.
-        let (admin, scope) = unsafe { with_scope(admin, name) }?;
-        // SAFETY: the caller passes a string.
-        let rate = required("rate", unsafe { text("rate", rate) }?)?;
-        Ok(admin.set(scope, Setting::AtMost(rate), Duration::from_micros(length_us))?)
-    })
+    // SAFETY: the caller passes two strings.
+    unsafe { impose_rate(admin, name, rate, Setting::AtMost, length_us) }
 }
 
 /// Turns a limiter's dry run on or off for this long. Returns the control, or NULL on failure.

@@ -1,16 +1,16 @@
 //! Acting on many clients at once, the operators' log, and rankings of keys and networks.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_char;
 use std::ptr::{null, null_mut};
 use std::time::{Duration, SystemTime};
 
-use tidegate::admin::{KeyOrDigest, LogEntry, Top, TopOptions};
+use tidegate::admin::{Admin, LogEntry, Top, TopOptions};
 
-use crate::admin::{client, tidegate_admin, with_scope};
+use crate::admin::{clients, tidegate_admin, with_scope};
 use crate::arena::{Arena, free_answer};
-use crate::arguments::{list, micros, required, text};
-use crate::controls::{hand_out, tidegate_controls};
-use crate::error::{Failure, guard};
+use crate::arguments::{micros, required, text};
+use crate::controls::{hand_out, set_access, tidegate_controls};
+use crate::error::guard;
 use crate::http::tidegate_bytes;
 
 /// One change by an operator. Anyone who can write to the store may have chosen its texts.
@@ -128,21 +128,6 @@ impl Arena {
     }
 }
 
-/// # Safety
-/// `keys` is null or points to `count` keys, each as for [`client`].
-unsafe fn clients<'a>(
-    keys: *const tidegate_bytes,
-    count: usize,
-) -> Result<Vec<KeyOrDigest<'a>>, Failure> {
-    // SAFETY: by the caller's promise.
-    unsafe {
-        list("keys", keys, count)?
-            .iter()
-            .map(|key| client(key.data.cast::<c_void>(), key.len))
-            .collect()
-    }
-}
-
 /// A view over the same connection, whose changes have this reason in the log. NULL on failure.
 ///
 /// Ownership: copies the reason. Free the result with tidegate_admin_free, before or after `admin`.
@@ -171,11 +156,8 @@ pub unsafe extern "C" fn tidegate_admin_block_many(
     count: usize,
     length_us: u64,
 ) -> *mut tidegate_controls {
-    hand_out(|| {
-        // SAFETY: the caller passes a string and `count` keys.
-        let ((admin, scope), keys) = unsafe { (with_scope(admin, name)?, clients(keys, count)?) };
-        Ok(admin.block_many(scope, &keys, Duration::from_micros(length_us))?)
-    })
+    // SAFETY: the caller passes a string and `count` keys.
+    unsafe { set_access(admin, name, keys, count, Admin::block_many, length_us) }
 }
 
 /// tidegate_admin_exempt for each of `count` keys or networks. If one is malformed, nothing changes.
@@ -189,11 +171,8 @@ pub unsafe extern "C" fn tidegate_admin_exempt_many(
     count: usize,
     length_us: u64,
 ) -> *mut tidegate_controls {
-    hand_out(|| {
-        // SAFETY: the caller passes a string and `count` keys.
-        let ((admin, scope), keys) = unsafe { (with_scope(admin, name)?, clients(keys, count)?) };
-        Ok(admin.exempt_many(scope, &keys, Duration::from_micros(length_us))?)
-    })
+    // SAFETY: the caller passes a string and `count` keys.
+    unsafe { set_access(admin, name, keys, count, Admin::exempt_many, length_us) }
 }
 
 /// tidegate_admin_unset_key for each of `count` keys or networks.
