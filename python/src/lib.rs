@@ -76,6 +76,7 @@ fn _tidegate(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(logging::stop_logging, module)?)?;
     module.add_function(wrap_pyfunction!(process::close_after_interpreter, module)?)?;
     module.add_function(wrap_pyfunction!(process::close_all, module)?)?;
+    module.add_function(wrap_pyfunction!(process::close_and_exit, module)?)?;
     module.add_function(wrap_pyfunction!(process::rejoin_all, module)?)?;
     module.add_function(wrap_pyfunction!(status::rate_text, module)?)?;
     module.add_function(wrap_pyfunction!(together::acheck_all, module)?)?;

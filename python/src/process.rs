@@ -27,7 +27,6 @@ pub(crate) fn rejoin_all(py: Python<'_>, limiters: Vec<Bound<'_, Limiter>>) -> P
 }
 
 /// Closes each limiter and flushes each `InFlight` and `Pacer`, whether or not their stores answer.
-/// It keeps the GIL, so that no other thread finds a limiter closed just before the process ends.
 #[pyfunction]
 pub(crate) fn close_all(objects: Vec<Bound<'_, PyAny>>) {
     let mut verbs: Vec<Box<dyn Fn() + Sync>> = Vec::new();
@@ -41,6 +40,18 @@ pub(crate) fn close_all(objects: Vec<Bound<'_, PyAny>>) {
         }
     }
     side_by_side(&verbs, |verb| verb());
+}
+
+/// [`close_all`], and then `exit(status)`. It keeps the GIL from the one to the other, so that no other
+/// thread finds a limiter closed just before the process ends.
+#[pyfunction]
+pub(crate) fn close_and_exit(
+    objects: Vec<Bound<'_, PyAny>>,
+    exit: &Bound<'_, PyAny>,
+    status: &Bound<'_, PyAny>,
+) -> PyResult<()> {
+    close_all(objects.clone());
+    exit.call1((status,)).map(drop)
 }
 
 /// Keeps the limiters open for any code that still runs, and closes them together when the

@@ -128,6 +128,8 @@ def test_os_exit_keeps_its_status_and_no_other_thread_finds_a_limiter_closed(red
                 time.sleep(0)
             posix._exit(1)
 
+        # The other thread then asks for the GIL while the limiter closes.
+        sys.setswitchinterval(1e-6)
         threading.Thread(target=busy).start()
         os._exit(7)
     """

@@ -17,6 +17,7 @@ from tidegate._tidegate import (
     Pacer,
     close_after_interpreter,
     close_all,
+    close_and_exit,
     pause_logging,
     rejoin_all,
     resume_logging,
@@ -117,10 +118,9 @@ def _close_at_os_exit() -> None:
     def _exit(status: int) -> NoReturn:
         status = operator.index(status)
         try:
-            close_all([ref() for ref in _live.copy()])
             stop_logging()
         finally:
-            exit_at_once(status)
+            close_and_exit([ref() for ref in _live.copy()], exit_at_once, status)
 
     # So that it can still be pickled, as by `pool.submit(os._exit, 1)`.
     _exit.__module__, _exit.__qualname__, _exit.__doc__ = "os", "_exit", exit_at_once.__doc__

@@ -4,7 +4,16 @@ from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from types import TracebackType
-from typing import Any, Literal, SupportsIndex, TypeAlias, final, overload, type_check_only
+from typing import (
+    Any,
+    Literal,
+    NoReturn,
+    SupportsIndex,
+    TypeAlias,
+    final,
+    overload,
+    type_check_only,
+)
 from uuid import UUID
 
 from typing_extensions import Self, disjoint_base
@@ -43,6 +52,7 @@ __all__ = [
     "check_all",
     "close_after_interpreter",
     "close_all",
+    "close_and_exit",
     "pause_logging",
     "rate_text",
     "rejoin_all",
@@ -612,4 +622,7 @@ def pause_logging() -> None: ...
 def resume_logging() -> None: ...
 def close_after_interpreter(limiters: Sequence[Limiter]) -> None: ...
 def close_all(objects: Sequence[object]) -> None: ...
+def close_and_exit(
+    objects: Sequence[object], exit: Callable[[int], NoReturn], status: int
+) -> NoReturn: ...
 def rejoin_all(limiters: Sequence[Limiter]) -> None: ...
