@@ -1,7 +1,9 @@
 //! `Pacer`, its `Ticket`, and the coroutine that `aacquire` returns.
 
 use std::mem::ManuallyDrop;
+use std::pin::Pin;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use pyo3::exceptions::{PyRuntimeError, PyTimeoutError, PyTypeError, PyValueError};
@@ -9,11 +11,12 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyList, PyString};
+use tidegate::Pending;
 use tidegate::pacer::{self, AcquireError, Priority};
 
 use crate::arguments::{Key, count, duration, url, wrong_type};
 use crate::blocking::{self, BRIEF};
-use crate::call::{Call, Work};
+use crate::call::{Call, MakesObject, Work};
 use crate::error::exception;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -163,7 +166,7 @@ impl Pacer {
             Some(ticket) => ticket,
             None => blocking::finish(py, core.acquire_async(&call))?.map_err(refusal)?,
         };
-        Ok(Ticket { core: Mutex::new(Some(ticket)), _owner: this.unbind() })
+        Ok(Ticket { core: Mutex::new(Some(ticket)), pacer: this.unbind() })
     }
 
     /// `acquire` that never blocks the event loop. Await it, or use it in `async with`.
@@ -181,14 +184,9 @@ impl Pacer {
     ) -> PyResult<Bound<'py, PendingTicket>> {
         let py = this.py();
         let call = this.get().call(py, Asked { key, priority, tenant, timeout, costs })?;
-        let pending = this.get().core.acquire_async(&call);
-        let ticket = Py::new(py, Ticket { core: Mutex::new(None), _owner: this.unbind() })?;
-        let object = ticket.clone_ref(py);
-        let work = Work::object(pending, move |py, answer| {
-            *object.get().core() = Some(answer.map_err(refusal)?);
-            Ok(object.clone_ref(py).into_any())
-        });
-        let call = Call::new("aacquire", work);
+        let ticket = Py::new(py, Ticket { core: Mutex::new(None), pacer: this.unbind() })?;
+        let work = Acquiring { waiting: None, call, ticket: ticket.clone_ref(py) };
+        let call = Call::new("aacquire", Work::Object(Box::new(work)));
         Bound::new(py, PyClassInitializer::from(call).add_subclass(PendingTicket(ticket)))
     }
 
@@ -260,7 +258,7 @@ pub(crate) struct Ticket {
     /// `None` until `aacquire` has its answer, and until then no user has this object.
     core: Mutex<Option<pacer::Ticket>>,
     /// So that the pacer is flushed after its last ticket.
-    _owner: Py<Pacer>,
+    pacer: Py<Pacer>,
 }
 
 impl Ticket {
@@ -350,6 +348,30 @@ impl Ticket {
 
     fn __repr__(&self) -> PyResult<String> {
         self.with(|ticket| format!("<{ticket:?}>"))
+    }
+}
+
+/// The work of `aacquire`. A call that has room at once needs no future.
+struct Acquiring {
+    waiting: Option<Pending<Result<pacer::Ticket, AcquireError>>>,
+    call: pacer::Call,
+    ticket: Py<Ticket>,
+}
+
+impl MakesObject for Acquiring {
+    fn poll(&mut self, py: Python<'_>, context: &mut Context<'_>) -> Poll<PyResult<Py<PyAny>>> {
+        let ticket = self.ticket.get();
+        let core = ticket.pacer.get().core();
+        let mut admitted = match self.waiting {
+            None => core.try_acquire(&self.call).map_err(refusal)?,
+            Some(_) => None,
+        };
+        if admitted.is_none() {
+            let waiting = self.waiting.get_or_insert_with(|| core.acquire_async(&self.call));
+            admitted = Some(ready!(Pin::new(waiting).poll(context)).map_err(refusal)?);
+        }
+        *ticket.core() = admitted;
+        Poll::Ready(Ok(self.ticket.clone_ref(py).into_any()))
     }
 }
 
