@@ -5,6 +5,7 @@
 
 mod blocking;
 mod checking;
+mod electing;
 mod flushing;
 mod handing_over;
 mod holding;

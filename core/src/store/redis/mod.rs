@@ -3,6 +3,7 @@
 pub(crate) mod client;
 #[cfg(not(tidegate_loom))]
 pub(crate) mod driver;
+pub(crate) mod election;
 #[cfg(not(tidegate_loom))]
 mod host;
 pub(crate) mod protocol;

@@ -110,7 +110,7 @@ impl Circle {
         if self.places.end.load(Acquire) <= index as u64 {
             self.places.end.fetch_max(index as u64 + 1, AcqRel);
         }
-        self.segment.keep_live();
+        self.segment.state().keep_live();
         Some(at(index))
     }
 
@@ -120,7 +120,7 @@ impl Circle {
         match self.survey(now).running.first() {
             Some(next) => self.ring(next.process),
             None if self.entries().all(|it| self.presence(it.process, now) == Presence::Gone) => {
-                self.segment.end()
+                self.segment.state().end()
             }
             None => {}
         }

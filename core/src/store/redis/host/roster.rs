@@ -100,7 +100,7 @@ impl Roster {
         self.seat(process).pid.store(std::process::id(), Release);
         self.seat(process).seen_at.store(now, Release);
         self.seats.end.fetch_max(process.0 % SEATS as u64 + 1, AcqRel);
-        self.segment.keep_live();
+        self.segment.state().keep_live();
         Some(process)
     }
 

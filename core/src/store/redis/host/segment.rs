@@ -3,9 +3,6 @@
 //! It is System V shared memory, marked for removal as soon as it is attached. Linux still lists such a
 //! segment and lets its owner attach it, so it needs no file, no descriptor and no process to hand it
 //! over. A segment that another user made is never looked at.
-//!
-//! Two processes that find none each make one, and stand as candidates. Each then cancels any rival
-//! that it sees before it goes live itself. At least one sees the other, so at most one goes live.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -16,18 +13,14 @@ use super::system::{self, Attached};
 use crate::base::digest::Digest;
 use crate::base::process::random;
 use crate::base::region::Region;
-
-/// A segment that is still being set up has state zero.
-const CANDIDATE: u64 = 1;
-const LIVE: u64 = 2;
-const ENDED: u64 = 3;
+use crate::store::redis::election::SegmentState;
 
 const HEADER_BYTES: usize = 4096;
 const ROUNDS: u64 = 50;
 
 #[repr(C)]
 struct Header {
-    state: AtomicU64,
+    state: SegmentState,
     purpose: [AtomicU64; 2],
     /// Each is random.
     seed: AtomicU64,
@@ -85,7 +78,7 @@ impl Segment {
         };
         let random = || random().map_err(|cause| cause.to_string());
         for round in 0..ROUNDS {
-            let is_live = |it: &Attached| header_of(it).state.load(SeqCst) == LIVE;
+            let is_live = |it: &Attached| header_of(it).state.is_live();
             if let Some(live) = others()?.into_iter().find(is_live) {
                 return Ok(enter(live, false)?.1);
             }
@@ -95,36 +88,21 @@ impl Segment {
             let (segment, contents) = enter(memory, true)?;
             let header = header_of(&segment.memory);
             header.purpose.iter().zip(purpose).for_each(|(word, value)| word.store(value, SeqCst));
-            header.state.store(CANDIDATE, SeqCst);
+            header.state.become_candidate();
             let (own, rivals): (Vec<_>, Vec<_>) =
                 others()?.into_iter().partition(|it| it.id == segment.memory.id);
             if own.is_empty() {
                 return Err("this system does not list shared memory as Linux does".into());
             }
-            let swap = |it: &Attached, to| {
-                header_of(it).state.compare_exchange(CANDIDATE, to, SeqCst, SeqCst)
-            };
-            if rivals.iter().all(|rival| swap(rival, ENDED) != Err(LIVE))
-                && swap(&segment.memory, LIVE).is_ok()
-            {
+            if header.state.win_against(rivals.iter().map(|rival| &header_of(rival).state)) {
                 return Ok(contents);
             }
-            segment.end();
             std::thread::sleep(Duration::from_micros(random()? % (200 * (round + 1))));
         }
         Err("the host's processes could not agree on their shared memory".into())
     }
 
-    /// Later processes start afresh, though a closed limiter may keep this attached.
-    pub(super) fn end(&self) {
-        header_of(&self.memory).state.store(ENDED, SeqCst);
-    }
-
-    /// For a process that still uses it, such as a child whose parent has closed.
-    pub(super) fn keep_live(&self) {
-        let state = &header_of(&self.memory).state;
-        if state.load(SeqCst) != LIVE {
-            state.store(LIVE, SeqCst);
-        }
+    pub(super) fn state(&self) -> &SegmentState {
+        &header_of(&self.memory).state
     }
 }
