@@ -26,7 +26,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 use crate::base::atomic::{AtomicU64, AtomicU128};
 use crate::base::clock::Micros;
@@ -37,10 +37,13 @@ use crate::limit::state::{Taken, Unsent, Usage};
 use crate::table::column::Column;
 use crate::table::marks::Marks;
 
-/// The cells for takes, which are enough for a full batch under every tag, and those for posts.
-/// loom makes every atomic anew for each schedule, so there the two share a few.
-const TAKES: Range<usize> = 0..if cfg!(tidegate_loom) { 7 } else { 20_480 };
-const POSTS: Range<usize> = if cfg!(tidegate_loom) { TAKES } else { TAKES.end..TAKES.end + 65_536 };
+/// The cells for posts and those for takes. Each post can call for one take, so takes have as many, and
+/// enough more for a full batch under every tag. loom makes every atomic anew for each schedule, so
+/// there the two share a few.
+const MOST_POSTS: usize = 65_536;
+const TAKES: Range<usize> = 0..if cfg!(tidegate_loom) { 7 } else { MOST_POSTS + 20_480 };
+const POSTS: Range<usize> =
+    if cfg!(tidegate_loom) { TAKES } else { TAKES.end..TAKES.end + MOST_POSTS };
 
 const FREE: u128 = 0;
 const TAKING: u128 = 1;
@@ -209,7 +212,7 @@ impl Journal {
 
     fn fill(&self, cells: Range<usize>, record: &Record, kind: u128, flag: bool) -> Option<CellId> {
         let index = self.used.mark_first_unmarked(cells)?;
-        let (cell, number) = (self.cells.get(index)?, self.head.tickets.fetch_add(1, Relaxed) + 1);
+        let (cell, number) = (self.cells.get(index)?, self.head.tickets.fetch_add(1, AcqRel) + 1);
         let Taken { digest, unsent: Unsent { cost, usage }, own } = record.taken;
         let [low, high] = [digest.0 as u64, (digest.0 >> 64) as u64];
         let about = u64::from(record.slot) << 32 | u64::from(flag) << 8 | record.kind as u64;
@@ -275,9 +278,15 @@ impl Journal {
 
     /// What has been posted since the last call, oldest first.
     pub(crate) fn take_posts(&self) -> Vec<Found> {
-        let mut cells = Vec::new();
+        let (last_ticket, mut cells) = (self.head.tickets.load(Acquire), Vec::new());
         self.posted.drain(POSTS.end, |index| cells.push(index));
-        self.in_order(cells.into_iter())
+        let mut found = self.in_order(cells.into_iter());
+        // A post that came during the drain may follow one that the drain had already passed.
+        let during = last_ticket.saturating_add(1)..=self.head.tickets.load(Acquire);
+        for late in found.extract_if(.., |it| during.contains(&it.number)) {
+            self.announce(late.cell);
+        }
+        found
     }
 
     /// All that is posted or sent, oldest first.
@@ -359,5 +368,35 @@ impl Journal {
         let seen = self.head.gate.load();
         (seen >> 64) as u64 == term
             && self.head.gate.compare_exchange(seen, gate(term, taking)).is_ok()
+    }
+}
+
+#[cfg(all(test, not(tidegate_loom)))]
+mod tests {
+    use super::*;
+
+    fn record(kind: Kind) -> Record {
+        let taken = Taken { digest: Digest(1), unsent: Unsent::default(), own: None };
+        Record { kind, slot: 0, taken, made_at: 0 }
+    }
+
+    #[test]
+    fn posts_are_taken_in_the_order_in_which_they_were_made() {
+        const COUNT: u64 = 20_000;
+        let (journal, mut numbers) = (Journal::within(None).unwrap(), Vec::new());
+        let label = Label { series: 1, shard: None, sequence: 1 };
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..COUNT).all(|_| journal.post(&record(Kind::Refund)).is_some()));
+            while (numbers.len() as u64) < COUNT {
+                for Found { cell, number, .. } in journal.take_posts() {
+                    numbers.push(number);
+                    // Later posts then take turns between low cells and high ones.
+                    if number % 2 == 0 && journal.claim(cell, label) {
+                        journal.free(cell, label);
+                    }
+                }
+            }
+        });
+        assert!(numbers.into_iter().eq(1..=COUNT));
     }
 }

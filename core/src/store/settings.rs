@@ -84,7 +84,7 @@ impl Settings {
     pub(crate) fn region_size(&self) -> usize {
         // An array of slots is a power of two, with an eighth and more to spare.
         let slots = (self.max_keys + self.max_keys / 8 + 2048).next_power_of_two().max(1 << 14);
-        let (for_journal, for_controls) = (20 << 20, 160 << 20);
+        let (for_journal, for_controls) = (36 << 20, 160 << 20);
         self.rates.len() * (192 * slots + for_journal) + for_controls
     }
 
