@@ -677,7 +677,11 @@ impl Controls {
 
 /// A node's log line for an operator's change, whose end is a Unix time.
 pub(crate) fn tell_of(control: &Control, others: u64) -> String {
-    let more = if others == 0 { String::new() } else { format!(" (and {others} other changes)") };
+    let more = match others {
+        0 => String::new(),
+        1 => " (and 1 other change)".into(),
+        _ => format!(" (and {others} other changes)"),
+    };
     format!("by an operator's order, {}{more}", control.describe())
 }
 

@@ -153,6 +153,13 @@ impl RateTable {
         self.feed().digest(slot)
     }
 
+    /// Brings a key's slot and digest into the cache. In a tight loop, the misses overlap.
+    #[inline]
+    pub(crate) fn prefetch(&self, slot: usize) {
+        self.table.prefetch(slot);
+        std::hint::black_box(self.digest(slot));
+    }
+
     /// Unsent cost that will never reach the store.
     pub(crate) fn dropped(&self) -> u64 {
         self.feed().dropped.load(Relaxed)

@@ -144,6 +144,7 @@ impl Feed {
         self.arrived.mark_always(slot);
     }
 
+    #[inline]
     pub(super) fn digest(&self, slot: usize) -> Digest {
         self.digests.get(slot).map_or(Digest(0), DigestCell::get)
     }

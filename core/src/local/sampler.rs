@@ -6,8 +6,10 @@ use super::rate_table::RateTable;
 use super::tally::Tally;
 use crate::base::clock::SECOND;
 
-/// A thread tallies each of this many checks a second, and then ever fewer.
+/// A thread tallies each of its first so many checks in a second. After that, the gap between samples
+/// grows by one for each `THINNING` checks so far.
 const TALLIED_EACH: u64 = 2048;
+const THINNING: u64 = 256;
 
 /// At the thinnest, one in so many. Admissions get fewer, as they are what a limiter is timed by.
 const THINNEST_REFUSALS: u64 = 64;
@@ -62,8 +64,8 @@ impl Sampler {
         let seen = if is_same_second { u64::from(pace as u32) + weight } else { 1 };
         // Gaps of chance length, or a flood with a rhythm could always be sampled at one key.
         let thinnest = if is_admitted { THINNEST_ADMISSIONS } else { THINNEST_REFUSALS };
-        let gap = fastrand::Rng::with_seed(now ^ seen)
-            .u64(1..2 * (seen / TALLIED_EACH).clamp(1, thinnest));
+        let mean_gap = if seen <= TALLIED_EACH { 1 } else { (seen / THINNING).min(thinnest) };
+        let gap = fastrand::Rng::with_seed(now ^ seen).u64(1..2 * mean_gap);
         self.pace.store(second << 32 | seen.min(u32::MAX.into()), Relaxed);
         self.weight.store(gap, Relaxed);
         self.to_skip.store(gap - 1, Relaxed);

@@ -229,6 +229,12 @@ impl Table {
         (word & LIVE != 0).then_some(Entry { slot, index, word })
     }
 
+    /// Reads a slot, only to bring it into the cache.
+    #[inline]
+    pub(crate) fn prefetch(&self, index: usize) {
+        std::hint::black_box(self.slots.get(index).map(|slot| slot.word.load_low()));
+    }
+
     /// [`Self::at`] for a collector of marks. It swaps a slot that holds no key, so that whoever
     /// puts one there sees the cleared mark.
     pub(crate) fn at_marked(&self, index: usize) -> Option<Entry<'_>> {

@@ -213,7 +213,7 @@ impl<T: Atomics> Levels<T> {
     pub(super) fn reserve(&self, level: u32, items: std::ops::Range<usize>) -> Result<(), Errno> {
         let array = self.get_or_map(level)?;
         let [start, len] = [items.start, items.len()].map(|count| (count * size_of::<T>()) as u64);
-        if matches!(self.memory, Memory::Private) && len >= POPULATED {
+        if !matches!(self.memory, Memory::Shared { .. }) && len >= POPULATED {
             populate(&array[items]);
         }
         self.memory.reserve((self.offset_of)(level) + start, len)

@@ -288,7 +288,7 @@ fn a_cell_that_a_deposed_leader_claims_first_is_seen_through() {
 }
 
 #[test]
-fn a_leader_that_was_stopped_for_longer_than_a_fence_lasts_sends_nothing_again() {
+fn a_leader_that_was_stopped_for_long_sends_nothing_again() {
     let mut machine = Machine::with_two(FixedWindow);
     machine.cut_off(0, CutKind::Refusing, SECOND);
     machine.check(0, 0);

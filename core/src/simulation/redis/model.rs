@@ -8,8 +8,8 @@ use super::counters::Counters;
 use super::roll::Roll;
 use crate::base::clock::{MILLISECOND, Micros};
 use crate::store::redis::protocol::{
-    Answer, Attempt, BULK_PARTS, Batch, Call, Label, Notice, POSTS_PER_READ, Post, PostId, Reply,
-    SEQUENCE_MEMORY,
+    Answer, Attempt, BULK_PARTS, Batch, Call, FENCE_MEMORY, Label, Notice, POSTS_PER_READ, Post,
+    PostId, Reply, SEQUENCE_MEMORY,
 };
 
 const STREAM_LENGTH: usize = 2048;
@@ -99,7 +99,8 @@ impl Model {
     }
 
     fn keep_last(&mut self, Label { series, shard, sequence }: Label, is_fenced: bool) {
-        self.sequences.insert((series, shard), (sequence, is_fenced, self.now + SEQUENCE_MEMORY));
+        let memory = if is_fenced { FENCE_MEMORY } else { SEQUENCE_MEMORY };
+        self.sequences.insert((series, shard), (sequence, is_fenced, self.now + memory));
     }
 
     fn batch(&mut self, batch: &Batch) -> Reply {

@@ -54,6 +54,11 @@ impl Args {
         self
     }
 
+    /// Makes room for about this many more bytes.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.encoded.reserve(bytes);
+    }
+
     pub fn int(&mut self, number: i64) -> &mut Self {
         self.bytes(itoa::Buffer::new().format(number).as_bytes())
     }

@@ -74,11 +74,13 @@ pub(super) struct Names<'a> {
     limiter: &'a str,
     terms: &'a Terms,
     key: Vec<u8>,
+    /// The tag and the length of the counters' prefix, while `key` starts with one.
+    prefix: Option<(usize, usize)>,
 }
 
 impl<'a> Names<'a> {
     pub(super) fn new(limiter: &'a str, terms: &'a Terms) -> Self {
-        Self { limiter, terms, key: Vec::with_capacity(128) }
+        Self { limiter, terms, key: Vec::with_capacity(128), prefix: None }
     }
 
     fn push(&mut self, parts: &[&str]) -> &[u8] {
@@ -88,6 +90,7 @@ impl<'a> Names<'a> {
 
     fn begin(&mut self, tag: usize, role: &str) {
         self.key.clear();
+        self.prefix = None;
         self.push(&[
             PREFIX,
             "{",
@@ -114,8 +117,16 @@ impl<'a> Names<'a> {
     }
 
     fn of_key(&mut self, digest: Digest, role: &str) -> &[u8] {
-        self.of_rate(digest.tag(), role);
-        self.key.push(b':');
+        match self.prefix {
+            Some((tag, length)) if tag == digest.tag() && role.is_empty() => {
+                self.key.truncate(length);
+            }
+            _ => {
+                self.of_rate(digest.tag(), role);
+                self.key.push(b':');
+                self.prefix = role.is_empty().then_some((digest.tag(), self.key.len()));
+            }
+        }
         let digits =
             |byte: u8| [byte >> 4, byte & 15].map(|it| b"0123456789abcdef"[usize::from(it)]);
         self.key.extend_from_slice(digest.0.to_be_bytes().map(digits).as_flattened());
@@ -126,8 +137,9 @@ impl<'a> Names<'a> {
     fn of_window(&mut self, digest: Digest, role: &str, at: Micros, back: i64) -> &[u8] {
         self.of_key(digest, role);
         if self.terms.algorithm != Algorithm::TokenBucket && !self.terms.is_month() {
-            let number = self.terms.span(None, at).number as i64 - back;
-            self.push(&[":", itoa::Buffer::new().format(number)]);
+            let number = self.terms.period.span(at, 0).number as i64 - back;
+            self.key.push(b':');
+            self.push(&[itoa::Buffer::new().format(number)]);
         }
         &self.key
     }

@@ -8,7 +8,7 @@ use crate::limit::quota::Quota;
 use crate::limit::rate::Rate;
 use crate::limit::state::Usage;
 use crate::store::redis::protocol::{
-    Change, CounterId, Entry, NOTICE_BYTES, News, Notice, Report, Section, Terms,
+    Change, CounterId, Entry, NOTICE_BYTES, News, Notice, Report, Terms,
 };
 
 const NEWS: [News; 6] =
@@ -16,6 +16,7 @@ const NEWS: [News; 6] =
 /// A digest, a digit, and seven doubles.
 const RECORD_BYTES: usize = 17 + 7 * 8;
 
+#[inline]
 pub(super) fn push_numbers(packed: &mut Vec<u8>, numbers: &[u64]) {
     numbers.iter().for_each(|number| packed.extend_from_slice(&(*number as f64).to_le_bytes()));
 }
@@ -43,8 +44,15 @@ pub(super) fn own_quota(terms: &Terms, [limit, burst, own]: [u64; 3]) -> Option<
     Quota::of(rate.normalized(), terms.algorithm).ok()
 }
 
-/// `tag` is the place of the entry's among those of its section.
-pub(super) fn push_entry(packed: &mut Vec<u8>, section: &Section, entry: &Entry, tag: u8) {
+/// `tag` is the place of the entry's tag among those of its section, and `plain` is what
+/// [`judged_by`] gives for the limiter's own rate at the section's time.
+pub(super) fn push_entry(
+    packed: &mut Vec<u8>,
+    terms: &Terms,
+    plain: [u64; 5],
+    entry: &Entry,
+    tag: u8,
+) {
     let none = Usage::default();
     let (code, age, cost, usage) = match entry.change {
         Change::Read => (0, 0, 0, none),
@@ -57,34 +65,44 @@ pub(super) fn push_entry(packed: &mut Vec<u8>, section: &Section, entry: &Entry,
         Change::Switch => (7, 0, 0, none),
         Change::Offset(cost) => (8, 0, cost, none),
     };
-    let [limit, burst, own, ends, length] = judged_by(&section.terms, entry.own, entry.at);
-    let is_plain =
-        entry.change.cost() > 0 && own == 0 && ends > section.now && !section.terms.is_month();
-    packed.extend([is_plain.into(), code]);
-    push_numbers(
-        packed,
-        &[entry.at, cost, burst, ends, length, age, usage.count, usage.extra, limit],
-    );
-    packed.extend([own as u8, tag]);
-    packed.extend(entry.digest.0.to_be_bytes());
+    let [.., plain_ends, plain_length] = plain;
+    let is_plain = entry.own.is_none()
+        && (plain_ends - plain_length..plain_ends).contains(&entry.at)
+        && !terms.is_month();
+    let [limit, burst, own, ends, length] =
+        if is_plain { plain } else { judged_by(terms, entry.own, entry.at) };
+    // The script reads no further than it needs, so what a plain entry needs comes first.
+    let plain_cost = if is_plain { entry.change.cost() } else { 0 };
+    push_numbers(packed, &[plain_cost, entry.at, age, usage.count, usage.extra]);
+    packed.extend_from_slice(&[code, own as u8, tag]);
+    push_numbers(packed, &[cost, burst, ends, length, limit]);
+    packed.extend_from_slice(&entry.digest.0.to_be_bytes());
 }
 
-/// `causes` are those of the entries that failed, in order.
-pub(super) fn unpack_reports(
+/// Reads a report for each entry, or returns `None` if there are too few or too many. A report is
+/// five numbers: its flags negated, the usage and the total. Most reports of a window are only its
+/// count, which is above zero. `causes` are those of the entries that failed, in order.
+pub(super) fn unpack_reports<'e>(
     packed: &[u8],
+    entries: impl Iterator<Item = &'e Entry>,
     mut causes: impl Iterator<Item = String>,
-) -> Vec<Result<Report, String>> {
-    let report = |bytes: &[u8; 40]| {
-        let [at, count, extra, total, flags] =
-            std::array::from_fn(|place| f64::from_le_bytes(bytes.as_chunks().0[place]) as u64);
-        let (usage, is_news, is_short) =
-            (Usage { at, count, extra }, flags & 1 != 0, flags & 2 != 0);
-        match flags & 4 {
-            0 => Ok(Report { usage, total, is_news, is_short }),
+) -> Option<Vec<Result<Report, String>>> {
+    let mut numbers = packed.as_chunks().0.iter().map(|bytes| f64::from_le_bytes(*bytes));
+    let mut reports = Vec::with_capacity(numbers.len().min(512));
+    for entry in entries {
+        let first = numbers.next()?;
+        let (flags, usage, total) = if first > 0.0 {
+            (0, Usage { at: entry.at, count: first as u64, extra: 0 }, first as u64)
+        } else {
+            let mut rest = numbers.by_ref().map(|number| number as u64);
+            (-first as u64, usage(&mut rest)?, rest.next()?)
+        };
+        reports.push(match flags & 4 {
+            0 => Ok(Report { usage, total, is_news: flags & 1 != 0, is_short: flags & 2 != 0 }),
             _ => Err(causes.next().unwrap_or_default()),
-        }
-    };
-    packed.as_chunks().0.iter().map(report).collect()
+        });
+    }
+    numbers.next().is_none().then_some(reports)
 }
 
 pub(super) fn pack_notices(notices: &[Notice]) -> Vec<u8> {

@@ -17,8 +17,8 @@ use crate::local::tally::MINUTE;
 use crate::store::redis::client::{Args, Fault, FaultKind, Request, Script};
 use crate::store::redis::protocol::{
     Answer, Ask, Attempt, BULK_PARTS, Batch, Beat, CREDIT_RETURNS, Call, Change, ControlCall,
-    Entry, LONGEST_READ, Label, Listing, POSTS_PER_READ, Pages, Post, PostId, Reply, RollReport,
-    SEQUENCE_MEMORY, Section, Tally, Terms,
+    Entry, FENCE_MEMORY, LONGEST_READ, Label, Listing, POSTS_PER_READ, Pages, Post, PostId, Reply,
+    RollReport, SEQUENCE_MEMORY, Section, Tally, Terms,
 };
 
 pub(super) struct Wire {
@@ -93,7 +93,7 @@ impl Wire {
             }
             Call::Fence(label) => {
                 keys.bytes(sequence_key(*label).as_bytes());
-                args.int((SEQUENCE_MEMORY / MILLISECOND) as i64);
+                args.int((FENCE_MEMORY / MILLISECOND) as i64);
                 (label.shard.unwrap_or(CONTROL), &self.fence)
             }
             Call::Post(notices) => {
@@ -179,19 +179,22 @@ impl Wire {
         keys.bytes(shard_key(shard.unwrap_or(CONTROL + 1), "unused").as_bytes());
         let mut entries = batch.sections.iter().flat_map(|section| &section.entries);
         let writes = entries.any(|entry| entry.change.changes_count());
-        let mut packed = Vec::new();
+        let count: usize = batch.sections.iter().map(|section| section.entries.len()).sum();
+        keys.reserve(count * 100);
+        let mut packed = Vec::with_capacity(count * 100);
         push_numbers(
             &mut packed,
             &[sequence, writes.into(), SEQUENCE_MEMORY / MILLISECOND, batch.follows_store.into()],
         );
         args.bytes(&packed).bytes(format!("{series:x}-{sequence}").as_bytes());
-        for section @ Section { name, terms, now, stepped_back, entries } in &batch.sections {
+        for Section { name, terms, now, stepped_back, entries } in &batch.sections {
             let mut names = Names::new(name, terms);
             let tags = entries.iter().fold(0_u64, |tags, entry| tags | 1 << entry.digest.tag());
             packed.clear();
             push_numbers(&mut packed, &[*now, *stepped_back]);
             push_numbers(&mut packed, &numbers_of(terms, batch.follows_store));
-            push_numbers(&mut packed, &[tags.count_ones().into()]);
+            let plain @ [_, burst, _, ends, _] = judged_by(terms, None, *now);
+            push_numbers(&mut packed, &[burst, ends, tags.count_ones().into()]);
             for tag in ones(tags) {
                 keys.bytes(names.page(tag, false)).bytes(names.page(tag, true));
             }
@@ -209,7 +212,7 @@ impl Wire {
                     keys.bytes(names.rate_note(*digest));
                 }
                 let earlier_tags = (tags & !(u64::MAX << digest.tag())).count_ones();
-                push_entry(&mut packed, section, entry, earlier_tags as u8);
+                push_entry(&mut packed, terms, plain, entry, earlier_tags as u8);
             }
             args.bytes(&packed);
         }
@@ -249,16 +252,14 @@ impl Wire {
                 Reply::Fenced(parse(reply, "a batch")?)
             }
             Call::Batch(batch) => {
-                let entries: usize = batch.sections.iter().map(|it| it.entries.len()).sum();
+                let entries = batch.sections.iter().flat_map(|section| &section.entries);
                 let Some([Value::BulkString(epoch), packed, causes @ ..]) = reply.as_sequence()
                 else {
                     return Err(unexpected("a batch"));
                 };
                 let causes = causes.iter().map(|it| String::from_utf8_lossy(bytes(it)).into());
-                let reports = unpack_reports(bytes(packed), causes);
-                if reports.len() != entries {
-                    return Err(unexpected("a batch"));
-                }
+                let reports = unpack_reports(bytes(packed), entries, causes)
+                    .ok_or_else(|| unexpected("a batch"))?;
                 Reply::Batch { epoch: rapidhash::v3::rapidhash_v3(epoch), reports }
             }
             Call::Turn { .. } => {

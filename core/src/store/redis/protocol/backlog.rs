@@ -41,6 +41,15 @@ pub(super) struct Update {
     pub cell: Option<CellId>,
 }
 
+impl Update {
+    pub(super) fn slot(&self) -> Option<usize> {
+        match self.origin {
+            Origin::Slot(slot) => Some(slot as usize),
+            Origin::Adjustment | Origin::Hearsay => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Origin {
     /// The unsent cost of this slot, or a read of its key.
@@ -54,7 +63,54 @@ pub(super) enum Origin {
 struct Queues {
     adjustments: VecDeque<(Update, Round)>,
     hurried: [VecDeque<Slot>; 2],
-    regular: VecDeque<(Slot, Round)>,
+    regular: SlotQueue,
+}
+
+/// Slots in order, each with its round. A pass queues many slots of one table in one round, so they
+/// are kept in runs, at four bytes a slot.
+#[derive(Debug, Default)]
+struct SlotQueue {
+    runs: VecDeque<Run>,
+    indexes: VecDeque<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Run {
+    ledger: LedgerId,
+    round: Round,
+    length: usize,
+}
+
+impl SlotQueue {
+    fn push(&mut self, Slot { ledger, index }: Slot, round: Round) {
+        match self.runs.back_mut() {
+            Some(last) if (last.ledger, last.round) == (ledger, round) => last.length += 1,
+            _ => self.runs.push_back(Run { ledger, round, length: 1 }),
+        }
+        self.indexes.push_back(index);
+    }
+
+    /// The first slot, if it was queued before this round.
+    fn pop_before(&mut self, round: Round) -> Option<Slot> {
+        let run = self.runs.front_mut().filter(|run| run.round < round)?;
+        let slot = Slot { ledger: run.ledger, index: self.indexes.pop_front()? };
+        run.length -= 1;
+        if run.length == 0 {
+            self.runs.pop_front();
+        }
+        Some(slot)
+    }
+
+    fn forget(&mut self, is_gone: impl Fn(LedgerId) -> bool) {
+        let mut ledgers =
+            self.runs.iter().flat_map(|run| std::iter::repeat_n(run.ledger, run.length));
+        self.indexes.retain(|_| ledgers.next().is_some_and(|ledger| !is_gone(ledger)));
+        self.runs.retain(|run| !is_gone(run.ledger));
+    }
+
+    fn len(&self) -> usize {
+        self.indexes.len()
+    }
 }
 
 pub(super) struct Backlog {
@@ -94,7 +150,7 @@ impl Backlog {
 
     pub(super) fn push(&mut self, slot: Slot, tag: usize) {
         let round = self.round;
-        self.queues(tag, Priority::Regular).regular.push_back((slot, round));
+        self.queues(tag, Priority::Regular).regular.push(slot, round);
         self.awaited = round;
     }
 
@@ -159,13 +215,18 @@ impl Backlog {
         popped
     }
 
+    /// The slots that are next in a tag's regular queue, as far as they are of one table and are due.
+    pub(super) fn upcoming(&self, tag: usize) -> Option<(LedgerId, impl Iterator<Item = usize>)> {
+        let SlotQueue { runs, indexes } = &self.by_tag[tag].regular;
+        let run = runs.front().filter(|run| run.round < self.round)?;
+        Some((run.ledger, indexes.iter().take(run.length).map(|index| *index as usize)))
+    }
+
     /// A regular slot comes out only once it is due.
     pub(super) fn pop_slot(&mut self, tag: usize, priority: Priority) -> Option<Slot> {
         let Queues { hurried, regular, .. } = &mut self.by_tag[tag];
         let (popped, is_empty) = if priority == Priority::Regular {
-            let is_due = regular.front().is_some_and(|(_, round)| *round < self.round);
-            let popped = if is_due { regular.pop_front().map(|(slot, _)| slot) } else { None };
-            (popped, regular.is_empty())
+            (regular.pop_before(self.round), regular.len() == 0)
         } else {
             let queue = &mut hurried[usize::from(priority == Priority::Urgent)];
             (queue.pop_front(), queue.is_empty())
@@ -177,8 +238,8 @@ impl Backlog {
             self.hot &= !(1 << tag);
         }
         // A flood leaves long queues behind. One that only shrank would pin the heap where it lies.
-        if regular.is_empty() && regular.capacity() > 256 {
-            *regular = VecDeque::new();
+        if regular.len() == 0 && regular.indexes.capacity() > 256 {
+            *regular = SlotQueue::default();
             hurried.iter_mut().for_each(VecDeque::shrink_to_fit);
         }
         popped
@@ -187,7 +248,7 @@ impl Backlog {
     /// The earliest round that still has something queued under these tags, or else the present one.
     pub(super) fn oldest_round(&self, tags: u64) -> Round {
         let slots = ones(tags & self.tags_with(Priority::Regular))
-            .filter_map(|tag| Some(self.by_tag[tag].regular.front()?.1));
+            .filter_map(|tag| Some(self.by_tag[tag].regular.runs.front()?.round));
         let adjustments = ones(tags & self.tags_with(Priority::Adjustment))
             .filter_map(|tag| Some(self.by_tag[tag].adjustments.front()?.1));
         slots.chain(adjustments).fold(self.round, Round::min)
@@ -205,7 +266,7 @@ impl Backlog {
         for (tag, Queues { adjustments, hurried, regular }) in self.by_tag.iter_mut().enumerate() {
             adjustments.retain(|(update, _)| !is_gone(update.ledger));
             hurried.iter_mut().for_each(|queue| queue.retain(|slot| !is_gone(slot.ledger)));
-            regular.retain(|(slot, _)| !is_gone(slot.ledger));
+            regular.forget(&is_gone);
             let lengths = [adjustments.len(), hurried[0].len(), hurried[1].len(), regular.len()];
             for (occupied, length) in self.occupied.iter_mut().zip(lengths) {
                 *occupied &= !(u64::from(length == 0) << tag);

@@ -65,6 +65,7 @@ impl Node {
         syncer.expect_epochs(handle.id, &board, &mut self.members);
         self.leads.insert(handle.id, Lead::new(board, term));
         self.scan(handle.id, now);
+        self.to_publish.insert(handle.id);
         handle
     }
 
@@ -115,7 +116,10 @@ impl Node {
             self.scan(id, now);
         }
         self.flushing.extend(board.flushes.iter().any(|it| it.open().is_some()).then_some(id));
-        self.to_publish.insert(id);
+        // Checks wake the leader far more often, and the figures take time to add up.
+        if is_routine {
+            self.to_publish.insert(id);
+        }
     }
 
     /// Starts the flushes that other processes ask for, one of each kind at a time.

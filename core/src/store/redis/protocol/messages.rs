@@ -18,6 +18,10 @@ use crate::local::tally::Count;
 /// How long the store remembers a node's last sequence number.
 pub(crate) const SEQUENCE_MEMORY: Micros = 600 * SECOND;
 
+/// How long it remembers that a series was fenced. The series' sender may have been stopped just as it
+/// was about to write a batch, and will write it whenever it resumes.
+pub(crate) const FENCE_MEMORY: Micros = 30 * DAY;
+
 /// A smaller change of the store's clock is drift, and not a step. `clock.lua` has the same figure.
 pub(crate) const LEAST_STEP: Micros = SECOND / 5;
 

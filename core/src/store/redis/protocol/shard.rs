@@ -170,7 +170,7 @@ impl Shard {
             && let Some(number) = self.free_lane(cx.now)
         {
             let mut filling = Filling {
-                updates: Vec::new(),
+                updates: Vec::with_capacity(cx.backlog.len(free).min(UPDATES_PER_BATCH)),
                 free,
                 tags: 0,
                 oldest: Round::MAX,
@@ -186,7 +186,7 @@ impl Shard {
                 cx.backlog.push_update(stray, oldest.min(cx.backlog.round() - 1));
             }
             let label = self.next_label(number, cx.traffic.name);
-            let updates = claim(&updates, label, members, cx);
+            let updates = claim(updates, label, members, cx);
             if updates.is_empty() && !(self.probes && self.pending().next().is_none()) {
                 break;
             }
@@ -369,6 +369,11 @@ impl Shard {
         let is_trusted =
             self.restoring.0.is_empty() && self.has_flushed(cx.backlog, self.distrusted_until);
         let Some(batch) = self.lanes[lane].pending.take() else { return };
+        for updates in batch.updates.chunk_by(|a, b| a.ledger == b.ledger) {
+            if let Some(ledger) = members.ledger(updates[0].ledger) {
+                ledger.prefetch(updates.iter().filter_map(Update::slot));
+            }
+        }
         for (update, report) in batch.updates.iter().zip(reports) {
             let Some(ledger) = members.ledger(update.ledger) else { continue };
             match report {
@@ -418,7 +423,15 @@ impl Shard {
 }
 
 /// Returns the updates that may go in the batch with this label. A take can be two, which go together.
-fn claim(updates: &[Update], label: Label, members: &mut Members, cx: &mut Context) -> Vec<Update> {
+fn claim(
+    updates: Vec<Update>,
+    label: Label,
+    members: &mut Members,
+    cx: &mut Context,
+) -> Vec<Update> {
+    if updates.iter().all(|update| update.cell.is_none()) {
+        return updates;
+    }
     let mut claimed = Vec::with_capacity(updates.len());
     for alike in updates.chunk_by(|a, b| (a.ledger, a.cell) == (b.ledger, b.cell)) {
         if members.ledger(alike[0].ledger).is_some_and(|ledger| ledger.claim(alike, label, cx)) {
@@ -532,6 +545,12 @@ impl Filling {
         cx: &mut Context,
     ) {
         let (before, oldest) = (self.updates.len(), cx.backlog.oldest_round(1 << tag));
+        if priority == Priority::Regular
+            && let Some((id, slots)) = cx.backlog.upcoming(tag)
+            && let Some(ledger) = members.ledger(id)
+        {
+            ledger.prefetch(slots.take(most - before));
+        }
         while self.updates.len() < most
             || self.updates.last().is_some_and(|last| {
                 priority == Priority::Adjustment && cx.backlog.continues(tag, last)

@@ -392,6 +392,9 @@ impl Syncer {
         while self.is_in_round || !self.collecting.is_empty() {
             let cx = &mut Context::new(&mut self.backlog, traffic, now);
             self.collecting.retain(|id| {
+                if cx.slots_left == 0 {
+                    return true;
+                }
                 let ledgers = members.ledgers(*id).iter_mut();
                 !ledgers.fold(true, |is_done, ledger| is_done & ledger.collect(cx))
             });

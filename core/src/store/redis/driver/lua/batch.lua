@@ -4,10 +4,10 @@
 -- by the window before; for a window's reset, by its credit; for a reset or a restore, by the mark of a
 -- reset; for a refund or an offset, by what is unpaid; for a rate from `with_rate`, by its note.
 -- ARGV: the header, an epoch to use if there is none, and a section of entries for each rate.
--- Returns the epoch, five numbers for each entry, and the cause of each entry that failed.
+-- Returns the epoch, a report of each entry as packing.rs reads it, and the cause of each that failed.
 local READ, ADD, ADD_LATE, REFUND, RESET, RESTORE, UNDO, SWITCH, OFFSET = 0, 1, 2, 3, 4, 5, 6, 7, 8
 local IS_NEWS, IS_SHORT, HAS_FAILED = 1, 2, 4
-local UNPAID_LASTS, type = '5000', type
+local UNPAID_LASTS, ENTRY_BYTES, type = '5000', 99, type
 local sequence, writes, memory, follows_store = unpack('<dddd', ARGV[1])
 local now, stepped_back, kind, base, window, slack
 
@@ -43,8 +43,6 @@ end
 local change, at, age, cost, count, extra, limit, burst, own, ends, length, digest
 local key, key_before, credit, mark, unpaid, note, near_page, full_page
 local scratch, refunded = {}, 0
--- A new counter's time to live as text, and what was left of its window when that was worked out.
-local life, life_for
 
 -- A bucket's use, which held at `since`, with the entry's cost on top as it stands at `at` or `since`,
 -- whichever is later. Cost that is late adds only what the node saw left of it.
@@ -198,47 +196,21 @@ local function record(wanted, at, used, extra, total, before, expires, has_moved
   return is_news
 end
 
--- Nearly every entry is *plain*: cost for the present window, under the limiter's own rate. These two
--- add it with no journal and no table. They return what `apply` would, or nothing if anything is
--- unusual or fails, and have then changed nothing.
-local function add_to_plain_window()
-  local previous = 0
-  if key_before then
-    local stored = try('GET', key_before)
-    previous = not stored and 0 or not stored.err and stored:find('^%d+$') and tonumber(stored)
-    if not previous then return end
-  end
-  local total = try('INCRBY', key, texts[cost] or text(cost))
-  if type(total) ~= 'number' then return end
-  if total == cost then
-    if ends - now ~= life_for then life_for, life = ends - now, text(ceil((ends + slack - now) / 1000)) end
-    if try('PEXPIRE', key, life) ~= 1 then return undo_increment(key, cost) end
-  end
-  return at, total, previous, total, total - cost, ends + slack
-end
-
-local function add_to_plain_bucket()
-  local fields, before, gone, fraction, since, expires = try('HGETALL', key), 0, 0, 0, 0, 0
-  if fields[1] or fields.err then
-    before = fields[1] == 'n' and fields[3] == 'd' and not fields[5] and #fields[4] == 32 and tonumber(fields[2])
-    if not before then return end
-    gone, fraction, since, expires = unpack('<dddd', fields[4])
-  end
-  if shift ~= 0 or at > latest or since > latest + LEAST_STEP or before > 2 ^ 50 then return end
-  local used, fraction = with_cost(before > gone and before - gone or 0, fraction, since, at, change == ADD_LATE, 2 * burst)
-  local at = at > since and at or since
-  local total = try('HINCRBY', key, 'n', texts[cost] or text(cost))
-  if type(total) ~= 'number' then return end
-  local expiry = expiry_for(used, limit, at > now and at or now, expires, window, slack)
-  if type(try('HSET', key, 'd', pack('<dddd', total - used, fraction, at, expiry))) ~= 'number'
-    or expiry ~= expires and try('PEXPIRE', key, text(ceil((expiry - now) / 1000))) ~= 1 then
-    restore_fields(key, fields, 'n')
-    return undo_increment(key, cost, 'n')
-  end
-  return at, used, fraction, total, before, expiry
-end
-
 local reply, numbers, reported, last_key = { epoch, '' }, {}, 0, 3
+-- The section in hand, the place of its first page among the keys, and how many entries came before it.
+local entries, first_page, earlier = nil, nil, 0
+
+local function read_entry(position)
+  local tag
+  at, age, count, extra, change, own, tag, cost, burst, ends, length, limit, digest = unpack('<ddddBBBdddddc16', entries, position + 8)
+  near_page, full_page, note = KEYS[first_page + 2 * tag + 1], KEYS[first_page + 2 * tag + 2], false
+end
+
+local function report(at, used, extra, total, flags)
+  local numbers, last = numbers, reported
+  numbers[last + 1], numbers[last + 2], numbers[last + 3], numbers[last + 4], numbers[last + 5] = -flags, at, used, extra, total
+  reported = last + 5
+end
 
 local function next_key(is_there)
   if not is_there then return false end
@@ -246,10 +218,11 @@ local function next_key(is_there)
   return KEYS[last_key]
 end
 
--- Applies any entry, and returns its five numbers.
-local function apply_and_record()
-  local wanted, place = change, ',' .. reported / 5 + 1 .. ','
-  credit = next_key(change == RESET and kind ~= BUCKET)
+-- Applies and reports any entry.
+local function apply_entry(position)
+  read_entry(position)
+  local wanted, place = change, ',' .. earlier + ceil(position / ENTRY_BYTES) .. ','
+  key, key_before, credit = next_key(true), next_key(kind == SLIDING), next_key(change == RESET and kind ~= BUCKET)
   mark, unpaid = next_key(change == RESET or change == RESTORE), next_key(change == REFUND or change == OFFSET)
   note = next_key(own > 0)
   if repeated then change = READ end
@@ -258,45 +231,96 @@ local function apply_and_record()
   if not at then
     if not repeated then failed, failure = failed .. place, used end
     reply[#reply + 1] = used
-    return 0, 0, 0, 0, HAS_FAILED
+    return report(0, 0, 0, 0, HAS_FAILED)
   end
   local is_short = wanted == REFUND and (repeated and used == 0 or change == REFUND and refunded < cost)
-  return at, used, extra, total, (record(wanted, at, used, extra, total, before, expires, has_moved) and IS_NEWS or 0) + (is_short and IS_SHORT or 0)
+  local is_news = record(wanted, at, used, extra, total, before, expires, has_moved)
+  report(at, used, extra, total, (is_news and IS_NEWS or 0) + (is_short and IS_SHORT or 0))
+end
+
+-- Nearly every entry is *plain*: cost for the present window, under the limiter's own rate. The next two
+-- functions add a run of them with no journal and no table. Each stops at an entry that is not plain or
+-- that fails, with that entry's counter unchanged, and returns its position.
+local function add_to_plain_windows(first, plain_burst, plain_ends)
+  local KEYS, entries, numbers, texts, try, unpack = KEYS, entries, numbers, texts, try, unpack
+  local is_sliding, life = kind == SLIDING, nil
+  for position = first, #entries, ENTRY_BYTES do
+    local cost, key, previous = unpack('<d', entries, position), KEYS[last_key + 1], 0
+    if cost == 0 then return position end
+    local stored = is_sliding and try('GET', KEYS[last_key + 2])
+    if stored then
+      previous = not stored.err and stored:find('^%d+$') and tonumber(stored)
+      if not previous then return position end
+    end
+    local total = try('INCRBY', key, texts[cost] or text(cost))
+    if total == cost then
+      life = life or text(ceil((plain_ends + slack - now) / 1000))
+      if try('PEXPIRE', key, life) ~= 1 then
+        undo_increment(key, cost)
+        return position
+      end
+    elseif type(total) ~= 'number' then
+      return position
+    end
+    last_key = last_key + (is_sliding and 2 or 1)
+    if previous == 0 and total > 0 and total * 5 <= plain_burst and not follows_late then
+      reported = reported + 1
+      numbers[reported] = total
+    elseif (total + previous) * 5 <= plain_burst and not follows_late then
+      report(unpack('<d', entries, position + 8), total, previous, total, 0)
+    else
+      read_entry(position)
+      report(at, total, previous, total, record(ADD, at, total, previous, total, total - cost, ends + slack) and IS_NEWS or 0)
+    end
+  end
+end
+
+local function add_to_plain_buckets(first, plain_burst)
+  local KEYS, entries, texts, try, unpack, now, window = KEYS, entries, texts, try, unpack, now, window
+  for position = first, #entries, ENTRY_BYTES do
+    cost, at, age, count, extra, change = unpack('<dddddB', entries, position)
+    if cost == 0 or shift ~= 0 or at > latest then return position end
+    local key = KEYS[last_key + 1]
+    local fields, before, gone, fraction, since, expires = try('HGETALL', key), 0, 0, 0, 0, 0
+    if fields[1] or fields.err then
+      before = fields[1] == 'n' and fields[3] == 'd' and not fields[5] and #fields[4] == 32 and tonumber(fields[2])
+      if not before then return position end
+      gone, fraction, since, expires = unpack('<dddd', fields[4])
+      if since > latest + LEAST_STEP or before > 2 ^ 50 then return position end
+    end
+    limit = base
+    local used, fraction = with_cost(before > gone and before - gone or 0, fraction, since, at, change == ADD_LATE, 2 * plain_burst)
+    local at = at > since and at or since
+    local total = try('HINCRBY', key, 'n', texts[cost] or text(cost))
+    if type(total) ~= 'number' then return position end
+    local expiry = expiry_for(used, limit, at > now and at or now, expires, window, slack)
+    if type(try('HSET', key, 'd', pack('<dddd', total - used, fraction, at, expiry))) ~= 'number'
+      or expiry ~= expires and try('PEXPIRE', key, text(ceil((expiry - now) / 1000))) ~= 1 then
+      restore_fields(key, fields, 'n')
+      undo_increment(key, cost, 'n')
+      return position
+    end
+    last_key = last_key + 1
+    local is_near = used * 5 > plain_burst
+    if is_near then read_entry(position) end
+    report(at, used, fraction, total, is_near and record(change, at, used, fraction, total, before, expiry) and IS_NEWS or 0)
+  end
 end
 
 for section = 3, #ARGV do
-  local entries, position, tags, first_page = ARGV[section], nil, nil, last_key
-  now, stepped_back, kind, base, window, slack, tags, position = unpack('<ddddddd', entries)
-  last_key, life_for = last_key + 2 * tags, nil
+  entries, first_page, follows_late = ARGV[section], last_key, false
+  local plain_burst, plain_ends, tags, position
+  now, stepped_back, kind, base, window, slack, plain_burst, plain_ends, tags, position = unpack('<ddddddddd', entries)
+  last_key = last_key + 2 * tags
   if (kind == BUCKET or kind == MONTH) and follows_store == 1 then read_clock(now, stepped_back) end
-  local add_plainly, size = kind == BUCKET and add_to_plain_bucket or add_to_plain_window, #entries
-  while position <= size do
-    -- Most entries need only their first numbers.
-    local is_plain
-    if kind == BUCKET then
-      is_plain, change, at, cost, burst, ends, length, age, count, extra, limit = unpack('<BBddddddddd', entries, position)
-    else
-      is_plain, change, at, cost, burst, ends, length = unpack('<BBddddd', entries, position)
-    end
-    key, key_before = KEYS[last_key + 1], kind == SLIDING and KEYS[last_key + 2]
-    last_key = last_key + (key_before and 2 or 1)
-    local moment, used, more, total, before, expires
-    if is_plain == 1 and not repeated then moment, used, more, total, before, expires = add_plainly() end
-    local flags = 0
-    if not moment or follows_late or (kind == SLIDING and in_use_of(moment, used, more) or used) * 5 > burst then
-      local tag
-      age, count, extra, limit, own, tag, digest = unpack('<ddddBBc16', entries, position + 42)
-      near_page, full_page, note = KEYS[first_page + 2 * tag + 1], KEYS[first_page + 2 * tag + 2], false
-      if moment then
-        flags = record(change, moment, used, more, total, before, expires, false) and IS_NEWS or 0
-      else
-        moment, used, more, total, flags = apply_and_record()
-      end
-    end
-    numbers[reported + 1], numbers[reported + 2], numbers[reported + 3] = moment, used, more
-    numbers[reported + 4], numbers[reported + 5] = total, flags
-    reported, position = reported + 5, position + 92
+  local add_plain_entries = kind == BUCKET and add_to_plain_buckets or add_to_plain_windows
+  while position <= #entries do
+    if not repeated then position = add_plain_entries(position, plain_burst, plain_ends) end
+    if not position then break end
+    apply_entry(position)
+    position = position + ENTRY_BYTES
   end
+  earlier = earlier + floor(#entries / ENTRY_BYTES)
 end
 if writes == 1 and failure and not repeated then
   call('SET', KEYS[1], text(sequence) .. failed .. ' ' .. failure, 'PX', text(memory))

@@ -11,7 +11,8 @@ use tidegate_testkit::{PATIENCE, Redis, wait_until};
 use super::*;
 use crate::api::limiter::Limiter;
 use crate::base::clock::{ManualClock, SECOND};
-use crate::store::redis::protocol::{Config, Node, Output};
+use crate::store::redis::client::Client;
+use crate::store::redis::protocol::{Call, Config, Label, Node, Output};
 
 #[test]
 fn a_panic_in_the_sync_machine_is_reported_and_syncing_goes_on() {
@@ -41,6 +42,16 @@ fn a_panic_in_the_sync_machine_is_reported_and_syncing_goes_on() {
     assert!(limiter.allow("k"));
     wait_until("the counts land with no flush", || limiter.stats().unsent == 0);
     assert_eq!(stored(), 13);
+}
+
+#[test]
+fn a_fence_outlasts_a_long_stop_of_its_sender() {
+    let (redis, wire) = (Redis::start(), wire::Wire::new().unwrap());
+    let client = Client::new(Address::parse(&redis.url()).unwrap());
+    let (slot, fence) = wire.request(&Call::Fence(Label { series: 7, shard: None, sequence: 1 }));
+    client.call(slot, fence, Instant::now() + PATIENCE).unwrap();
+    let [key]: [String; 1] = redis.query(&["KEYS", "*!sequence*"]);
+    assert!(redis.query::<u64>(&["TTL", &key]) > 29 * 86_400);
 }
 
 #[test]

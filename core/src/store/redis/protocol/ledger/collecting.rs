@@ -29,6 +29,9 @@ const NEWS_DELAY: Micros = SECOND / 4;
 /// A new key costs far less to note than a slot does to look at.
 const ARRIVALS_PER_HEARING: usize = 4 * SLOTS_PER_POLL;
 
+/// How many slots are brought into the cache together.
+const PREFETCHED: usize = 64;
+
 /// What an update is taken to cost the store, where that is bulk work.
 const STORE_TIME_PER_UPDATE: Micros = 7;
 
@@ -78,6 +81,8 @@ impl Ledger {
         self.rereads = [0; 2];
         let old = self.newly_waiting.partition_point(|(at, ..)| at + NEWS_DELAY < now);
         self.newly_waiting.drain(..old);
+        // A flood of new keys must not keep its memory for good.
+        self.newly_waiting.shrink_to(4 * self.newly_waiting.len().max(64));
         if self.table.signals().down() == 0 {
             self.offered.clear();
         }
@@ -136,21 +141,26 @@ impl Ledger {
 
     /// Takes some marks of one kind. Returns the slot to go on from, if there are more.
     fn drain(&mut self, mark: Mark, first: usize, sends: bool, cx: &mut Context) -> Option<usize> {
-        let table = self.table.clone();
-        table.marks(mark).drain_some(first..table.slots(), cx.slots_left, |slot| {
-            cx.slots_left = cx.slots_left.saturating_sub(1);
-            self.passes.has_found |= mark != Mark::Arrived;
-            match mark {
-                Mark::Refused => self.note_refusal(slot, cx),
-                // The rest of the share is kept for cost that may not wait, until all of that is in.
-                Mark::Changed => self.visit(slot, sends || cx.traffic.share.has_plenty(), cx),
-                Mark::Urgent => self.hurry(slot, cx),
-                Mark::Arrived => {
-                    self.directory.add(&table, slot);
-                    self.forget_former_key(slot);
+        let (mut slots, rest) = (Vec::new(), first..self.table.slots());
+        let next = self.table.marks(mark).drain_some(rest, cx.slots_left, |slot| slots.push(slot));
+        cx.slots_left = cx.slots_left.saturating_sub(slots.len());
+        self.passes.has_found |= mark != Mark::Arrived && !slots.is_empty();
+        for group in slots.chunks(PREFETCHED) {
+            self.prefetch(group.iter().copied());
+            for &slot in group {
+                match mark {
+                    Mark::Refused => self.note_refusal(slot, cx),
+                    // The rest of the share is kept for cost that may not wait, until all of that is in.
+                    Mark::Changed => self.visit(slot, sends || cx.traffic.share.has_plenty(), cx),
+                    Mark::Urgent => self.hurry(slot, cx),
+                    Mark::Arrived => {
+                        self.directory.add(&self.table, slot);
+                        self.forget_former_key(slot);
+                    }
                 }
             }
-        })
+        }
+        next
     }
 
     /// The other marks are left until they are due, as a check pays to set a mark that was cleared.
@@ -190,8 +200,11 @@ impl Ledger {
     fn next_waiting_keys(&mut self) -> impl Iterator<Item = usize> + use<> {
         let words = self.keys.waiting_words();
         let number = self.passes.next_word % words.len();
+        let word = words[number];
+        let slots = move || ones(word).map(move |bit| number * 64 + bit);
         self.passes.next_word = number + 1;
-        ones(words[number]).map(move |bit| number * 64 + bit)
+        self.prefetch(slots());
+        slots()
     }
 
     /// For a limiter that is closing: makes waiting cost owed for as long as it is the node's turn.

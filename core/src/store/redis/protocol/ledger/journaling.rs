@@ -21,7 +21,8 @@ impl Ledger {
     }
 
     pub(super) fn journal(&self) -> Option<&Journal> {
-        self.table.journal()
+        // Only a host's table has a term, which is quicker to read than the table.
+        if self.term == 0 { None } else { self.table.journal() }
     }
 
     /// Whether another process has taken the table over, and knows it better by now.

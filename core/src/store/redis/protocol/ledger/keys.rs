@@ -182,9 +182,12 @@ impl Served {
             _ if same_counter && !table.is_bucket() => 0.0,
             _ => report.usage.count as f32,
         };
-        let kept = self.fleet * (-f32::from(elapsed) / 16.0).exp();
+        let kept = match elapsed {
+            0 => self.fleet,
+            _ => self.fleet * (-f32::from(elapsed) / 16.0).exp(),
+        };
         let (own, fleet) = (kept * self.part().unwrap_or(0.0) + cost, kept + growth.max(cost));
-        let part = (own / fleet * f32::from(u16::MAX)).round() as u16;
+        let part = (own / fleet * f32::from(u16::MAX) + 0.5) as u16;
         *self = Self { fleet, total: report.total as u32, part, at };
     }
 

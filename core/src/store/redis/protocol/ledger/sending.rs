@@ -95,12 +95,14 @@ impl Ledger {
     fn take_unsent(&mut self, slot: usize) -> Option<(Taken, Option<CellId>)> {
         self.note_arrival(slot);
         let (seen, drained) = (self.keys.see(slot, 0), self.drained.remove(&slot));
-        let table = self.table.clone();
+        let table = &*self.table;
         let (mut taken, cell) = match self.journal() {
             None => (table.take(slot)?, None),
             Some(_) => table.take_into_journal(slot, self.term).or_else(|| {
                 // The journal is full, or another process leads and must find the cost.
-                (table.unsent_at(slot) > 0).then(|| table.mark(Mark::Changed, slot));
+                if table.unsent_at(slot) > 0 {
+                    table.mark(Mark::Changed, slot);
+                }
                 None
             })?,
         };
@@ -108,6 +110,7 @@ impl Ledger {
             taken.unsent.keep_undrained(taken.unsent.cost.saturating_sub(drained));
         }
         if table.is_bucket() && taken.unsent.cost > seen {
+            let table = self.table.clone();
             let rule = table.rule(taken.own, 0);
             self.add_to_shadow(slot, &rule, taken.unsent.cost - seen);
         }
@@ -152,7 +155,9 @@ impl Ledger {
 
     /// Every update must come back to [`Self::unwrap`] or [`Self::lose`].
     pub(super) fn wrap(&mut self, entry: Entry, origin: Origin, cell: Option<CellId>) -> Update {
-        self.cells.extend(cell);
+        if let Some(cell) = cell {
+            self.cells.insert(cell);
+        }
         self.updates += 1;
         // A damaged journal can hold any cost.
         self.cost_in_updates = self.cost_in_updates.wrapping_add(entry.change.cost());

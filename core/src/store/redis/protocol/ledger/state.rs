@@ -1,6 +1,7 @@
 //! What the node keeps for one table.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::hash::BuildHasherDefault;
 use std::sync::Arc;
 
 use super::adjustments::Adjustments;
@@ -79,7 +80,7 @@ pub(crate) struct Ledger {
     /// updates, and the slots that were found claimed, with when.
     pub(super) term: u64,
     pub(super) posts: u64,
-    pub(super) cells: HashSet<CellId>,
+    pub(super) cells: HashSet<CellId, BuildHasherDefault<rapidhash::fast::RapidHasher<'static>>>,
     pub(super) claims: Vec<(usize, Micros)>,
     /// The sweep step that it has reached.
     pub(super) swept: u64,
@@ -119,7 +120,7 @@ impl Ledger {
             adjustments: Adjustments::default(),
             term: 0,
             posts: 0,
-            cells: HashSet::new(),
+            cells: HashSet::default(),
             claims: Vec::new(),
             swept: 0,
             totals: Totals::default(),
@@ -168,10 +169,20 @@ impl Ledger {
     pub(crate) fn unsent(&self) -> u64 {
         let (marks, slots) = (self.table.marks(Mark::Changed), self.table.slots());
         let mut unsent = self.cost_in_updates.saturating_add(self.keys.seen());
+        self.prefetch(marks.iter(slots).take(SLOTS_PER_POLL));
         for slot in marks.iter(slots).take(SLOTS_PER_POLL) {
             unsent = unsent + self.table.unsent_at(slot) - self.keys[slot].seen();
         }
         unsent + marks.count(slots).saturating_sub(SLOTS_PER_POLL) as u64
+    }
+
+    /// Brings all that is kept of these slots into the cache. Keys that changed are scattered, and in
+    /// this tight loop their misses overlap.
+    pub(crate) fn prefetch(&self, slots: impl Iterator<Item = usize>) {
+        for slot in slots {
+            self.table.prefetch(slot);
+            std::hint::black_box((self.keys[slot], self.shadows.get(slot).copied()));
+        }
     }
 
     /// Forgets what it knew of a slot's last key, if the slot has a new one.
