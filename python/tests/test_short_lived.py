@@ -96,12 +96,12 @@ def start_rq(python, folder, broker, jobs):
     return python("-c", "import jobs, rq.cli; rq.cli.main()", "worker", "--url", broker.url)
 
 
-def start_celery(python, folder, broker, jobs):
+def start_celery(python, folder, broker, jobs, pool=("--concurrency=1", "--max-tasks-per-child=1")):
     (folder / "tasks.py").write_text(CELERY_APP.format(broker=broker.url))
     with Celery(broker=broker.url, set_as_current=False) as app:
         for _ in range(jobs):
             app.send_task("job")
-    options = ["--concurrency=1", "--max-tasks-per-child=1", "--without-mingle", "--without-gossip"]
+    options = [*pool, "--without-mingle", "--without-gossip"]
     return python("-m", "celery", "--app=tasks", "worker", *options)
 
 
@@ -124,6 +124,20 @@ def test_jobs_are_billed_exactly_what_they_used(
     start(python, tmp_path, start_redis(), 10)
     answers_of_ended_jobs(tmp_path / "answers", 10)
     assert redis_server.count(name) == 10 * 40 * 100
+
+
+def test_celery_workers_are_one_node_and_exact(python, tmp_path, start_redis, redis_server, name):
+    # Nothing syncs for ten minutes, so only a shared table can hold the limit.
+    source = JOBS.format(rate=RATE, name=name, store=redis_server.url, preload=True)
+    (tmp_path / "jobs.py").write_text(source)
+    log, jobs = tmp_path / "answers", 5 * LIMIT
+    log.touch()
+    start_celery(python, tmp_path, start_redis(), jobs, pool=["--concurrency=4"])
+
+    until(lambda: log.read_text().count("\n") == jobs, "every job to run")
+    pids, answers = zip(*map(str.split, log.read_text().splitlines()), strict=True)
+    assert answers.count("True") == LIMIT and len(set(pids)) > 1
+    assert len(node_pids(redis_server, name)) == 1
 
 
 @pytest.mark.parametrize(

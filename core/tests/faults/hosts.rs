@@ -2,6 +2,8 @@
 
 use std::os::unix::fs::MetadataExt;
 
+use tidegate_testkit::{Cluster, Distant, Sentinel};
+
 use super::processes::{Fork, alone, fork, program, ready, say};
 use super::*;
 
@@ -104,6 +106,45 @@ fn a_follower_refunds_resets_blocks_and_flushes_through_its_leader() {
     wait_until("the other host has the block", || !other_host.peek("bad", 1).allowed);
     assert_eq!(admitted(&other_host, "theirs", 10), 10);
     wait_until("the host hears of the other", || !follower.peek("theirs", 1).allowed);
+}
+
+/// Each leader closes in turn, and the next must send what the host has admitted since.
+fn leaders_come_and_go(url: &str, stored: impl Fn() -> u64) {
+    let limiters = [(); 3].map(|()| joined(on_host(url, TEN)));
+    let other_host = joined(steady(url, TEN));
+    for leader in &limiters {
+        for key in 0..500 {
+            assert!(limiters[2].check(key, 3).allowed);
+        }
+        limiters[2].refund(0, 1).unwrap();
+        leader.close().unwrap();
+    }
+    assert_eq!(stored(), 500 * 9 - 3);
+    assert_eq!([0, 499].map(|key| other_host.usage(key).unwrap()[0].used), [6, 9]);
+}
+
+#[test]
+fn a_host_hands_over_on_a_cluster() {
+    let cluster = Cluster::start();
+    let stored_on = |node: &Redis| -> u64 {
+        let mut connection = node.connection();
+        let count = |key| redis::cmd("GET").arg(key).query::<u64>(&mut connection).unwrap();
+        counters(node, "api").iter().map(count).sum()
+    };
+    leaders_come_and_go(&cluster.url(), || cluster.nodes().iter().map(stored_on).sum());
+}
+
+#[test]
+fn a_host_hands_over_behind_sentinel() {
+    let sentinel = Sentinel::start();
+    leaders_come_and_go(&sentinel.url(), || stored(sentinel.primary()));
+}
+
+#[test]
+fn a_host_hands_over_far_from_redis() {
+    let redis = Redis::start();
+    let link = Distant::start(&redis, Duration::from_millis(20));
+    leaders_come_and_go(&link.url(), || stored(&redis));
 }
 
 #[test]
