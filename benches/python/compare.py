@@ -6,7 +6,6 @@ Rounds are interleaved, and each figure is the median of its rounds.
 
 import argparse
 import asyncio
-import importlib.util
 import itertools
 import platform
 import statistics
@@ -16,7 +15,6 @@ import timeit
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import fleet
@@ -50,11 +48,9 @@ def timer(call: str, **scope: Any) -> Timer:
     return run
 
 
-def ours(
-    verb: str = "allow", package: ModuleType = tidegate, rate: str = RATE, **options: Any
-) -> Timer:
+def ours(verb: str = "allow", rate: str = RATE, **options: Any) -> Timer:
     options = {"algorithm": "fixed_window", "name": next(names), **options}
-    return timer(f"limiter.{verb}(key)", limiter=package.Limiter(rate, **options))
+    return timer(f"limiter.{verb}(key)", limiter=tidegate.Limiter(rate, **options))
 
 
 def ours_awaited(**options: Any) -> Timer:
@@ -166,15 +162,7 @@ def quota_verbs(url: str, rounds: int) -> None:
     table("`Admin` on Redis", timers, rounds, (1,), as_cost=True)
 
 
-def load_extension(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location("specific._tidegate", path)
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def compare(url: str, folder: str, specific: ModuleType, rounds: int) -> None:
+def compare(url: str, folder: str, rounds: int) -> None:
     local = {
         "limits, memory": with_limits("memory://"),
         "throttled-py, memory": with_throttled(throttled.MemoryStore({"MAX_SIZE": 100_000})),
@@ -197,14 +185,10 @@ def compare(url: str, folder: str, specific: ModuleType, rounds: int) -> None:
         "`allow`, leased": ours(store=url, mode="leased"),
     }
     table("Never over the limit", exact, rounds, (1,))
-    for verb in ("allow", "check"):
-        builds = {"built for this interpreter": ours(verb, specific), "abi3": ours(verb)}
-        table(f"The cost of abi3 to `{verb}`", builds, rounds, (1,))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("specific", type=Path, help="the extension, built without abi3")
     parser.add_argument("--rounds", type=int, default=25)
     arguments = parser.parse_args()
     peers = (f"{name} {version(name)}" for name in ("limits", "throttled-py", "redis", "hiredis"))
@@ -212,7 +196,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         redis = Redis(folder)
         try:
-            compare(redis.url, folder, load_extension(arguments.specific), arguments.rounds)
+            compare(redis.url, folder, arguments.rounds)
             fleet.report(redis.url, Path(folder), runs=min(arguments.rounds, 5))
         finally:
             redis.stop()

@@ -16,8 +16,15 @@ const KEYS: usize = 25_600;
 const ROUNDS: usize = 7;
 
 /// The loops leave out every read but the window before, which a sliding window cannot do without.
-fn bare_loop(algorithm: Algorithm) -> String {
+/// With `reads_buckets`, a bucket is read too, as any script that drains it must.
+fn bare_loop(algorithm: Algorithm, reads_buckets: bool) -> String {
     let body = match algorithm {
+        Algorithm::TokenBucket if reads_buckets => {
+            "for i = 1, #KEYS do
+               call('HGETALL', KEYS[i])
+               local count = call('HINCRBY', KEYS[i], 'n', '1')
+               call('HSET', KEYS[i], 'd', ARGV[1])"
+        }
         Algorithm::TokenBucket => {
             "for i = 1, #KEYS do
                local count = call('HINCRBY', KEYS[i], 'n', '1')
@@ -40,8 +47,9 @@ fn bare_loop(algorithm: Algorithm) -> String {
     )
 }
 
-fn run_bare_loop(redis: &Redis, algorithm: Algorithm) {
-    let (script, mut connection) = (redis::Script::new(&bare_loop(algorithm)), redis.connection());
+fn run_bare_loop(redis: &Redis, algorithm: Algorithm, reads_buckets: bool) {
+    let script = redis::Script::new(&bare_loop(algorithm, reads_buckets));
+    let mut connection = redis.connection();
     for first in (0..KEYS).step_by(256) {
         let mut call = script.arg(&[0_u8; 32]);
         for key in first..first + 256 {
@@ -63,27 +71,33 @@ fn cost_of(redis: &Redis, work: impl FnOnce()) -> [f64; 2] {
 
 pub fn measure(algorithm: Algorithm) -> Vec<Figure> {
     let redis = Redis::start();
-    // For a key's first update and its second: the bare loop, Tidegate's script, and the node.
+    let bare_costs = |reads_buckets| {
+        let run = || run_bare_loop(&redis, algorithm, reads_buckets);
+        let costs = [(); 2].map(|()| cost_of(&redis, run)[0]);
+        redis.query::<()>(&["FLUSHALL"]);
+        costs
+    };
+    // For a key's first update and its second: the two bare loops, Tidegate's script, and the node.
     let round = |_| {
         redis.query::<()>(&["FLUSHALL"]);
-        let bare = [(); 2].map(|()| cost_of(&redis, || run_bare_loop(&redis, algorithm))[0]);
-        redis.query::<()>(&["FLUSHALL"]);
+        let bare = bare_costs(false);
+        let reading = if algorithm == Algorithm::TokenBucket { bare_costs(true) } else { bare };
         let builder = node(&redis.url(), "1000/day").algorithm(algorithm).sync_interval(HOUR);
         let limiter = builder.timeout(Duration::from_secs(10)).build().unwrap();
-        bare.map(|bare| {
+        [0, 1].map(|update| {
             (0..KEYS).for_each(|key| assert!(limiter.allow(key)));
             let [ours, own] = cost_of(&redis, || limiter.flush(PATIENCE).unwrap());
-            [bare, ours, own]
+            [bare[update], reading[update], ours, own]
         })
     };
     let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
     let figures = |(number, update): (usize, &str)| {
-        let [bare, ours, own] =
-            [0, 1, 2].map(|part| median(rounds.iter().map(|it| it[number][part]).collect()));
+        let [bare, reading, ours, own] =
+            [0, 1, 2, 3].map(|part| median(rounds.iter().map(|it| it[number][part]).collect()));
         [
             Figure::new(
                 format!("`{algorithm}`, {update} update: Redis CPU, times the bare loop"),
-                format!("{:.2} ({ours:.1} µs / {bare:.1} µs)", ours / bare),
+                format!("{:.2} ({ours:.1} µs / {bare:.1}; reading {reading:.1})", ours / bare),
                 "at most 1.5",
                 ours <= 1.5 * bare,
             ),
