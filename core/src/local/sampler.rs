@@ -6,14 +6,19 @@ use super::rate_table::RateTable;
 use super::tally::Tally;
 use crate::base::clock::SECOND;
 
-/// A thread tallies each of its first so many checks in a second. After that, the gap between samples
-/// grows by one for each `THINNING` checks so far.
+/// A thread tallies each of its first so many checks in a second.
 const TALLIED_EACH: u64 = 2048;
-const THINNING: u64 = 256;
 
-/// At the thinnest, one in so many. Admissions get fewer, as they are what a limiter is timed by.
-const THINNEST_REFUSALS: u64 = 64;
-const THINNEST_ADMISSIONS: u64 = 1024;
+/// After that, the mean gap between samples grows by one for every so many checks, up to the widest.
+struct Thinning {
+    checks_per_step: u64,
+    widest_gap: u64,
+}
+
+/// Refusals are always sampled, so they thin out soon. Admissions are sampled only when an operator
+/// asks, who needs a close count, but they may thin out further, as a limiter is timed by them.
+const REFUSALS: Thinning = Thinning { checks_per_step: 256, widest_gap: 64 };
+const ADMITTED: Thinning = Thinning { checks_per_step: 2048, widest_gap: 1024 };
 
 /// Threads that share one can disturb each other, which only blurs the sample.
 #[derive(Default)]
@@ -63,8 +68,10 @@ impl Sampler {
         let is_same_second = pace >> 32 == second;
         let seen = if is_same_second { u64::from(pace as u32) + weight } else { 1 };
         // Gaps of chance length, or a flood with a rhythm could always be sampled at one key.
-        let thinnest = if is_admitted { THINNEST_ADMISSIONS } else { THINNEST_REFUSALS };
-        let mean_gap = if seen <= TALLIED_EACH { 1 } else { (seen / THINNING).min(thinnest) };
+        let Thinning { checks_per_step, widest_gap } =
+            if is_admitted { ADMITTED } else { REFUSALS };
+        let mean_gap =
+            if seen <= TALLIED_EACH { 1 } else { (seen / checks_per_step).min(widest_gap) };
         let gap = fastrand::Rng::with_seed(now ^ seen).u64(1..2 * mean_gap);
         self.pace.store(second << 32 | seen.min(u32::MAX.into()), Relaxed);
         self.weight.store(gap, Relaxed);
