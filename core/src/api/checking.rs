@@ -25,13 +25,13 @@ impl Limiter {
     #[inline(always)]
     #[must_use = "a check limits nothing unless its answer is read"]
     pub fn allow(&self, key: impl Key) -> bool {
-        (self.routes.allow)(self, &key, key.fingerprint(&self.first.hasher))
+        (self.check_fns.allow)(self, &key, key.fingerprint(&self.first.hasher))
     }
 
     /// [`allow`](Self::allow) for any cost, with the figures behind the answer.
     #[inline(always)]
     pub fn check(&self, key: impl Key, cost: u64) -> Decision {
-        (self.routes.check)(self, &key, key.fingerprint(&self.first.hasher), cost)
+        (self.check_fns.check)(self, &key, key.fingerprint(&self.first.hasher), cost)
     }
 
     #[inline(always)]
@@ -45,7 +45,7 @@ impl Limiter {
         self.shared.uncontrolled.has(slot, fingerprint, self.shared.controls.version())
     }
 
-    /// The same, for a caller that has not found the key's slot.
+    /// [`Self::is_uncontrolled`] for a caller that has not found the key's slot.
     pub(super) fn is_key_uncontrolled(&self, fingerprint: u64) -> bool {
         self.first.slot_of(fingerprint).is_some_and(|slot| self.is_uncontrolled(slot, fingerprint))
     }
@@ -86,8 +86,8 @@ impl Limiter {
         })
     }
 
-    /// Spares a limiter of one rate the making of a [`Request`], where no control changes more than
-    /// that rate.
+    /// Decides for a limiter of one rate without building a [`Request`]. `None` if a control
+    /// changes more than the key's rate, or the store is needed.
     #[inline]
     fn answer_from_table<A: Answer>(&self, key: &[u8], fingerprint: u64, cost: u64) -> Option<A> {
         let (table, shape) = (&*self.first, self.first.shape());
@@ -136,7 +136,7 @@ impl Limiter {
         }
     }
 
-    /// With this limiter's rates, and whatever is imposed on the key.
+    /// A request with this limiter's rates, and whatever is imposed on the key.
     #[inline]
     pub(super) fn request<'k>(&'k self, key: &'k [u8], cost: u64, intent: Intent) -> Request<'k> {
         let mut request = Request::new(key, cost, intent);
@@ -178,7 +178,7 @@ impl Limiter {
         number: usize,
         table: &RateTable,
     ) -> Option<Quota> {
-        self.shared.controls.quota(ruling, (number, table), self.own(number))
+        self.shared.controls.quota(ruling, number, table, self.own(number))
     }
 
     pub(super) fn try_decide(&self, request: &mut Request) -> Option<Decision> {
@@ -235,8 +235,8 @@ impl Limiter {
         answer.named(*name)
     }
 
-    /// [`Self::conclude`], which for most answers needs no bytes of the key. `is_sampled` is whether
-    /// an operator has admissions sampled.
+    /// [`Self::conclude`], which for most answers needs no bytes of the key. `is_sampled` is
+    /// whether an operator has admissions sampled.
     #[inline(always)]
     pub(super) fn conclude_quickly<A: Answer>(
         &self,
@@ -263,7 +263,8 @@ impl Limiter {
         if is_done { answer.named(*name) } else { with_bytes(self, answer, key, fingerprint) }
     }
 
-    /// Counts a refusal and starts any ban. A dry run turns it into an admission that keeps its reason.
+    /// Counts a refusal and starts any ban. A dry run turns it into an admission that keeps its
+    /// reason.
     #[inline(never)]
     fn refuse<A: Answer>(
         &self,

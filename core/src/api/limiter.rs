@@ -40,7 +40,7 @@ pub(super) const FOR_EVER: Duration = Duration::from_secs(100 * 366 * 24 * 3600)
 /// ```
 #[derive(Clone)]
 pub struct Limiter {
-    pub(super) routes: Routes,
+    pub(super) check_fns: CheckFns,
     /// The first of `shared.tables`. Keeping it here saves a check from following two more
     /// pointers.
     pub(super) first: Arc<RateTable>,
@@ -52,7 +52,7 @@ pub struct Limiter {
 /// The forms of `allow` and `check` that were compiled for this limiter's algorithm and options.
 /// Each takes the key and its fingerprint.
 #[derive(Clone, Copy)]
-pub(super) struct Routes {
+pub(super) struct CheckFns {
     pub allow: fn(&Limiter, &dyn AnyKey, u64) -> bool,
     pub check: fn(&Limiter, &dyn AnyKey, u64, u64) -> Decision,
 }
@@ -60,7 +60,7 @@ pub(super) struct Routes {
 /// What a limiter shares with its clones and with those from `with_rate`.
 pub(super) struct Shared {
     /// For limiters from `with_rate`.
-    pub own_routes: Routes,
+    pub own_check_fns: CheckFns,
     /// Whether the limiter has one table, and its checks never wait.
     pub is_one_local_rate: bool,
     /// Whether a refusal needs only to be counted: the limiter has no dry run and no bans.
@@ -96,10 +96,10 @@ impl Drop for Shared {
 }
 
 impl Limiter {
-    pub(super) fn with_routes(
+    pub(super) fn with_check_fns(
         store: Arc<dyn Store>,
         settings: Settings,
-        [routes, own_routes]: [Routes; 2],
+        [check_fns, own_check_fns]: [CheckFns; 2],
     ) -> Self {
         let RateSet { tables, controls, refusals } = store.rate_set().clone();
         let first = tables[0].clone();
@@ -111,7 +111,7 @@ impl Limiter {
         let only_counts_refusals = !settings.dry_run && ban.is_none();
         let is_one_local_rate = tables.len() == 1 && !may_wait;
         let shared = Arc::new(Shared {
-            own_routes,
+            own_check_fns,
             is_one_local_rate,
             only_counts_refusals,
             tables,
@@ -124,7 +124,7 @@ impl Limiter {
             refusals,
             asked_blocks: Recent::default(),
         });
-        Self { routes, first, shared, own_rates: None }
+        Self { check_fns, first, shared, own_rates: None }
     }
 
     #[inline(always)]

@@ -8,6 +8,7 @@ pub(crate) mod builder;
 mod checking;
 mod client_counts;
 
+mod dispatch;
 #[cfg(feature = "http")]
 pub mod http;
 pub(crate) mod in_flight;
@@ -19,7 +20,6 @@ pub mod metrics;
 pub mod pacer;
 mod rates;
 pub(crate) mod reservation;
-mod route;
 pub mod sandbox;
 pub(crate) mod together;
 #[cfg(feature = "tower")]

@@ -31,7 +31,7 @@ impl Limiter {
             }
         }
         Ok(Self {
-            routes: self.shared.own_routes,
+            check_fns: self.shared.own_check_fns,
             first: self.first.clone(),
             shared: self.shared.clone(),
             own_rates: Some(Arc::new(OwnRates::new(quotas))),

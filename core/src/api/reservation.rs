@@ -139,7 +139,7 @@ impl ReservedCost {
             return Ok(());
         }
         let limiter = Limiter {
-            routes: shared.own_routes,
+            check_fns: shared.own_check_fns,
             first: table.clone(),
             shared: shared.clone(),
             own_rates: own_rates.clone(),

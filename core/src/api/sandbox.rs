@@ -132,7 +132,11 @@ impl Limiter {
     /// windows.
     fn with_rates_of(&self, other: &Self) -> Self {
         let Some(own_rates) = &other.own_rates else { return self.clone() };
-        Self { routes: self.shared.own_routes, own_rates: Some(own_rates.clone()), ..self.clone() }
+        Self {
+            check_fns: self.shared.own_check_fns,
+            own_rates: Some(own_rates.clone()),
+            ..self.clone()
+        }
     }
 
     fn reset_to(&self, start: Duration) {

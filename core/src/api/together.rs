@@ -38,10 +38,10 @@ pub fn check_all<K: Key>(checks: &[(&Limiter, K, u64)]) -> Decision {
     check_all_by(checks, slowest(checks).map(Limiter::deadline), &mut [])
 }
 
-/// The key's fingerprint, if the limiter has one rate, never waits, admits nothing anyway and bans
-/// nobody, and no control bears on the key.
+/// The key's fingerprint, if the limiter has one rate, never waits, is no dry run and bans nobody,
+/// and no control bears on the key.
 #[inline(always)]
-fn plain_fingerprint(limiter: &Limiter, key: &impl Key) -> Option<u64> {
+fn fast_path_fingerprint(limiter: &Limiter, key: &impl Key) -> Option<u64> {
     let fingerprint = key.fingerprint(&limiter.first.hasher);
     let is_simple = limiter.shared.is_one_local_rate && limiter.shared.only_counts_refusals;
     (is_simple && !limiter.needs_request(fingerprint)).then_some(fingerprint)
@@ -67,8 +67,8 @@ fn admit_pair<K: Key>(checks: &[(&Limiter, K, u64)]) -> Option<Decision> {
         return None;
     }
     let pair = [
-        (*first, plain_fingerprint(first, key)?, *cost),
-        (*second, plain_fingerprint(second, second_key)?, *second_cost),
+        (*first, fast_path_fingerprint(first, key)?, *cost),
+        (*second, fast_path_fingerprint(second, second_key)?, *second_cost),
     ];
     let forms = &const { &[forms::<false>(), forms::<true>()] }[usize::from(ours.is_synced)];
     let undo = |receipt| key.with_bytes(|key| first.undo(key, *cost, &[receipt]));
@@ -91,7 +91,7 @@ fn admit_as<const FIRST: usize, const SECOND: usize, const SYNCED: bool>(
     Some(Decision::finish(tightest).named(pair[tightest.number() % 2].0.shared.name))
 }
 
-/// The first attempt, where each entry has a [`plain_fingerprint`].
+/// The first attempt, where each entry has a [`fast_path_fingerprint`].
 #[inline]
 fn attempt_all<K: Key>(checks: &[(&Limiter, K, u64)]) -> Option<Decision> {
     if checks.len() > Chain::MOST {
@@ -99,7 +99,7 @@ fn attempt_all<K: Key>(checks: &[(&Limiter, K, u64)]) -> Option<Decision> {
     }
     let mut chain = Chain::default();
     for (limiter, key, cost) in checks {
-        chain.add(limiter.first_check(plain_fingerprint(limiter, key)?, *cost));
+        chain.add(limiter.first_check(fast_path_fingerprint(limiter, key)?, *cost));
     }
     let Some(tightest) = chain.attempt::<Decision>() else {
         for ((limiter, key, cost), receipt) in checks.iter().zip(chain.charged()) {
@@ -153,7 +153,9 @@ macro_rules! check_list {
 
 fn undo<L: Borrow<Limiter>, K: Key>(charged: &[(L, K, u64)], receipts: &[Option<Receipts>]) {
     for ((limiter, key, cost), receipts) in charged.iter().zip(receipts) {
-        receipts.inspect(|it| key.with_bytes(|key| limiter.borrow().undo(key, *cost, it)));
+        if let Some(receipts) = receipts {
+            key.with_bytes(|key| limiter.borrow().undo(key, *cost, receipts));
+        }
     }
 }
 

@@ -120,7 +120,8 @@ impl ManualClock {
         Self { start: micros(unix_time), ..Self::default() }
     }
 
-    /// Moves the clock forward. It stops 60 years after its start, which is as long as a bucket counts.
+    /// Moves the clock forward. It stops 60 years after its start, which is as long as a bucket
+    /// counts.
     pub fn advance(&self, by: Duration) {
         const LIFE_NANOS: u64 = 60 * 365 * 86_400 * 1_000_000_000;
         let nanos = u64::try_from(by.as_nanos()).unwrap_or(u64::MAX);

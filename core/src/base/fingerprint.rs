@@ -32,8 +32,8 @@ impl Hasher {
         Self { secrets: RapidSecrets::seed(seed), hashes_numbers: false }
     }
 
-    /// One that hashes an integer as a number, and parses text that spells one to match. It is not
-    /// for a file, since files hold the hashes of text.
+    /// A hasher that hashes an integer as a number, and parses text that spells one to match. It is
+    /// not for a file, since files hold the hashes of text.
     pub(crate) fn with_numbers(seed: u64) -> Self {
         Self { hashes_numbers: true, ..Self::new(seed) }
     }
@@ -49,7 +49,7 @@ impl Hasher {
         self.of_any(key)
     }
 
-    /// [`Self::fingerprint`] in a call.
+    /// [`Self::fingerprint`] for any key, out of line.
     #[inline(never)]
     pub(crate) fn of_any(&self, key: &[u8]) -> u64 {
         #[inline(never)]
@@ -85,9 +85,9 @@ impl Hasher {
         fold(low ^ 0xaaaa_aaaa_aaaa_aaaa, high ^ secret ^ length)
     }
 
-    /// The fingerprint of 8 to 64 bytes, given the eight from any offset. Text that was just written
-    /// in pieces would stall the processor if it were read back from memory, and the library takes
-    /// nothing but memory.
+    /// The fingerprint of 8 to 64 bytes, given the eight from any offset. Text that was just
+    /// written in pieces would stall the processor if it were read back from memory, and the
+    /// library takes nothing but memory.
     #[inline(always)]
     pub(crate) fn of_words(&self, len: usize, word_at: impl Fn(usize) -> u64) -> u64 {
         let (RapidSecrets { mut seed, secrets }, length) = (self.secrets, len as u64);

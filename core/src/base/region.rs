@@ -1,4 +1,4 @@
-//! A run of zeroed memory that processes share, handed out in parts.
+//! Zeroed memory that processes share, handed out in parts.
 //!
 //! It holds no pointers and no list of its parts. Every process asks for the same parts in the same
 //! order, and so finds them in the same places.
@@ -25,9 +25,9 @@ unsafe impl Atomics for super::atomic::AtomicU128 {}
 
 /// An array of any length that has a default.
 #[repr(C)]
-pub(crate) struct Many<T, const N: usize>(pub [T; N]);
+pub(crate) struct AtomicArray<T, const N: usize>(pub [T; N]);
 
-impl<T: Default, const N: usize> Default for Many<T, N> {
+impl<T: Default, const N: usize> Default for AtomicArray<T, N> {
     fn default() -> Self {
         Self(std::array::from_fn(|_| T::default()))
     }
@@ -72,7 +72,7 @@ impl Region {
         })
     }
 
-    /// One that only this process has, for a simulated host.
+    /// A region that only this process has, for a simulated host.
     #[cfg(all(test, not(tidegate_loom)))]
     pub(crate) fn private(len: usize) -> Arc<Self> {
         let pages = memmap2::MmapOptions::new().len(len).no_reserve_swap().map_anon().unwrap();
@@ -130,8 +130,8 @@ impl<T: Atomics> Deref for Placed<T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: it is a box, or an aligned part of a region that this keeps alive. `T: Atomics` is
-        // valid whatever that holds and whoever writes to it.
+        // SAFETY: it is a box, or an aligned part of a region that this keeps alive. `T: Atomics`
+        // is valid whatever that holds and whoever writes to it.
         unsafe { self.value.as_ref() }
     }
 }

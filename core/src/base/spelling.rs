@@ -68,8 +68,8 @@ pub(super) fn dotted(address: Ipv4Addr) -> (u128, usize) {
     )
 }
 
-/// By the set of groups that are zero, what the first longest run of two or more takes off the width
-/// of each group: all of its `0:`, but for the first, which keeps the colon.
+/// By the set of groups that are zero, what the first longest run of two or more takes off the
+/// width of each group: all of its `0:`, but for the first, which keeps the colon.
 static ZERO_RUNS: [[u8; 8]; 256] = {
     let (mut table, mut zeros) = ([[0; 8]; 256], 0);
     while zeros < 256 {

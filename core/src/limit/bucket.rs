@@ -1,10 +1,10 @@
 //! The token bucket.
 //!
-//! A key stores the *level* that `limit × time` must reach for its bucket to be empty, so its use is
-//! the difference. Both count in parts of a cost: a cost of 1 is as many parts as the window has
-//! microseconds, and `limit` parts drain each microsecond. Nothing is rounded. A level means nothing
-//! without its limit. With no store to tell, the unsent field holds that; otherwise it is kept beside
-//! the state.
+//! A key stores the *level* that `limit × time` must reach for its bucket to be empty, so its use
+//! is the difference. Both count in parts of a cost: a cost of 1 is as many parts as the window has
+//! microseconds, and `limit` parts drain each microsecond. Nothing is rounded. A level means
+//! nothing without its limit. With no store to tell, the unsent field holds that; otherwise it is
+//! kept beside the state.
 //!
 //! State, from the top: level (83 bits), unsent (32), refused, reserved. Levels are kept shifted
 //! into that position. 83 bits last 60 years at the largest limit.
@@ -58,8 +58,8 @@ impl Bucket {
             >= u128::from(u64::from(quota.refill()) * SECOND)
     }
 
-    /// Whether a charge leaves so little in use that, if it all drained a tick early, the burst would
-    /// grow by under 1%.
+    /// Whether a charge leaves so little in use that, if it all drained a tick early, the burst
+    /// would grow by under 1%.
     #[inline(always)]
     pub(crate) fn stays_light(&self, state: State, cost: u64) -> bool {
         Self { burst: self.burst / 128, ..*self }.fits(state, cost)
@@ -71,7 +71,7 @@ impl Bucket {
         field(state) as u32
     }
 
-    /// Such a state with nothing in use.
+    /// A state with nothing in use and no unsent cost to track, which holds this limit.
     pub(crate) fn empty_at(limit: u32) -> State {
         u128::from(limit) << UNSENT_SHIFT
     }
@@ -92,7 +92,8 @@ impl Bucket {
         self.level(state) - self.drained
     }
 
-    /// That of an empty bucket is what has drained. No processor can guess which keys are empty.
+    /// The key's level, which for an empty bucket is what has drained. It does not branch, since no
+    /// processor can predict which keys are empty.
     #[inline(always)]
     fn level(&self, state: State) -> u128 {
         select_unpredictable(state & LEVEL < self.drained, self.drained, state & LEVEL)

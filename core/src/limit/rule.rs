@@ -33,7 +33,7 @@ either! {
     fn limit() -> u64;
     /// The most that can be in use.
     fn capacity() -> u64;
-    /// Of the window that this moment is in.
+    /// The length of the window that this moment is in.
     fn length() -> Micros;
     fn used(state: State) -> u64;
     fn fits(state: State, cost: u64) -> bool;
@@ -64,7 +64,7 @@ either! {
     fn drop_lapsed(state: State) -> State;
     /// The usage less what is unsent. `unix` is this rule's moment.
     fn sent_usage(state: State, unix: Micros) -> Usage;
-    /// Brings in a report from the store. `unix` is this rule's moment.
+    /// Merges in a report from the store. `unix` is this rule's moment.
     fn learn(state: State, usage: Usage, merge: Merge, unix: Micros) -> State;
     /// Charges against this node's share, or returns the time until that would fit.
     fn charge_share(state: State, cost: u64, share: Share) -> Result<State, Micros>;
@@ -77,7 +77,8 @@ impl<'p> Rule<'p> {
         algorithm: Algorithm,
         period: &'p Period,
         quota: Quota,
-        (now, unix): (Micros, Micros),
+        now: Micros,
+        unix: Micros,
         tracks_unsent: bool,
     ) -> Self {
         let sliding = match algorithm {

@@ -392,7 +392,7 @@ impl<'p> Window<'p> {
             _ => return state,
         };
         counts.previous = merged(counts.previous, previous, counts.unsent_previous);
-        // While `behind`, the count has no room for others' cost. The flush that is due brings it.
+        // While `behind`, the count has no room for others' cost. The sync that is due brings it.
         if age == 0 && counts.unsent_previous == 0 {
             counts.count = merged(counts.count, usage.count, counts.unsent);
         }

@@ -1,5 +1,5 @@
-//! The first attempt at a check: a known key, the rate last applied to it, and one swap. It gives up
-//! with nothing changed if anything is unusual.
+//! The first attempt at a check: a known key, the rate last applied to it, and one swap. It gives
+//! up with nothing changed if anything is unusual.
 //!
 //! Where its [`Shape`] is a constant, a limiter pays for no branch that it does not use.
 
@@ -24,7 +24,7 @@ pub(crate) struct Attempt<'c> {
 
 /// What a judged check must write.
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
+pub(super) struct WritePlan {
     next: State,
     pub receipt: Receipt,
     pub admits: bool,
@@ -32,8 +32,8 @@ pub(super) struct Plan {
 }
 
 impl RateTable {
-    /// The entry on which to attempt a check. It misses the few keys that are not in their home group.
-    /// `shape` must be the table's, here and below.
+    /// The entry on which to attempt a check. It misses the few keys that are not in their home
+    /// group. `shape` must be the table's, here and below.
     #[inline(always)]
     pub(crate) fn guess(&self, shape: Shape, fingerprint: u64) -> Option<Entry<'_>> {
         if self.decides_alone(shape) { self.table.guess(fingerprint) } else { None }
@@ -60,7 +60,8 @@ impl<'c> Check<'c> {
         let (table, shape) = (self.table, self.table.shape());
         let attempt = self.on(shape, *entry)?;
         let rule = attempt.coarse_rule(shape, table.clock.coarse());
-        // The same twice, so that the compiler makes one copy for buckets and one for windows.
+        // The arms are the same, so that the compiler makes one copy for buckets and one for
+        // windows.
         match rule.unwrap_or_else(|| table.rule_as(shape, self.applied.quota, table.clock.now())) {
             rule @ Rule::Bucket(_) => attempt.finish_by(shape, rule),
             rule @ Rule::Window(_) => attempt.finish_by(shape, rule),
@@ -90,12 +91,12 @@ impl<'c> Check<'c> {
         attempted.unwrap_or_else(|| self.decide(key, Intent::Check, false)).0
     }
 
-    /// Adds the cost to the charge with this receipt, or takes it off, if that fits and the store need
-    /// hear of nothing but a higher count. Returns whether it did.
+    /// Adds the cost to the charge with this receipt, or takes it off, if that fits and the store
+    /// need hear of nothing but a higher count. Returns whether it did.
     pub(crate) fn attempt_to_settle(&self, receipt: Receipt, adds: bool) -> bool {
         let settle = |shape: Shape| {
             let mut attempt = self.on(shape, self.table.guess(shape, self.fingerprint)?)?;
-            let rule = attempt.usual_rule(shape, self.table.clock.coarse())?;
+            let rule = attempt.current_rule(shape, self.table.clock.coarse())?;
             let state = attempt.entry.state();
             if adds {
                 let is_same_window =
@@ -118,8 +119,8 @@ impl<'c> Attempt<'c> {
         self.entry.index()
     }
 
-    /// `now` is a coarse reading. It must be from after the entry was loaded, or the rule may refuse
-    /// what fits. `None` if the check needs a finer clock.
+    /// `now` is a coarse reading. It must be from after the entry was loaded, or the rule may
+    /// refuse what fits. `None` if the check needs a finer clock.
     #[inline(always)]
     fn coarse_rule(&self, shape: Shape, now: Micros) -> Option<Rule<'c>> {
         let (Check { table, applied, cost, .. }, state) = (self.check, self.entry.state());
@@ -136,9 +137,10 @@ impl<'c> Attempt<'c> {
         Some(rule)
     }
 
-    /// Also `None` if the key's window has turned, so that what follows need not allow for that.
+    /// [`Self::coarse_rule`], but also `None` if the key's window has turned, so that what follows
+    /// need not allow for that.
     #[inline(always)]
-    pub(super) fn usual_rule(&self, shape: Shape, now: Micros) -> Option<Rule<'c>> {
+    pub(super) fn current_rule(&self, shape: Shape, now: Micros) -> Option<Rule<'c>> {
         match self.coarse_rule(shape, now)? {
             Rule::Window(window) if !window.is_current(self.entry.state()) => None,
             rule => Some(rule),
@@ -151,12 +153,13 @@ impl<'c> Attempt<'c> {
         &self,
         shape: Shape,
         now: Micros,
-    ) -> Option<(A::Draft, Plan)> {
-        let rule = self.usual_rule(shape, now)?;
+    ) -> Option<(A::Draft, WritePlan)> {
+        let rule = self.current_rule(shape, now)?;
         if self.fits(&rule) { self.plan::<A>(shape, rule, true) } else { None }
     }
 
-    /// Charges both, or returns `None` with neither charged. `undo` must take back the first's charge.
+    /// Charges both, or returns `None` with neither charged. `undo` must take back the first's
+    /// charge.
     #[inline(always)]
     pub(crate) fn admit_both<A: Answer>(
         [first, second]: [Self; 2],
@@ -190,18 +193,19 @@ impl<'c> Attempt<'c> {
         shape: Shape,
         rule: Rule<'c>,
         fits: bool,
-    ) -> Option<(A::Draft, Plan)> {
-        let terms = (Intent::Check, Restriction::None);
-        let outcome = judge::<A>(rule, (self.entry.state(), fits), self.check.cost, terms, true)?;
+    ) -> Option<(A::Draft, WritePlan)> {
+        let (intent, restriction) = (Intent::Check, Restriction::None);
+        let outcome =
+            judge::<A>(rule, self.entry.state(), fits, self.check.cost, intent, restriction, true)?;
         let is_urgent = self.check.is_urgent(shape, &outcome);
         let plan =
-            Plan { next: outcome.state, receipt: outcome.receipt(), admits: fits, is_urgent };
+            WritePlan { next: outcome.state, receipt: outcome.receipt(), admits: fits, is_urgent };
         Some((A::draft(&outcome), plan))
     }
 
     /// False if the key has changed since it was read.
     #[inline(always)]
-    pub(super) fn write(&self, shape: Shape, plan: &Plan) -> bool {
+    pub(super) fn write(&self, shape: Shape, plan: &WritePlan) -> bool {
         let is_written =
             self.check.commit(shape, self.entry, plan.next, plan.admits, plan.is_urgent);
         if !is_written {
@@ -212,7 +216,7 @@ impl<'c> Attempt<'c> {
 
     #[inline(always)]
     pub(crate) fn finish<A: Answer>(&self, shape: Shape, now: Micros) -> Option<A> {
-        Some(self.finish_by(shape, self.usual_rule(shape, now)?)?.0)
+        Some(self.finish_by(shape, self.current_rule(shape, now)?)?.0)
     }
 
     #[inline(always)]

@@ -1,8 +1,8 @@
 //! The first attempt at several limits, which charges all of them or none.
 //!
 //! Each limit is judged, then hands on to the next, and writes only when all have been judged. As
-//! calls, and not a loop over stored plans, each step is compiled for its own table's shape and stores
-//! no plan, which takes a quarter fewer instructions.
+//! calls, and not a loop over stored plans, each step is compiled for its own table's shape and
+//! stores no plan, which takes a quarter fewer instructions.
 
 use arrayvec::ArrayVec;
 
@@ -16,7 +16,7 @@ use crate::limit::state::Receipt;
 #[derive(Default)]
 pub(crate) struct Chain<'c> {
     checks: ArrayVec<Check<'c>, MAX_RATES>,
-    /// Of the first so many limits, which have been charged.
+    /// The receipts of the limits that have been charged, which are the first so many.
     receipts: ArrayVec<Receipt, MAX_RATES>,
     /// A bit for each limit that refused.
     refusing: u32,
@@ -97,7 +97,7 @@ fn refuse<A: Answer>(chain: &mut Chain, number: usize, earlier: Micros) -> Optio
     let check = chain.checks[number];
     let (table, shape) = (check.table, check.table.shape());
     let attempt = check.on(shape, table.table.find_torn(check.fingerprint)?)?;
-    let rule = attempt.usual_rule(shape, table.clock.coarse()).filter(|it| !attempt.fits(it))?;
+    let rule = attempt.current_rule(shape, table.clock.coarse()).filter(|it| !attempt.fits(it))?;
     let (answer, plan) = attempt.plan::<A>(shape, rule, false)?;
     if !attempt.write(shape, &plan) {
         return None;

@@ -1,7 +1,7 @@
 //! The check: load a key's state, read the clock, judge, and swap the result in.
 //!
-//! [`judge`] decides every check. The first attempt runs it once, and [`Check::decide`] in a loop that
-//! also inserts keys, moves them between rates and follows an outage.
+//! [`judge`] decides every check. The first attempt runs it once, and [`Check::decide`] in a loop
+//! that also inserts keys, moves them between rates and follows an outage.
 //!
 //! The clock is read after the state, so a thread that is held up never judges a newer state by an
 //! older time.
@@ -36,13 +36,16 @@ pub(crate) struct Check<'c> {
     pub(super) cost: u64,
 }
 
-/// Decides every check, given whether its cost fits. `None` if the coarse clock cannot settle it. The outcome has the state to leave.
+/// Decides every check, given whether its cost fits. The outcome has the state to write. `None` if
+/// the coarse clock is not exact enough to decide.
 #[inline(always)]
 pub(super) fn judge<'t, A: Answer>(
     rule: Rule<'t>,
-    (state, fits): (State, bool),
+    state: State,
+    fits: bool,
     cost: u64,
-    (intent, restriction): (Intent, Restriction),
+    intent: Intent,
+    restriction: Restriction,
     is_coarse: bool,
 ) -> Option<Outcome<'t>> {
     if is_coarse
@@ -61,14 +64,15 @@ pub(super) fn judge<'t, A: Answer>(
             charged => charged.map_err(|wait| Refusal::OverShare { wait }),
         },
     };
-    let is_plain = fits && matches!((intent, restriction), (Intent::Check, Restriction::None));
-    let plain_charge = is_plain.then_some((state, cost));
+    let admits_in_full =
+        fits && matches!((intent, restriction), (Intent::Check, Restriction::None));
+    let before_and_cost = admits_in_full.then_some((state, cost));
     let state = match (intent, charged) {
         (Intent::Check | Intent::Charge, Ok(charged)) => charged,
         (Intent::Peek, _) | (_, Ok(_) | Err(Refusal::StoreUnreachable)) => state,
         (_, Err(_)) => state | REFUSED,
     };
-    Some(Outcome { rule, state, plain_charge, cost, refusal: charged.err() })
+    Some(Outcome { rule, state, before_and_cost, cost, refusal: charged.err() })
 }
 
 impl RateTable {
@@ -116,8 +120,8 @@ impl Check<'_> {
             false => entry.swap(next) == Swap::Done,
         };
         if is_written && let Some(feed) = self.table.feed_as(shape) {
-            let marks = if admits { &feed.changed } else { &feed.refused };
-            if is_urgent || !marks.is_marked(entry.index()) {
+            let dirty = if admits { &feed.changed } else { &feed.refused };
+            if is_urgent || !dirty.contains(entry.index()) {
                 tell_store(feed, entry.index(), self.applied.own(), admits, is_urgent);
             }
         }
@@ -171,7 +175,7 @@ impl Check<'_> {
                 true => Some(Outcome {
                     rule,
                     state,
-                    plain_charge: None,
+                    before_and_cost: None,
                     cost,
                     refusal: Some(Refusal::NeverFits),
                 }),
@@ -179,9 +183,11 @@ impl Check<'_> {
                     let restriction = self.restriction(key, entry, unreachable);
                     judge::<A>(
                         rule,
-                        (state, rule.fits(state, cost)),
+                        state,
+                        rule.fits(state, cost),
                         cost,
-                        (intent, restriction),
+                        intent,
+                        restriction,
                         is_coarse,
                     )
                 }
@@ -212,7 +218,7 @@ impl Check<'_> {
                 let receipt = outcome.receipt();
                 // While another thread moves the key, the figures are still this check's own.
                 if quota != applied.quota {
-                    outcome.plain_charge = None;
+                    outcome.before_and_cost = None;
                     outcome.rule = table.rule_as(shape, applied.quota, now);
                     outcome.state = outcome.rule.adopt(outcome.state, &rule);
                 }
@@ -251,12 +257,13 @@ fn tell_store(feed: &Feed, slot: usize, own: Option<Quota>, admits: bool, is_urg
     if let Some(quota) = own {
         feed.set_burst(slot, quota.burst());
     }
-    // A refusal that is counted leaves the other mark, so that the next one comes here too.
+    // A refusal that is counted goes in `changed` and not in `refused`, so that the key's next
+    // refusal comes here too.
     let is_counted = !admits && feed.signals.looks_for_floods() && feed.count_refusal(slot);
-    if admits || is_counted { &feed.changed } else { &feed.refused }.mark(slot);
+    if admits || is_counted { &feed.changed } else { &feed.refused }.insert(slot);
     feed.signals.activity.wake(false);
     if is_urgent {
-        feed.hurry(slot);
+        feed.set_urgent(slot);
     }
 }
 

@@ -1,14 +1,15 @@
 //! The controls in force on a limiter, and what they make of one check.
 //!
-//! They have a table of their own, so no flood of keys can push one out. A subject's head holds when
-//! its block and its rate end, and a further entry holds its quota for each window. For
-//! [`EVERY_KEY`], the dry run stands where a block would. Every other kind of control is a
+//! Controls have a table of their own, so no flood of keys can evict one. A *subject* is a key, or
+//! the whole limiter as [`EVERY_KEY`]. A subject's first entry, its *head*, holds when its block
+//! and its rate end. A further entry, a *part*, holds its quota for each window. For the whole
+//! limiter, the dry run stands where a block would. Every other kind of control is a
 //! [record](super::records). All times are readings of the table's clock.
 //!
-//! One word, the [`Summary`], tells a check whether to look at all. A writer changes the entries and
-//! then the summary, whose version rises each time. A lifting works it out afresh from the entries,
-//! and may store that only if the version is the one from before it looked. So whatever it missed is
-//! either added afterwards or makes it fail.
+//! One word, the [`Summary`], tells a check whether to look at all. A writer changes the entries
+//! and then the summary, whose version rises each time. A writer that lifts a control works the
+//! summary out afresh from the entries, and may store that only if the version is the one from
+//! before it looked. So whatever it missed is either added afterwards or makes it fail.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -32,8 +33,8 @@ use crate::limit::rate::{DAY, MAX_RATES, Rate, join};
 use crate::limit::state::State;
 use crate::table::eviction::{EvictionPolicy, EvictionRank};
 use crate::table::map::Table;
-use crate::table::marks::Marks;
 use crate::table::slot::Entry;
+use crate::table::slot_set::SlotSet;
 
 /// Beyond this many entries, new bans compete for room.
 pub(crate) const CONTROL_ENTRIES: usize = if cfg!(tidegate_loom) { 4 } else { 1_000_000 };
@@ -42,7 +43,7 @@ pub(crate) const CONTROL_ENTRIES: usize = if cfg!(tidegate_loom) { 4 } else { 1_
 const LAST_CHANGE: u64 = 1;
 /// In that part, the high half of a value whose low half is the slot of a record.
 const IN_SLOT: u64 = u32::MAX as u64;
-/// Marks the parts of [`EVERY_KEY`] that have the cap on a window.
+/// Set in the numbers of the parts of [`EVERY_KEY`] that have the cap on a window.
 const CAP: u64 = 1 << 62;
 /// How long a key's bans are remembered after the last has ended.
 const BANS_REMEMBERED: Micros = DAY;
@@ -50,6 +51,7 @@ const AT_MOST: Effect = Effect::AtMost(Vec::new());
 /// Later than any reading.
 const NEVER: Micros = 1 << 51;
 
+/// A subject's first entry: when its block and its rate end.
 #[derive(Clone, Copy, Default)]
 struct Head {
     blocked_until: Micros,
@@ -188,29 +190,31 @@ pub(crate) struct Controls {
     side: SideTable,
     /// The limiter's windows, shortest first.
     rates: Vec<(Rate, Algorithm)>,
-    /// For a table that operators write to: the limiter's name, the summary last seen, and the number
-    /// of the change last logged.
+    /// For a table that operators write to: the limiter's name, the summary last seen, and the
+    /// number of the change last logged.
     log: Option<(String, AtomicU64, AtomicU64)>,
-    /// For a remote store: the slots of bans that it has not been told of, and how to call for that.
-    bans: Option<Marks>,
+    /// For a remote store: the slots of bans that it has not been told of, and how to call for
+    /// that.
+    bans: Option<SlotSet>,
     pub(crate) notify: Notify,
-    /// The length of the last of them.
+    /// The length of the last of those bans.
     ban_length: Placed<AtomicU64>,
 }
 
 impl Controls {
     pub(super) fn private(side: SideTable, rates: Vec<(Rate, Algorithm)>, is_synced: bool) -> Self {
-        let bans = is_synced.then(Marks::default);
+        let bans = is_synced.then(SlotSet::default);
         let (is_watched, quiet) = (AtomicBool::new(false), AtomicU64::new(0));
         let (notify, ban_length) = Default::default();
         Self { is_watched, quiet, side, rates, log: None, bans, notify, ban_length }
     }
 
-    /// For a host's limiter, whose leader sends the bans of every process. `None` if there is no room.
+    /// For a host's limiter, whose leader sends the bans of every process. `None` if there is no
+    /// room.
     pub(super) fn within(self, region: &Arc<Region>) -> Option<Self> {
         Some(Self {
             is_watched: AtomicBool::new(true),
-            bans: Some(Marks::within(Some(region), Table::most_slots(CONTROL_ENTRIES))?),
+            bans: Some(SlotSet::within(Some(region), Table::most_slots(CONTROL_ENTRIES))?),
             notify: Notify::within(Some(region))?,
             ban_length: Placed::within(Some(region))?,
             ..self
@@ -239,7 +243,7 @@ impl Controls {
         self.is_watched.load(Acquire) && self.summary().0 != self.quiet.load(Relaxed)
     }
 
-    /// It changes whenever a control is imposed.
+    /// A number that changes whenever a control is imposed.
     #[inline]
     pub(crate) fn version(&self) -> u32 {
         (self.summary().0 / Summary::VERSION) as u32
@@ -262,15 +266,16 @@ impl Controls {
         {
             return self.rule_widely(summary, (subject, Head::unpack(own)), key);
         }
-        // Reading the clock would cost as much as the rest, so only one key in 16 checks for expiry.
+        // Reading the clock would cost as much as the rest, so only one key in 16 checks for
+        // expiry.
         if own == 0 && !summary.has(Summary::ON_LIMITER) && !fingerprint.is_multiple_of(16) {
             return None;
         }
-        self.rule(summary, (subject, Head::unpack(own)), false, self.side.clock.coarse())
+        self.rule(summary, subject, Head::unpack(own), false, self.side.clock.coarse())
     }
 
-    /// For a key that controls other than its head can bear on: an exemption, a network's, or those of
-    /// the client whose route or preflights it counts.
+    /// For a key that controls other than its head can bear on: an exemption, a network's, or those
+    /// of the client whose route or preflights it counts.
     #[inline(never)]
     fn rule_widely(&self, summary: Summary, own: (Digest, Head), key: &[u8]) -> Option<Ruling> {
         let now = self.side.clock.coarse();
@@ -293,19 +298,15 @@ impl Controls {
         let access = Access::of(of_keys.into_iter().chain(networks).chain(bans), now);
         let blocked_until = if let Access::BlockedUntil(ends) = access { ends } else { 0 };
         let (subject, rated) = if own.1.rated_until > now { own } else { client };
-        self.rule(
-            summary,
-            (subject, Head { blocked_until, ..rated }),
-            access == Access::Exempt,
-            now,
-        )
+        self.rule(summary, subject, Head { blocked_until, ..rated }, access == Access::Exempt, now)
     }
 
     #[inline(never)]
     fn rule(
         &self,
         summary: Summary,
-        (subject, key): (Digest, Head),
+        subject: Digest,
+        key: Head,
         is_exempt: bool,
         coarse: Micros,
     ) -> Option<Ruling> {
@@ -316,7 +317,8 @@ impl Controls {
         }
         let now = if key.blocked_until > coarse { self.side.clock.now() } else { coarse };
         let is_capped = summary.has(Summary::CAPS) && self.record(EVERY_KEY, &AT_MOST).0 > now;
-        // By the coarse clock, since a block that has only just ended may have an exemption behind it.
+        // By the coarse clock, since a block that has only just ended may have an exemption behind
+        // it.
         let applies = key.ends().max(limiter.ends()) > coarse || is_capped || is_exempt;
         applies.then_some(Ruling { subject, key, limiter, now, is_capped, is_exempt })
     }
@@ -327,7 +329,8 @@ impl Controls {
         self.summary().has(Summary::SAMPLES)
     }
 
-    /// Once the sampling of admissions is over, this spares later checks the question.
+    /// Whether admissions are still being sampled. If not, it clears the summary's bit, so that
+    /// later checks need not ask.
     pub(crate) fn goes_on_sampling(&self, now: Micros) -> bool {
         let before = self.summary();
         let goes_on = self.record(EVERY_KEY, &Effect::Sample(Sample::Admissions)).0 > now;
@@ -340,7 +343,9 @@ impl Controls {
 
     /// Whether an operator has turned the dry run on or off.
     pub(crate) fn dry_run(&self) -> Option<bool> {
-        (self.summary().0 & Summary::ON_LIMITER != 0).then_some(())?;
+        if !self.summary().has(Summary::ON_LIMITER) {
+            return None;
+        }
         let limiter = Head::unpack(self.side.get(EVERY_KEY, HEAD));
         (limiter.blocked_until > self.side.clock.coarse()).then_some(limiter.detail != 0)
     }
@@ -350,7 +355,8 @@ impl Controls {
     pub(crate) fn quota(
         &self,
         ruling: &Ruling,
-        (number, table): (usize, &RateTable),
+        number: usize,
+        table: &RateTable,
         own: Option<Quota>,
     ) -> Option<Quota> {
         let of = |subject, head: Head| {
@@ -481,13 +487,13 @@ impl Controls {
                 let quotas = quotas_of(if is_over { &[] } else { rates }, &self.rates)?;
                 for (table, quota) in quotas.iter().enumerate().take(self.rates.len()) {
                     let state = quota.map_or(0, |quota| pack_part(ends, quota.0));
-                    let part = (subject, self.part_for(effect, table));
-                    self.side.update(part, self, |_| state).ok_or_else(no_room)?;
+                    let part = self.part_for(effect, table);
+                    self.side.update(subject, part, self, |_| state).ok_or_else(no_room)?;
                 }
             }
             _ => {}
         }
-        let write_head = |detail| self.write_head(subject, *action, detail, [ends, now]);
+        let write_head = |detail| self.write_head(subject, *action, detail, ends, now);
         let slot = match control.effect {
             Effect::Block(cause) => write_head(Some(cause as u8)),
             Effect::DryRun(is_on) => write_head(Some(is_on.into())),
@@ -509,7 +515,8 @@ impl Controls {
         subject: Digest,
         action: Action,
         detail: Option<u8>,
-        [ends, now]: [Micros; 2],
+        ends: Micros,
+        now: Micros,
     ) -> Option<usize> {
         let change = |state| {
             let head = Head::unpack(state);
@@ -521,10 +528,11 @@ impl Controls {
             }
             .pack()
         };
-        Some(self.side.update((subject, HEAD), self, change)?.0)
+        Some(self.side.update(subject, HEAD, self, change)?.0)
     }
 
-    /// If a writer gets in between, the summary only goes on promising too much.
+    /// Recomputes the summary from the entries. If a writer gets in between, the old summary stays,
+    /// which only makes checks look when they need not.
     fn summarize(&self) {
         let before = self.summary();
         let after = self.in_force().fold(before.cleared().next(), |summary, it| summary.with(&it));
@@ -582,7 +590,7 @@ impl Controls {
         }
         if let Some(bans) = &self.bans {
             self.ban_length.store(length, Relaxed);
-            self.notify.wake(bans.reserve(slot + 1) && bans.mark_always(slot));
+            self.notify.wake(bans.reserve(slot + 1) && bans.insert_always(slot));
         }
     }
 
@@ -617,7 +625,7 @@ impl Controls {
         });
     }
 
-    /// Leaves word of an operator's change, for the processes that share the table to log.
+    /// Records an operator's change, for the processes that share the table to log.
     pub(crate) fn note_change(&self, control: &Control, changes: u64) {
         let is_rate = u64::from(matches!(control.effect, Effect::Rate(_)));
         let value = match self.slot_of_record(control) {
@@ -628,7 +636,7 @@ impl Controls {
             let number = (unpack_part(state).0 & !1) + 2 * changes;
             pack_part(NEVER | number | is_rate, value)
         };
-        self.side.update((EVERY_KEY, LAST_CHANGE), self, note);
+        self.side.update(EVERY_KEY, LAST_CHANGE, self, note);
         let _ =
             self.side.table.extra().fetch_update(AcqRel, Acquire, |it| Some(Summary(it).next().0));
     }
@@ -649,8 +657,10 @@ impl Controls {
         };
         let Some(control) = control else { return };
         let others = number % NEVER / 2 - former % NEVER / 2;
-        let line =
-            tell_of(&control.moved(now, self.side.clock.unix(now)), others.saturating_sub(1));
+        let line = describe_change(
+            &control.moved(now, self.side.clock.unix(now)),
+            others.saturating_sub(1),
+        );
         // The logger is the user's, and must not hold up this check.
         let line = format!("limiter {name}: {line}");
         let _ = spawn("tidegate-log", move || warn(&line));
@@ -676,7 +686,7 @@ impl Controls {
 }
 
 /// A node's log line for an operator's change, whose end is a Unix time.
-pub(crate) fn tell_of(control: &Control, others: u64) -> String {
+pub(crate) fn describe_change(control: &Control, others: u64) -> String {
     let more = match others {
         0 => String::new(),
         1 => " (and 1 other change)".into(),

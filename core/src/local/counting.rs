@@ -19,8 +19,8 @@ impl RateTable {
         self.applied(own).quota.is_unlimited(self.algorithm)
     }
 
-    /// Counts a cost whatever is in use. A bucket takes only what it has room for, or the key would be
-    /// in debt when its limit returns. An unlimited one is filled by the table's own rate.
+    /// Counts a cost whatever is in use. A bucket takes only what it has room for, or the key would
+    /// be in debt when its limit returns. An unlimited one is filled by the table's own rate.
     #[cold]
     pub(super) fn count(
         &self,

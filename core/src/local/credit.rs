@@ -1,16 +1,16 @@
 //! Credit in hand: one word for each slot of a table.
 //!
-//! Any thread may spend. Everything else is done under the lock of the lease book, so it races
-//! only with spending, and each is one compare-and-swap: a unit is either spent or taken back.
-//! The word carries part of the key's fingerprint, so a slot's next key cannot spend it.
+//! Any thread may spend. Everything else is done under the lock of the table's leases, so it races
+//! only with spending. Each change is one compare-and-swap, so a unit is either spent or taken
+//! back. The word carries part of the key's fingerprint, so a slot's next key cannot spend it.
 //!
-//! From the top: credit (32 bits), deadline (52), owner (37), renewal mark (7).
+//! From the top: credit (32 bits), deadline (52), owner (37), renewal threshold (7).
 
 use super::signals::Notify;
 use crate::base::atomic::AtomicU128;
 use crate::base::clock::{Micros, SECOND};
 use crate::table::column::Column;
-use crate::table::marks::Marks;
+use crate::table::slot_set::SlotSet;
 
 /// A node spends a grant for this long, and renews one in use when half of it has passed.
 pub(crate) const LIFETIME: Micros = 2 * SECOND;
@@ -49,7 +49,7 @@ fn unpack(word: u128, owner: u64) -> Credit {
 
 pub(crate) struct Credits {
     words: Column<AtomicU128>,
-    running_low: Marks,
+    running_low: SlotSet,
     /// Wakes the sync thread when a key wants more credit.
     pub notify: Notify,
 }
@@ -59,7 +59,7 @@ impl Credits {
     pub(super) fn new(slots: usize) -> Self {
         Self {
             words: Column::flat(slots),
-            running_low: Marks::default(),
+            running_low: SlotSet::default(),
             notify: Notify::default(),
         }
     }
@@ -100,7 +100,7 @@ impl Credits {
             let wants_more = credit.renew_below != 0 && amount >> credit.renew_below == 0;
             let spent = (word & if wants_more { !RENEWAL } else { !0 }) - (u128::from(cost) << 96);
             match cell.compare_exchange(word, spent) {
-                Ok(_) if wants_more => self.notify.wake(self.running_low.mark(slot)),
+                Ok(_) if wants_more => self.notify.wake(self.running_low.insert(slot)),
                 Ok(_) => {}
                 Err(newer) => {
                     word = newer;

@@ -2,12 +2,12 @@
 
 use hashbrown::HashTable;
 
-use super::exchange::Known;
+use super::exchange::KnownKey;
 use super::rate_table::RateTable;
 use crate::base::digest::{Digest, TAGS};
 
-/// The slots of a table's keys, for the thread that syncs it. An entry is only a slot to look at, so
-/// one that an eviction leaves behind is harmless, and goes when its part is next rebuilt.
+/// The slots of a table's keys, for the thread that syncs it. An entry is only a slot to look at,
+/// so one that an eviction leaves behind is harmless, and goes when its part is next rebuilt.
 #[derive(Default)]
 pub(crate) struct Directory {
     /// One part for each tag, so that rebuilding a part is quick. Empty until there is a key.
@@ -17,7 +17,7 @@ pub(crate) struct Directory {
 impl Directory {
     /// Adds the slot if it has got a new key since it was last added, and returns whether it has.
     pub(crate) fn add_if_new(&mut self, table: &RateTable, slot: usize) -> bool {
-        let is_new = table.feed().arrived.unmark(slot);
+        let is_new = table.feed().arrived.remove(slot);
         if is_new {
             self.add(table, slot);
         }
@@ -47,7 +47,7 @@ impl Directory {
     }
 
     /// The key's entry, if it was added and has not been evicted since.
-    pub(crate) fn find<'t>(&self, table: &'t RateTable, digest: Digest) -> Option<Known<'t>> {
+    pub(crate) fn find<'t>(&self, table: &'t RateTable, digest: Digest) -> Option<KnownKey<'t>> {
         let mut slots = self.parts.get(digest.tag())?.iter_hash(table.feed().alias(digest));
         slots.find_map(|slot| table.still_at(*slot as usize, digest))
     }

@@ -16,44 +16,44 @@ use crate::limit::rule::Rule;
 use crate::limit::state::Taken;
 use crate::limit::state::{Merge, Receipt, Share, State, Usage};
 use crate::table::eviction::EvictionPolicy;
-use crate::table::marks::Marks;
 use crate::table::slot::{Entry, Swap};
+use crate::table::slot_set::SlotSet;
 
-/// Why a check marked a slot.
+/// Why a slot needs the store's attention. Each kind has its own set of slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mark {
-    /// It has unsent cost.
+pub(crate) enum Dirty {
+    /// The key has unsent cost.
     Changed,
-    /// That cost should not wait for the next interval.
+    /// The key's unsent cost should be sent early, before the next interval.
     Urgent,
     Refused,
-    /// It has a new key, which a probe brings with no other mark.
+    /// The slot has a new key. After a probe, this is the slot's only dirty bit.
     Arrived,
 }
 
 /// A key that is in the table, as it was when it was found.
 #[derive(Clone, Copy)]
-pub(crate) struct Known<'t> {
+pub(crate) struct KnownKey<'t> {
     table: &'t RateTable,
     entry: Entry<'t>,
 }
 
-impl<'t> Known<'t> {
+impl<'t> KnownKey<'t> {
     pub(crate) fn slot(&self) -> usize {
         self.entry.index()
     }
 
-    /// Its last rate, if that came from `with_rate`.
+    /// The key's last rate, if that came from `with_rate`.
     pub(crate) fn own(&self) -> Option<Quota> {
         self.table.own_of(&self.entry)
     }
 
-    /// Its last rate at a reading of the clock, and its state under that.
+    /// The key's last rate at a reading of the clock, and its state under that rate.
     pub(crate) fn view(&self, now: Micros) -> (Rule<'t>, State) {
         (self.table.rule_of(&self.entry, now), self.entry.state())
     }
 
-    /// Brings in a report, and returns whether the key is now due an early flush.
+    /// Merges a report into the key's state, and returns whether the key is now due an early send.
     pub(crate) fn learn(&mut self, usage: Usage, merge: Merge) -> bool {
         self.learn_if(usage, merge, || true)
     }
@@ -99,9 +99,9 @@ impl<'t> Known<'t> {
     }
 }
 
-/// A key as the collector of its mark found it.
+/// A dirty key, as the collector found it.
 pub(crate) struct Visited<'t> {
-    pub key: Known<'t>,
+    pub key: KnownKey<'t>,
     pub rule: Rule<'t>,
     /// The unsent cost that was there, before any lapsed.
     pub found: u64,
@@ -119,31 +119,31 @@ impl RateTable {
         &self.feed().signals
     }
 
-    pub(crate) fn marks(&self, mark: Mark) -> &Marks {
-        match mark {
-            Mark::Changed => &self.feed().changed,
-            Mark::Urgent => &self.feed().urgent,
-            Mark::Refused => &self.feed().refused,
-            Mark::Arrived => &self.feed().arrived,
+    pub(crate) fn dirty_slots(&self, kind: Dirty) -> &SlotSet {
+        match kind {
+            Dirty::Changed => &self.feed().changed,
+            Dirty::Urgent => &self.feed().urgent,
+            Dirty::Refused => &self.feed().refused,
+            Dirty::Arrived => &self.feed().arrived,
         }
     }
 
-    pub(crate) fn mark(&self, mark: Mark, slot: usize) {
-        self.marks(mark).mark(slot);
+    pub(crate) fn set_dirty(&self, kind: Dirty, slot: usize) {
+        self.dirty_slots(kind).insert(slot);
         self.signals().activity.wake(false);
     }
 
-    /// Unmarks and visits the marked slots.
-    pub(crate) fn drain(&self, mark: Mark, visit: impl FnMut(usize)) {
-        self.marks(mark).drain(self.slots(), visit);
+    /// Clears and visits the dirty slots of one kind.
+    pub(crate) fn drain(&self, kind: Dirty, visit: impl FnMut(usize)) {
+        self.dirty_slots(kind).drain(self.slots(), visit);
     }
 
-    /// Where it is, if it is a host's.
+    /// The table's shared memory, if it is a host's table.
     pub(super) fn region(&self) -> Option<&Arc<Region>> {
         self.feed.as_ref()?.region.as_ref()
     }
 
-    /// Whether it is in `leased` mode.
+    /// Whether the table is in `leased` mode.
     pub(crate) fn has_credits(&self) -> bool {
         self.feed().credits.is_some()
     }
@@ -170,26 +170,26 @@ impl RateTable {
         self.feed().dropped.fetch_add(cost, Relaxed);
     }
 
-    fn known<'t>(&'t self, entry: Entry<'t>) -> Known<'t> {
-        Known { table: self, entry }
+    fn known<'t>(&'t self, entry: Entry<'t>) -> KnownKey<'t> {
+        KnownKey { table: self, entry }
     }
 
     /// The key in this slot, if it holds one.
-    pub(crate) fn at(&self, slot: usize) -> Option<Known<'_>> {
+    pub(crate) fn at(&self, slot: usize) -> Option<KnownKey<'_>> {
         self.table.at(slot).map(|entry| self.known(entry))
     }
 
     /// The key in this slot, if it is still that key.
-    pub(crate) fn still_at(&self, slot: usize, digest: Digest) -> Option<Known<'_>> {
+    pub(crate) fn still_at(&self, slot: usize, digest: Digest) -> Option<KnownKey<'_>> {
         self.at(slot).filter(|_| self.digest(slot) == digest)
     }
 
-    pub(crate) fn find(&self, key: &[u8]) -> Option<Known<'_>> {
+    pub(crate) fn find(&self, key: &[u8]) -> Option<KnownKey<'_>> {
         self.table.find(self.fingerprint(key)).map(|entry| self.known(entry))
     }
 
     /// Puts a key in the table and under a rate, for a check that the store decides.
-    pub(crate) fn track(&self, key: &[u8], own: Option<Quota>) -> Option<Known<'_>> {
+    pub(crate) fn track(&self, key: &[u8], own: Option<Quota>) -> Option<KnownKey<'_>> {
         let applied = self.applied(own);
         let mut entry = self.enter(key, self.fingerprint(key), applied)?;
         self.settle_under(&mut entry, applied);
@@ -197,11 +197,11 @@ impl RateTable {
         Some(self.known(entry))
     }
 
-    /// Looks at the key in a slot that was marked, and with `lapses` drops its unsent cost as far as
-    /// that no longer limits anything. It swaps even when nothing changes, as [`Marks`] requires.
+    /// Looks at the key in a slot that was dirty, and with `lapses` drops its unsent cost as far as
+    /// that no longer limits anything. It swaps even when nothing changes, as [`SlotSet`] requires.
     pub(crate) fn visit(&self, slot: usize, lapses: bool) -> Option<Visited<'_>> {
         loop {
-            let mut entry = self.table.at_marked(slot)?;
+            let mut entry = self.table.at_dirty(slot)?;
             let visited = entry.update(|entry| {
                 let (rule, found) = (self.rule_of(entry, self.now()), entry.state());
                 let state = if lapses { rule.drop_lapsed(found) } else { found };
@@ -238,10 +238,10 @@ impl RateTable {
     }
 
     /// Takes the unsent cost of the key in this slot. It swaps even when there is none, as
-    /// [`Marks`] requires.
+    /// [`SlotSet`] requires.
     pub(crate) fn take(&self, slot: usize) -> Option<Taken> {
         loop {
-            let mut entry = self.table.at_marked(slot)?;
+            let mut entry = self.table.at_dirty(slot)?;
             let digest = self.digest(slot);
             let taken = entry.update(|entry| {
                 let now = self.clock.now();
@@ -273,7 +273,8 @@ impl RateTable {
     pub(crate) fn note_remote_usage(
         &self,
         digest: Digest,
-        (usage, own): (Usage, Option<Quota>),
+        usage: Usage,
+        own: Option<Quota>,
         merge: Merge,
         is_news: bool,
     ) {
@@ -306,7 +307,7 @@ impl RateTable {
     }
 
     /// The key in one of those slots, and the rate that judged it. Only its view may be asked for.
-    pub(crate) fn remote_at(&self, slot: usize) -> Option<(Digest, Option<Quota>, Known<'_>)> {
+    pub(crate) fn remote_at(&self, slot: usize) -> Option<(Digest, Option<Quota>, KnownKey<'_>)> {
         let entry = self.feed().remote_usage.at(slot)?;
         let (digest, own) = self.feed().remote_key(slot)?;
         Some((digest, own, self.known(entry)))
@@ -365,17 +366,19 @@ impl RateTable {
     /// In a forked child: what the parent admitted stays known, and is the parent's to send.
     pub(crate) fn disown_unsent(&self) {
         let feed = self.feed();
-        for mark in [Mark::Changed, Mark::Urgent, Mark::Refused] {
-            self.drain(mark, |_| {});
+        for kind in [Dirty::Changed, Dirty::Urgent, Dirty::Refused] {
+            self.drain(kind, |_| {});
         }
         feed.dropped.store(0, Relaxed);
-        feed.credits.as_ref().inspect(|credits| credits.clear(self.slots()));
+        if let Some(credits) = &feed.credits {
+            credits.clear(self.slots());
+        }
         feed.remote_usage.entries().for_each(|mut entry| Self::release_claim(&mut entry));
         let now = self.clock.now();
-        // Each is read first: a write would copy the page.
+        // Read each entry before writing it: a write would copy the page from the parent.
         for mut entry in self.table.entries() {
             Self::release_claim(&mut entry);
-            feed.arrived.mark(entry.index());
+            feed.arrived.insert(entry.index());
             if self.rule_of(&entry, now).unsent(entry.state()) > 0 {
                 self.take(entry.index());
             }

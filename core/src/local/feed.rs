@@ -1,4 +1,5 @@
-//! What a rate table keeps only for a remote store: which keys changed, and what stands for each.
+//! What a rate table keeps only for a remote store: which slots are dirty, and each key's digest
+//! and outage share.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -15,8 +16,8 @@ use crate::limit::quota::Quota;
 use crate::limit::state::Share;
 use crate::table::column::Column;
 use crate::table::map::Table;
-use crate::table::marks::Marks;
 use crate::table::memory::Atomics;
+use crate::table::slot_set::SlotSet;
 
 /// A share is counted in this many parts.
 const SHARE_PARTS: u32 = 1 << 20;
@@ -69,11 +70,11 @@ pub(crate) struct Remote {
 pub(super) struct Feed {
     pub signals: Arc<Signals>,
     /// Slots with unsent cost.
-    pub changed: Marks,
-    /// Those that should not wait for the next interval.
-    pub urgent: Marks,
-    pub refused: Marks,
-    pub arrived: Marks,
+    pub changed: SlotSet,
+    /// Slots whose cost should be sent early.
+    pub urgent: SlotSet,
+    pub refused: SlotSet,
+    pub arrived: SlotSet,
     digests: Column<DigestCell>,
     extras: Column<Extras>,
     /// Unsent cost lost with evicted keys.
@@ -81,7 +82,7 @@ pub(super) struct Feed {
     /// States by alias, for keys that others reported and this node may yet be asked about. A
     /// digest does not give the fingerprint, so they cannot go in the main table.
     pub remote_usage: Table,
-    /// For each of those, its digest and the quota that judged it.
+    /// For each slot of `remote_usage`, the key's digest and the quota that judged it.
     remote_digests: Column<DigestCell>,
     remote_quotas: Column<AtomicU64>,
     aliases: Hasher,
@@ -96,19 +97,21 @@ impl Feed {
     /// `None` if the region has no room.
     pub(super) fn new(
         Remote { signals, leases, region }: Remote,
-        (remote_usage, max_keys): (Table, usize),
+        remote_usage: Table,
+        max_keys: usize,
         seed: u64,
     ) -> Option<Self> {
         let (slots, within) = (Table::most_slots(max_keys), region.as_ref());
         // Checks read these, so they are flat in private memory too.
-        let flat =
-            || within.map_or_else(|| Some(Marks::flat(slots)), |_| Marks::within(within, slots));
+        let flat = || {
+            within.map_or_else(|| Some(SlotSet::flat(slots)), |_| SlotSet::within(within, slots))
+        };
         Some(Self {
             signals,
             changed: flat()?,
-            urgent: Marks::within(within, slots)?,
+            urgent: SlotSet::within(within, slots)?,
             refused: flat()?,
-            arrived: Marks::within(within, slots)?,
+            arrived: SlotSet::within(within, slots)?,
             digests: Column::within(within, slots)?,
             extras: Column::within(within, slots)?,
             dropped: Placed::within(within)?,
@@ -126,7 +129,7 @@ impl Feed {
     pub(super) fn reserve(&self, slots: usize) -> bool {
         [&self.changed, &self.urgent, &self.refused, &self.arrived]
             .iter()
-            .all(|marks| marks.reserve(slots))
+            .all(|dirty| dirty.reserve(slots))
             && [&self.digests, &self.remote_digests].iter().all(|it| it.map(slots).is_ok())
             && self.remote_quotas.map(slots).is_ok()
             && self.extras.map(slots).is_ok()
@@ -141,7 +144,7 @@ impl Feed {
         if is_reused {
             self.clear_share(slot);
         }
-        self.arrived.mark_always(slot);
+        self.arrived.insert_always(slot);
     }
 
     #[inline]
@@ -193,7 +196,9 @@ impl Feed {
     /// Counts a refusal in an outage. False if the key has a share, and so needs no counting.
     pub(super) fn count_refusal(&self, slot: usize) -> bool {
         let unshared = self.extras.get(slot).filter(|it| it.share.load(Relaxed) == 0);
-        unshared.map(|extras| extras.refusals.fetch_add(1, Relaxed)).is_some()
+        let Some(extras) = unshared else { return false };
+        extras.refusals.fetch_add(1, Relaxed);
+        true
     }
 
     pub(super) fn take_refusals(&self, slot: usize) -> u32 {
@@ -211,7 +216,7 @@ impl Feed {
         }
     }
 
-    pub(super) fn hurry(&self, slot: usize) {
-        self.signals.notify.wake(self.urgent.mark(slot));
+    pub(super) fn set_urgent(&self, slot: usize) {
+        self.signals.notify.wake(self.urgent.insert(slot));
     }
 }

@@ -20,7 +20,11 @@ fn impossible_use(window: Micros) -> u64 {
     (1 << 36) + (COARSE_LAG << 32) / window
 }
 
-fn table_in((file, path): (Arc<File>, &Path), max_keys: Option<usize>) -> std::io::Result<Table> {
+pub(super) fn table_in(
+    file: Arc<File>,
+    path: &Path,
+    max_keys: Option<usize>,
+) -> std::io::Result<Table> {
     require_lock_free_words().map_err(std::io::Error::other)?;
     let memory = Memory::shared(file, path)?;
     Ok(match max_keys {
@@ -30,13 +34,16 @@ fn table_in((file, path): (Arc<File>, &Path), max_keys: Option<usize>) -> std::i
 }
 
 impl SideTable {
-    /// As [`RateTable::in_file`]. One that was there must pass [`Self::audit`] before any other use.
+    /// As [`RateTable::in_file`]. One that was there must pass [`Self::audit`] before any other
+    /// use.
     pub(crate) fn in_file(
-        file: (Arc<File>, &Path),
-        (seed, clock): (u64, Clock),
+        file: Arc<File>,
+        path: &Path,
+        seed: u64,
+        clock: Clock,
         entries: Option<usize>,
     ) -> std::io::Result<Self> {
-        Ok(Self::over(table_in(file, entries)?, seed, clock))
+        Ok(Self::over(table_in(file, path, entries)?, seed, clock))
     }
 
     /// The inner error completes the sentence "The file ...".
@@ -53,11 +60,12 @@ impl RateTable {
     /// With `max_keys`, makes a table in a file that has none; without, maps the one that is there,
     /// which must pass [`Self::audit_extent`] before any other use. The first page is the caller's.
     pub(crate) fn in_file(
-        file: (Arc<File>, &Path),
+        file: Arc<File>,
+        path: &Path,
         spec: Spec,
         max_keys: Option<usize>,
     ) -> std::io::Result<Self> {
-        Ok(Self::over(table_in(file, max_keys)?, spec))
+        Ok(Self::over(table_in(file, path, max_keys)?, spec))
     }
 
     /// The error completes the sentence "The file ...".
@@ -118,7 +126,9 @@ impl RateTable {
 
     /// Forgets the use of the key with this fingerprint.
     pub(crate) fn forget(&self, fingerprint: u64) {
-        self.table.find(fingerprint).map(|mut entry| entry.update(|_| (0, ())));
+        if let Some(mut entry) = self.table.find(fingerprint) {
+            entry.update(|_| (0, ()));
+        }
     }
 
     /// A key's fingerprint in any table with this seed.

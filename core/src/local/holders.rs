@@ -30,7 +30,7 @@ pub(crate) struct Holders {
 
 /// A permit that has been counted.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Taken {
+pub(crate) struct TakenPermit {
     pub slot: usize,
     /// With this one.
     pub held: u32,
@@ -63,23 +63,23 @@ impl Holders {
 
     /// `None` if the key has `limit` out, or is new and every slot has a key with permits out.
     #[inline(always)]
-    pub(crate) fn take(&self, fingerprint: u64, limit: u32) -> Option<Taken> {
+    pub(crate) fn take(&self, fingerprint: u64, limit: u32) -> Option<TakenPermit> {
         if let Some(mut entry) = self.table.guess(fingerprint)
             && count(entry.state()) < limit
             && entry.swap(entry.state() + ONE) == Swap::Done
         {
-            return Some(Taken { slot: entry.index(), held: count(entry.state()) });
+            return Some(TakenPermit { slot: entry.index(), held: count(entry.state()) });
         }
         self.take_slowly(fingerprint, limit)
     }
 
     #[inline(never)]
-    fn take_slowly(&self, fingerprint: u64, limit: u32) -> Option<Taken> {
+    fn take_slowly(&self, fingerprint: u64, limit: u32) -> Option<TakenPermit> {
         let take = |entry: &Entry| {
             (count(entry.state()) < limit).then(|| (entry.state() + ONE, entry.flags()))
         };
         let entry = self.change(fingerprint, Contents::default(), take)?;
-        Some(Taken { slot: entry.index(), held: count(entry.state()) })
+        Some(TakenPermit { slot: entry.index(), held: count(entry.state()) })
     }
 
     /// Swaps in the state and flags that `change` gives, unless it gives none. A key that is not

@@ -1,8 +1,8 @@
 //! The changes to a host's table that are on their way to the store. They are in shared memory, so
 //! that any process can see each through exactly once, whichever process dies.
 //!
-//! One process at a time *leads* the table, under a *term* that grows with each takeover. Any process
-//! may post a change. The leader takes unsent cost out of slots, and sends both kinds.
+//! One process at a time *leads* the table, under a *term* that grows with each takeover. Any
+//! process may post a change. The leader takes unsent cost out of slots, and sends both kinds.
 //!
 //! # States of a cell
 //! - *Free*. Whoever sets the cell's bit in `used` may fill it in.
@@ -16,13 +16,14 @@
 //! # Taking
 //! The cost must leave the slot and enter the cell together, and those are two words. So the swap
 //! that takes the cost also flips a flag in the slot, and the cell says which way the flag was. The
-//! `gate` holds the term and names the one cell that is taking. A taker swaps the gate between reading
-//! the slot and swapping it, and a new leader swaps the gate before it reads the slot. So a deposed
-//! taker has at most one swap left, and the new leader makes the same one itself: the cost leaves
-//! once, and the flag says that it has. To defeat that, a taker must stop just before its swap until
-//! refunds or resets have brought the slot back to the very same word.
+//! `gate` holds the term and names the one cell that is taking. A taker swaps the gate between
+//! reading the slot and swapping it, and a new leader swaps the gate before it reads the slot. So a
+//! deposed taker has at most one swap left, and the new leader makes the same one itself: the cost
+//! leaves once, and the flag says that it has. To defeat that, a taker must stop just before its
+//! swap until refunds or resets have brought the slot back to the very same word.
 //!
-//! A process that dies at any instruction loses at most the one cell that it is filling in or freeing.
+//! A process that dies at any instruction loses at most the one cell that it is filling in or
+//! freeing.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -31,15 +32,15 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use crate::base::atomic::{AtomicU64, AtomicU128};
 use crate::base::clock::Micros;
 use crate::base::digest::Digest;
-use crate::base::region::{Atomics, Many, Placed, Region};
+use crate::base::region::{AtomicArray, Atomics, Placed, Region};
 use crate::limit::quota::Quota;
 use crate::limit::state::{Taken, Unsent, Usage};
 use crate::table::column::Column;
-use crate::table::marks::Marks;
+use crate::table::slot_set::SlotSet;
 
-/// The cells for posts and those for takes. Each post can call for one take, so takes have as many, and
-/// enough more for a full batch under every tag. loom makes every atomic anew for each schedule, so
-/// there the two share a few.
+/// The cells for posts and those for takes. Each post can call for one take, so takes have as many,
+/// and enough more for a full batch under every tag. loom makes every atomic anew for each
+/// schedule, so there the two share a few.
 const MOST_POSTS: usize = 65_536;
 const TAKES: Range<usize> = 0..if cfg!(tidegate_loom) { 7 } else { MOST_POSTS + 20_480 };
 const POSTS: Range<usize> =
@@ -50,7 +51,7 @@ const TAKING: u128 = 1;
 const POSTED: u128 = 2;
 const SENT: u128 = 3;
 
-/// Only damage gives a later one.
+/// The highest term. Only damaged memory holds a later one.
 pub(crate) const LAST_TERM: u64 = 1 << 62;
 
 const TICKET_BITS: u32 = 27;
@@ -58,7 +59,7 @@ const LABEL_SHIFT: u32 = 2 + TICKET_BITS;
 
 /// What a change is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum ChangeKind {
     /// Cost that was unsent in the slot.
     Take,
     /// Cost for a window that is over.
@@ -70,12 +71,18 @@ pub(crate) enum Kind {
     Send,
 }
 
-const KINDS: [Kind; 6] =
-    [Kind::Take, Kind::Charge, Kind::Refund, Kind::Undo, Kind::Reset, Kind::Send];
+const KINDS: [ChangeKind; 6] = [
+    ChangeKind::Take,
+    ChangeKind::Charge,
+    ChangeKind::Refund,
+    ChangeKind::Undo,
+    ChangeKind::Reset,
+    ChangeKind::Send,
+];
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Record {
-    pub kind: Kind,
+pub(crate) struct JournalRecord {
+    pub kind: ChangeKind,
     pub slot: u32,
     /// The key, its rate and the amounts. For any kind, `usage.at` is the change's time.
     pub taken: Taken,
@@ -131,12 +138,12 @@ impl CellId {
 #[repr(C)]
 struct Cell {
     state: AtomicU128,
-    words: Many<AtomicU64, 10>,
+    words: AtomicArray<AtomicU64, 10>,
 }
 
 #[derive(Default)]
 #[repr(C)]
-struct Head {
+struct JournalHeader {
     /// The term, above one more than the index of the cell that is taking, above its ticket.
     gate: AtomicU128,
     tickets: AtomicU64,
@@ -148,23 +155,23 @@ struct Head {
 // SAFETY: every field is an atomic integer.
 unsafe impl Atomics for Cell {}
 // SAFETY: as above.
-unsafe impl Atomics for Head {}
+unsafe impl Atomics for JournalHeader {}
 
 pub(crate) struct Journal {
-    head: Placed<Head>,
+    header: Placed<JournalHeader>,
     cells: Column<Cell>,
-    used: Marks,
+    used: SlotSet,
     /// The posted cells that the leader may not know of.
-    posted: Marks,
+    posted: SlotSet,
 }
 
 /// A cell that is posted or sent, as it was read.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Found {
+pub(crate) struct CellView {
     pub cell: CellId,
-    pub record: Record,
+    pub record: JournalRecord,
     pub label: Option<Label>,
-    /// Its whole ticket, by which changes are put in order.
+    /// The cell's ticket before it wrapped, by which changes are put in order.
     pub number: u64,
 }
 
@@ -175,11 +182,13 @@ fn gate(term: u64, taking: Option<CellId>) -> u128 {
 
 impl Journal {
     pub(super) fn within(region: Option<&Arc<Region>>) -> Option<Self> {
-        let (used, posted) = (Marks::within(region, POSTS.end)?, Marks::within(region, POSTS.end)?);
+        let (used, posted) =
+            (SlotSet::within(region, POSTS.end)?, SlotSet::within(region, POSTS.end)?);
         let cells = Column::within(region, POSTS.end)?;
         let is_mapped = used.reserve(POSTS.end) && posted.reserve(POSTS.end);
-        let head = Placed::within(region).filter(|_| is_mapped && cells.map(POSTS.end).is_ok())?;
-        Some(Self { head, cells, used, posted })
+        let header =
+            Placed::within(region).filter(|_| is_mapped && cells.map(POSTS.end).is_ok())?;
+        Some(Self { header, cells, used, posted })
     }
 
     pub(crate) fn is_led_under(&self, term: u64) -> bool {
@@ -188,31 +197,39 @@ impl Journal {
 
     /// The term of the last takeover.
     pub(crate) fn term(&self) -> u64 {
-        (self.head.gate.load() >> 64) as u64
+        (self.header.gate.load() >> 64) as u64
     }
 
-    /// It changes after each post.
+    /// A number that changes after each post.
     pub(crate) fn posts(&self) -> u64 {
-        self.head.posts.load(Acquire)
+        self.header.posts.load(Acquire)
     }
 
     pub(crate) fn losses(&self) -> u64 {
-        self.head.losses.load(Acquire)
+        self.header.losses.load(Acquire)
     }
 
-    /// Comes before the change's cell is freed, so that whoever waits for that sees the loss.
+    /// Call this before freeing the change's cell, so that whoever waits for the cell sees the
+    /// loss.
     pub(crate) fn count_loss(&self) {
-        self.head.losses.fetch_add(1, AcqRel);
+        self.header.losses.fetch_add(1, AcqRel);
     }
 
-    /// Cells are used lowest first.
+    /// Whether a post would find a cell. Cells are used lowest first, so only the last need be
+    /// read.
     pub(crate) fn has_room(&self) -> bool {
-        !self.used.is_marked(POSTS.end - 1)
+        !self.used.contains(POSTS.end - 1)
     }
 
-    fn fill(&self, cells: Range<usize>, record: &Record, kind: u128, flag: bool) -> Option<CellId> {
-        let index = self.used.mark_first_unmarked(cells)?;
-        let (cell, number) = (self.cells.get(index)?, self.head.tickets.fetch_add(1, AcqRel) + 1);
+    fn fill(
+        &self,
+        cells: Range<usize>,
+        record: &JournalRecord,
+        kind: u128,
+        flag: bool,
+    ) -> Option<CellId> {
+        let index = self.used.insert_first_absent(cells)?;
+        let (cell, number) = (self.cells.get(index)?, self.header.tickets.fetch_add(1, AcqRel) + 1);
         let Taken { digest, unsent: Unsent { cost, usage }, own } = record.taken;
         let [low, high] = [digest.0 as u64, (digest.0 >> 64) as u64];
         let about = u64::from(record.slot) << 32 | u64::from(flag) << 8 | record.kind as u64;
@@ -225,8 +242,9 @@ impl Journal {
         Some(id)
     }
 
-    /// The cell's state, what it holds, and the flag of a take. `None` if it is free or changes hands.
-    fn read(&self, index: usize) -> Option<(u128, Found, bool)> {
+    /// The cell's state, what it holds, and the flag of a take. `None` if it is free or changes
+    /// hands.
+    fn read(&self, index: usize) -> Option<(u128, CellView, bool)> {
         let cell = self.cells.get(index)?;
         let state = Some(cell.state.load()).filter(|state| state & SENT != FREE)?;
         let [low, high, own, cost, at, count, extra, about, made_at, number] =
@@ -241,9 +259,9 @@ impl Journal {
             own: Some(Quota(own)).filter(|quota| *quota != Quota::NONE),
         };
         let kind = *KINDS.get(usize::from(about as u8))?;
-        let record = Record { kind, slot: (about >> 32) as u32, taken, made_at };
+        let record = JournalRecord { kind, slot: (about >> 32) as u32, taken, made_at };
         let label = (after & SENT == SENT).then(|| Label::unpack(after));
-        Some((after & SENT, Found { cell: id, record, label, number }, about >> 8 & 1 == 1))
+        Some((after & SENT, CellView { cell: id, record, label, number }, about >> 8 & 1 == 1))
     }
 
     /// Returns whether the cell had the state.
@@ -251,24 +269,24 @@ impl Journal {
         let found = self.cells.get(cell.index as usize);
         let is_swapped = found.is_some_and(|it| it.state.compare_exchange(from, to).is_ok());
         if is_swapped && to == FREE {
-            self.used.unmark(cell.index as usize);
+            self.used.remove(cell.index as usize);
         }
         is_swapped
     }
 
     /// `None` if there is no room.
-    pub(crate) fn post(&self, record: &Record) -> Option<CellId> {
+    pub(crate) fn post(&self, record: &JournalRecord) -> Option<CellId> {
         let cell = self.fill(POSTS, record, POSTED, false)?;
         self.announce(cell);
         Some(cell)
     }
 
     fn announce(&self, cell: CellId) {
-        self.posted.mark_always(cell.index as usize);
-        self.head.posts.fetch_add(1, AcqRel);
+        self.posted.insert_always(cell.index as usize);
+        self.header.posts.fetch_add(1, AcqRel);
     }
 
-    fn in_order(&self, cells: impl Iterator<Item = usize>) -> Vec<Found> {
+    fn in_order(&self, cells: impl Iterator<Item = usize>) -> Vec<CellView> {
         let read =
             cells.filter_map(|index| self.read(index)).filter(|(state, ..)| *state != TAKING);
         let mut found: Vec<_> = read.map(|(_, found, _)| found).collect();
@@ -277,12 +295,12 @@ impl Journal {
     }
 
     /// What has been posted since the last call, oldest first.
-    pub(crate) fn take_posts(&self) -> Vec<Found> {
-        let (last_ticket, mut cells) = (self.head.tickets.load(Acquire), Vec::new());
+    pub(crate) fn take_posts(&self) -> Vec<CellView> {
+        let (last_ticket, mut cells) = (self.header.tickets.load(Acquire), Vec::new());
         self.posted.drain(POSTS.end, |index| cells.push(index));
         let mut found = self.in_order(cells.into_iter());
         // A post that came during the drain may follow one that the drain had already passed.
-        let during = last_ticket.saturating_add(1)..=self.head.tickets.load(Acquire);
+        let during = last_ticket.saturating_add(1)..=self.header.tickets.load(Acquire);
         for late in found.extract_if(.., |it| during.contains(&it.number)) {
             self.announce(late.cell);
         }
@@ -290,14 +308,14 @@ impl Journal {
     }
 
     /// All that is posted or sent, oldest first.
-    pub(crate) fn all(&self) -> Vec<Found> {
+    pub(crate) fn all(&self) -> Vec<CellView> {
         self.in_order(self.used.iter(POSTS.end))
     }
 
     /// The cells that hold a change to this key.
     pub(crate) fn cells_of(&self, digest: Digest) -> impl Iterator<Item = CellId> {
         // Any other take has left its cost in the slot, and never ends if its taker has died.
-        let named = self.head.gate.load() << 64 >> 64;
+        let named = self.header.gate.load() << 64 >> 64;
         let may_match = move |index: &usize| {
             self.cells.get(*index).is_some_and(|it| it.words.0[0].load(Acquire) == digest.0 as u64)
         };
@@ -312,7 +330,7 @@ impl Journal {
         state & SENT != FREE && CellId::of(cell.index as usize, state) == cell
     }
 
-    /// Puts a posted cell in a batch. False if it has gone another way.
+    /// Puts a posted cell in a batch. False if another leader has claimed or freed it.
     pub(crate) fn claim(&self, cell: CellId, label: Label) -> bool {
         self.swap(cell, cell.state(POSTED), cell.state(SENT) | label.pack())
     }
@@ -335,12 +353,13 @@ impl Journal {
         }
     }
 
-    /// Leads from now on, unless a later term does. Returns any take that was under way, with its flag.
-    pub(super) fn take_over(&self, term: u64) -> Option<(Found, bool)> {
-        let mut seen = self.head.gate.load();
+    /// Makes this term the leader's, unless a later term leads. Returns any take that was under
+    /// way, with its flag.
+    pub(super) fn take_over(&self, term: u64) -> Option<(CellView, bool)> {
+        let mut seen = self.header.gate.load();
         while !(term..LAST_TERM).contains(&((seen >> 64) as u64))
             && let Err(newer) =
-                self.head.gate.compare_exchange(seen, gate(term, None) | seen << 64 >> 64)
+                self.header.gate.compare_exchange(seen, gate(term, None) | seen << 64 >> 64)
         {
             seen = newer;
         }
@@ -349,8 +368,8 @@ impl Journal {
     }
 
     /// `flag` is the slot's. `None` if there is no room.
-    pub(super) fn begin_take(&self, record: Record, flag: bool) -> Option<Found> {
-        Some(Found {
+    pub(super) fn begin_take(&self, record: JournalRecord, flag: bool) -> Option<CellView> {
+        Some(CellView {
             cell: self.fill(TAKES, &record, TAKING, flag)?,
             record,
             label: None,
@@ -358,16 +377,17 @@ impl Journal {
         })
     }
 
-    /// Posts the cell if its cost has left the slot, and otherwise frees it. False if another has.
+    /// Posts the cell if its cost has left the slot, and otherwise frees it. False if another
+    /// leader has ended the take.
     pub(super) fn end_take(&self, cell: CellId, has_left: bool) -> bool {
         self.swap(cell, cell.state(TAKING), if has_left { cell.state(POSTED) } else { FREE })
     }
 
-    /// Has the gate name this cell, or none. False if another leads by now.
+    /// Makes the gate name this cell, or none. False if another process leads by now.
     pub(super) fn pass_gate(&self, term: u64, taking: Option<CellId>) -> bool {
-        let seen = self.head.gate.load();
+        let seen = self.header.gate.load();
         (seen >> 64) as u64 == term
-            && self.head.gate.compare_exchange(seen, gate(term, taking)).is_ok()
+            && self.header.gate.compare_exchange(seen, gate(term, taking)).is_ok()
     }
 }
 
@@ -375,9 +395,9 @@ impl Journal {
 mod tests {
     use super::*;
 
-    fn record(kind: Kind) -> Record {
+    fn record(kind: ChangeKind) -> JournalRecord {
         let taken = Taken { digest: Digest(1), unsent: Unsent::default(), own: None };
-        Record { kind, slot: 0, taken, made_at: 0 }
+        JournalRecord { kind, slot: 0, taken, made_at: 0 }
     }
 
     #[test]
@@ -386,9 +406,9 @@ mod tests {
         let (journal, mut numbers) = (Journal::within(None).unwrap(), Vec::new());
         let label = Label { series: 1, shard: None, sequence: 1 };
         std::thread::scope(|scope| {
-            scope.spawn(|| (0..COUNT).all(|_| journal.post(&record(Kind::Refund)).is_some()));
+            scope.spawn(|| (0..COUNT).all(|_| journal.post(&record(ChangeKind::Refund)).is_some()));
             while (numbers.len() as u64) < COUNT {
-                for Found { cell, number, .. } in journal.take_posts() {
+                for CellView { cell, number, .. } in journal.take_posts() {
                     numbers.push(number);
                     // Later posts then take turns between low cells and high ones.
                     if number % 2 == 0 && journal.claim(cell, label) {

@@ -1,7 +1,7 @@
 //! The check over a table, all or nothing, and the feed through which a store follows it.
 //!
-//! Nothing above this layer sees a table, a slot or a mark. A store knows a key by its digest and
-//! by the number of its slot.
+//! Nothing above this layer touches `table` directly. A store knows a key by its digest and by the
+//! number of its slot.
 
 pub(crate) mod attempt;
 pub(crate) mod chain;

@@ -34,7 +34,7 @@ pub(crate) struct Outcome<'t> {
     pub(super) state: State,
     /// The state before and the cost added, where that is all that happened. The figures come
     /// quicker from those.
-    pub(super) plain_charge: Option<(State, u64)>,
+    pub(super) before_and_cost: Option<(State, u64)>,
     pub(super) cost: u64,
     pub(super) refusal: Option<Refusal>,
 }
@@ -46,7 +46,7 @@ impl<'t> Outcome<'t> {
         Self {
             rule,
             state,
-            plain_charge: None,
+            before_and_cost: None,
             cost,
             refusal: (!admitted).then_some(Refusal::OverLimit),
         }
@@ -64,8 +64,8 @@ impl<'t> Outcome<'t> {
 
     #[inline(always)]
     fn figures(&self) -> Figures {
-        let Self { rule, state, plain_charge, cost, refusal } = *self;
-        let (before, charged) = plain_charge.unwrap_or((state, 0));
+        let Self { rule, state, before_and_cost, cost, refusal } = *self;
+        let (before, charged) = before_and_cost.unwrap_or((state, 0));
         let (used, reset) = rule.standing(before, charged);
         let remaining = rule.capacity().saturating_sub(used);
         let (reason, wait, remaining) = match refusal {

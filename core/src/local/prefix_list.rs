@@ -1,5 +1,5 @@
-//! The [key prefixes](crate::base::key_prefix) that a limiter counts under, by which any process can
-//! find all of a client's counts.
+//! The [key prefixes](crate::base::key_prefix) that a limiter counts under, by which any process
+//! can find all of a client's counts.
 //!
 //! They are kept among the controls, which already reach every node and every `Admin`. They use no
 //! head entry and stay out of the summary, so a check pays nothing for them. Each entry has an end
@@ -63,7 +63,7 @@ impl Controls {
                 found if is_free(found) => pack_part(found.0.max(ends), hash),
                 _ => state,
             };
-            let former = self.side().update((LIST, ITEMS + place), self, take);
+            let former = self.side().update(LIST, ITEMS + place, self, take);
             former.is_some_and(|(_, state)| is_free(unpack_part(state)))
         };
         let mut free = (0..MAX_PREFIXES).filter(|place| is_free(self.part(LIST, ITEMS + place)));
@@ -83,7 +83,7 @@ impl Controls {
 
     /// Makes an entry's end and value at least these.
     fn raise(&self, subject: Digest, part: u64, ends: Micros, value: u64) -> Result<(), String> {
-        let raised = self.side().update((subject, part), self, |state| {
+        let raised = self.side().update(subject, part, self, |state| {
             let (former_ends, former_value) = unpack_part(state);
             pack_part(former_ends.max(ends), former_value.max(value))
         });

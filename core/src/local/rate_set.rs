@@ -52,15 +52,15 @@ pub(crate) struct Request<'k> {
     pub blocked_for: Micros,
     pub blocked_until: Micros,
     pub is_dry_run: bool,
-    /// Its caller has agreed to wait: it asks a store that can be asked, whatever the mode, and a
-    /// refusal is neither counted nor starts a ban.
+    /// The caller has agreed to wait. The check then asks the store in any mode, if the store can
+    /// be asked, and a refusal is neither counted nor starts a ban.
     pub is_waiting: bool,
     /// Whether a refusal for being over the limit starts a ban. A store clears it if the key may be
     /// within its limit after all.
     pub bans: bool,
-    /// A bit for each table that it is not to charge.
+    /// A bit for each table that the check must not charge.
     pub spared: u8,
-    /// Nothing refuses it but a block, and it is still counted.
+    /// Only a block refuses an exempt request, and its cost is still counted.
     pub is_exempt: bool,
     /// A bit for each bucket whose rate is `unlimited`.
     pub unlimited_buckets: u8,
@@ -153,7 +153,7 @@ impl RateSet {
         Ok(Self { tables, controls: controls.into(), refusals: Refusals::new(None).into() })
     }
 
-    /// Has it tally its most refused keys, for a store that can show them.
+    /// Adds a tally of the most refused keys, for a store that can show them.
     pub(crate) fn tallied(self, reveals_keys: bool) -> Result<Self, Error> {
         let side = SideTable::private(&self.tables[0], TALLY_ENTRIES)?;
         let tally = Tally::new(side, self.controls.clone(), reveals_keys);

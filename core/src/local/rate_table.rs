@@ -1,9 +1,9 @@
 //! What many keys have used in one window: a table, an algorithm and a clock put together.
 //!
-//! A check brings the rate to judge by. A slot remembers the one last applied, since a bucket drains
-//! at that rate and a month ends by it. That much is in the state, and a quota from `with_rate` is in
-//! the slot's extra word. The exception is a bucket with a store, whose state has no room for its
-//! limit: that is in one half of the extra word, and a flag says which.
+//! A check brings the rate to judge by. A slot remembers the one last applied, since a bucket
+//! drains at that rate and a month ends by it. That much is in the state, and a quota from
+//! `with_rate` is in the slot's extra word. The exception is a bucket with a store, whose state has
+//! no room for its limit: that is in one half of the extra word, and a flag says which.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -102,10 +102,10 @@ pub(crate) struct RateTable {
     pub(super) table: Table,
 }
 
-/// Comes before any use of a table.
+/// Call this before any use of a table.
 pub(super) fn require_lock_free_words() -> Result<(), Error> {
     let why = "Tidegate needs a 128-bit compare-and-swap, which this processor lacks";
-    AtomicU128::is_lock_free().then_some(()).ok_or_else(|| Error::Invalid(why.into()))
+    if AtomicU128::is_lock_free() { Ok(()) } else { Err(Error::Invalid(why.into())) }
 }
 
 impl RateTable {
@@ -123,9 +123,11 @@ impl RateTable {
         this.hasher = Hasher::with_numbers(this.seed);
         if let Some(remote) = remote {
             let heard = Table::create_aside(memory, max_keys).map_err(|_| no_memory())?;
-            let feed = Feed::new(remote, (heard, max_keys), this.fingerprint(b"aliases"));
+            let feed = Feed::new(remote, heard, max_keys, this.fingerprint(b"aliases"));
             let feed = feed.ok_or_else(no_memory)?;
-            feed.reserve(this.table.reserved()).then_some(()).ok_or_else(no_memory)?;
+            if !feed.reserve(this.table.reserved()) {
+                return Err(no_memory());
+            }
             this.feed = Some(Box::new(feed));
         }
         Ok(this)
@@ -152,7 +154,7 @@ impl RateTable {
     /// Sets the quota of checks that bring none, moves no key, and returns the former quota.
     pub(super) fn replace_base(&self, quota: Quota) -> Quota {
         let former = Quota(self.base.swap(quota.0, AcqRel));
-        // Of two that race, the last to swap the flag must have seen the last quota.
+        // Of two threads that race here, the last to swap the flag must have seen the last quota.
         loop {
             let latest = self.applied(None).quota;
             self.base_trusts_coarse_clock
@@ -222,7 +224,8 @@ impl RateTable {
         if shape.is_synced { self.feed.as_deref() } else { None }
     }
 
-    /// False in an outage, and in a forked child that has yet to join its store.
+    /// Whether a check can be decided from the table with no regard to the store. False in an
+    /// outage, and in a forked child that has yet to join its store.
     #[inline(always)]
     pub(crate) fn decides_alone(&self, shape: Shape) -> bool {
         match self.feed_as(shape) {
@@ -235,7 +238,7 @@ impl RateTable {
     pub(super) fn rule_as(&self, shape: Shape, quota: Quota, now: Micros) -> Rule<'_> {
         let Shape { algorithm, is_synced } = shape;
         let unix = if algorithm == Algorithm::TokenBucket { 0 } else { self.clock.unix(now) };
-        Rule::new(algorithm, &self.period, quota, (now, unix), is_synced)
+        Rule::new(algorithm, &self.period, quota, now, unix, is_synced)
     }
 
     /// A rate at a reading of the table's clock.
@@ -435,14 +438,16 @@ impl RateTable {
         }
     }
 
-    /// Adds cost to the sliding window of a receipt, if that is the one before this. The caller tells
-    /// the store.
+    /// Adds cost to the sliding window of a receipt, if that is the one before this. The caller
+    /// tells the store.
     pub(crate) fn charge_previous(&self, key: &[u8], cost: u64, receipt: Receipt) {
         let charge = |entry: &Entry| match self.rule_of(entry, self.clock.now()) {
             Rule::Window(window) => (window.charge_previous(entry.state(), cost, receipt), ()),
             Rule::Bucket(_) => (entry.state(), ()),
         };
-        self.table.find(self.fingerprint(key)).map(|mut entry| entry.update(charge));
+        if let Some(mut entry) = self.table.find(self.fingerprint(key)) {
+            entry.update(charge);
+        }
     }
 
     /// A rate now, and the state that the key with this fingerprint has under it.
@@ -459,7 +464,9 @@ impl RateTable {
 
     /// Forgets every key's use.
     pub(crate) fn reset_all(&self) {
-        self.table.entries().for_each(|mut entry| _ = entry.update(|_| (0, ())));
+        for mut entry in self.table.entries() {
+            entry.update(|_| (0, ()));
+        }
     }
 
     /// Forgets the key's use here, including what is unsent.

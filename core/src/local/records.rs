@@ -1,9 +1,10 @@
 //! The controls that have an entry each, apart from any head: networks, exemptions, the cap on a
 //! limiter's rates, what `top` has asked for, and a key's history of bans.
 //!
-//! A record's state is its end, its [kind](Effect::kind) and a detail. The kind also names its part,
-//! so a scan of the table can read every record back. A set of bits says which kinds are in use, so
-//! that a check looks only for networks of the lengths that exist. A writer sets that bit first.
+//! A record's state is its end, its [kind](Effect::kind) and a detail. The kind also names its
+//! part, so a scan of the table can read every record back. A set of bits says which kinds are in
+//! use, so that a check looks only for networks of the lengths that exist. A writer sets that bit
+//! first.
 
 use super::controls::{Controls, pack_part, unpack_part};
 use super::side_table::LISTED_PARTS;
@@ -60,7 +61,7 @@ impl Controls {
 
     pub(super) fn slot_of_record(&self, control: &Control) -> Option<usize> {
         let found =
-            self.side().update((control.subject, part_of(control.effect.kind())), self, |it| it);
+            self.side().update(control.subject, part_of(control.effect.kind()), self, |it| it);
         found.filter(|(_, state)| *state != 0).map(|(slot, _)| slot)
     }
 
@@ -78,7 +79,7 @@ impl Controls {
             _ => 0,
         };
         if ends != 0 && matches!(control.effect, Effect::Network { .. } | Effect::Sample(_)) {
-            self.side().update((KINDS, 1 + u64::from(kind / 64)), self, |state| {
+            self.side().update(KINDS, 1 + u64::from(kind / 64), self, |state| {
                 let (until, kinds) = unpack_part(state);
                 pack_part(until.max(ends), kinds | 1 << (kind % 64))
             })?;
@@ -88,7 +89,7 @@ impl Controls {
             _ if state == 0 && ends == 0 => 0,
             _ => pack_part(ends, u64::from(kind) << KIND_SHIFT | detail),
         };
-        Some(self.side().update((control.subject, part_of(kind)), self, change)?.0)
+        Some(self.side().update(control.subject, part_of(kind), self, change)?.0)
     }
 
     /// Those of these kinds that networks or samples may have, highest first.
@@ -103,8 +104,8 @@ impl Controls {
             .filter(move |kind| (first..=last).contains(kind))
     }
 
-    /// For each network around a client, the narrowest first: when its control ends, and whether that
-    /// is an exemption.
+    /// For each network around a client, the narrowest first: when its control ends, and whether
+    /// that is an exemption.
     pub(super) fn networks_around(&self, client: Network) -> impl Iterator<Item = (Micros, bool)> {
         let lengths = client.outer_lengths();
         let [first, last] =

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::rate_table::RateTable;
-use super::tally::Tally;
+use super::tally::{SampledKey, Tally};
 use crate::base::clock::SECOND;
 
 /// A thread tallies each of its first so many checks in a second.
@@ -20,13 +20,13 @@ struct Thinning {
 const REFUSALS: Thinning = Thinning { checks_per_step: 256, widest_gap: 64 };
 const ADMITTED: Thinning = Thinning { checks_per_step: 2048, widest_gap: 1024 };
 
-/// Threads that share one can disturb each other, which only blurs the sample.
+/// Threads that share a sampler can disturb each other, which only blurs the sample.
 #[derive(Default)]
 pub(super) struct Sampler {
     /// The checks to pass over before the next sample, and how many that will stand for.
     to_skip: AtomicU64,
     weight: AtomicU64,
-    /// A second, above the checks in it so far.
+    /// The present second, above the number of checks in it so far.
     pace: AtomicU64,
 }
 
@@ -42,7 +42,7 @@ impl Tally {
     pub(super) fn note_admission(&self, table: &RateTable, key: &[u8], fingerprint: u64) {
         ADMISSIONS.with(|sampler| {
             if !sampler.skip() {
-                sampler.sample(self, true, (table, key, fingerprint));
+                sampler.sample(self, true, SampledKey { table, key, fingerprint });
             }
         });
     }
@@ -52,8 +52,9 @@ impl Sampler {
     /// Whether this check is left out of the sample.
     #[inline(always)]
     pub(super) fn skip(&self) -> bool {
-        let left = self.to_skip.load(Relaxed).checked_sub(1);
-        left.inspect(|left| self.to_skip.store(*left, Relaxed)).is_some()
+        let Some(left) = self.to_skip.load(Relaxed).checked_sub(1) else { return false };
+        self.to_skip.store(left, Relaxed);
+        true
     }
 
     pub(super) fn skip_all(&self) {
@@ -62,12 +63,12 @@ impl Sampler {
 
     #[cold]
     #[inline(never)]
-    pub(super) fn sample(&self, tally: &Tally, is_admitted: bool, check: (&RateTable, &[u8], u64)) {
-        let (now, pace) = (check.0.clock.coarse(), self.pace.load(Relaxed));
+    pub(super) fn sample(&self, tally: &Tally, is_admitted: bool, sampled: SampledKey) {
+        let (now, pace) = (sampled.table.clock.coarse(), self.pace.load(Relaxed));
         let (second, weight) = (now / SECOND, self.weight.load(Relaxed).max(1));
         let is_same_second = pace >> 32 == second;
         let seen = if is_same_second { u64::from(pace as u32) + weight } else { 1 };
-        // Gaps of chance length, or a flood with a rhythm could always be sampled at one key.
+        // The gaps are random, or a flood with a rhythm could always be sampled at one key.
         let Thinning { checks_per_step, widest_gap } =
             if is_admitted { ADMITTED } else { REFUSALS };
         let mean_gap =
@@ -76,11 +77,12 @@ impl Sampler {
         self.pace.store(second << 32 | seen.min(u32::MAX.into()), Relaxed);
         self.weight.store(gap, Relaxed);
         self.to_skip.store(gap - 1, Relaxed);
-        // A flood that has ended must not be laid to the next key.
+        // Checks that were skipped in a flood that has ended must not be charged to the next key.
         let own = if is_same_second { weight } else { 1 };
         if !is_admitted || tally.wants_admissions(now) {
-            // Threads' admissions are sampled for all limiters together, so the same goes for a total.
-            tally.add(is_admitted, check, [own, if is_admitted { own } else { weight }], now);
+            // Threads' admissions are sampled for all limiters together, so the same goes for a
+            // total.
+            tally.add(is_admitted, sampled, own, if is_admitted { own } else { weight }, now);
         }
     }
 }

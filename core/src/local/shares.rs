@@ -2,23 +2,17 @@
 //!
 //! A key has a *total*, which decides, and a *share* for each process, which says whose they are. A
 //! process raises its share before the total and lowers it after, so the shares of the living are
-//! never less than what they hold. A refusal adds those up and lowers the total to that, which frees
-//! what the dead held. The total's tally counts grants, and those made during the adding are added
-//! too.
+//! never less than what they hold. A refusal adds those up and lowers the total to that, which
+//! frees what the dead held. The total's tally counts grants, and those made during the adding are
+//! added too.
 //!
 //! A process that waits says so in its share, whose tally is then when it came and whose stamp is
 //! when it last looked. A permit is left for each process that came earlier.
 
-use std::fs::File;
-use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::holders::{Holders, ONE, count, milliseconds, stamp};
-use super::rate_table::require_lock_free_words;
 use crate::base::clock::Clock;
-use crate::table::map::Table;
-use crate::table::memory::Memory;
 use crate::table::slot::{Contents, Entry, Swap};
 
 /// The slot is a share, and its extra word is its owner. A total's is its key's fingerprint.
@@ -36,13 +30,14 @@ pub(crate) struct Shares(Holders);
 
 /// The processes that were alive when the table had seen this many joins.
 #[derive(Default)]
-pub(crate) struct Living {
+pub(crate) struct LiveProcesses {
     pub joins: u64,
     pub owners: Vec<u64>,
 }
 
+/// One process's request for a permit of one key.
 #[derive(Clone, Copy)]
-pub(crate) struct Want {
+pub(crate) struct PermitRequest {
     pub fingerprint: u64,
     pub owner: u64,
     pub limit: u32,
@@ -70,17 +65,13 @@ impl Shares {
 
     /// With `max_keys`, makes a table in a file that has none; without, maps the one that is there,
     /// which must pass [`Self::audit`] before any other use. The first page is the caller's.
+    #[cfg(not(tidegate_loom))]
     pub(crate) fn in_file(
-        (file, path): (Arc<File>, &Path),
+        file: std::sync::Arc<std::fs::File>,
+        path: &std::path::Path,
         max_keys: Option<usize>,
     ) -> std::io::Result<Self> {
-        require_lock_free_words().map_err(std::io::Error::other)?;
-        let memory = Memory::shared(file, path)?;
-        let table = match max_keys {
-            Some(max_keys) => Table::create(memory, max_keys)?,
-            None => Table::open(memory)?,
-        };
-        Ok(Self(Holders::over(table, Clock::new(None))))
+        Ok(Self(Holders::over(super::file::table_in(file, path, max_keys)?, Clock::new(None))))
     }
 
     /// The error completes the sentence "The file ...".
@@ -94,7 +85,7 @@ impl Shares {
         milliseconds(self.0.clock.now())
     }
 
-    /// Read before the living are listed.
+    /// How many processes have joined. Read it before listing the living.
     pub(crate) fn joins(&self) -> u64 {
         self.0.table.extra().load(Acquire)
     }
@@ -105,7 +96,7 @@ impl Shares {
     }
 
     /// Takes a permit if one is free and no process waits.
-    pub(crate) fn take_quickly(&self, want: Want) -> Option<Held> {
+    pub(crate) fn take_quickly(&self, want: PermitRequest) -> Option<Held> {
         let total = self.0.table.find_torn(want.fingerprint);
         let is_free =
             |total: Entry| total.flags() & WAITS == 0 && count(total.state()) < want.limit;
@@ -114,7 +105,7 @@ impl Shares {
 
     /// Frees what the dead held of the key, and takes a permit if that leaves one for each process
     /// that has waited longer. The error is the number of those.
-    pub(crate) fn take(&self, want: Want, living: &Living) -> Result<Held, u32> {
+    pub(crate) fn take(&self, want: PermitRequest, living: &LiveProcesses) -> Result<Held, u32> {
         let (limit, ahead) = match self.0.table.find(want.fingerprint) {
             Some(mut total) => {
                 self.recount(&mut total, living);
@@ -127,7 +118,7 @@ impl Shares {
         limit.and_then(|limit| self.take_within(want, limit)).ok_or(ahead)
     }
 
-    fn take_within(&self, want: Want, limit: u32) -> Option<Held> {
+    fn take_within(&self, want: PermitRequest, limit: u32) -> Option<Held> {
         let raise = |share: &Entry| Some((share.state().wrapping_add(ONE), share.flags()));
         let share = self.change_share(want, raise)?.index();
         let raise = |total: &Entry| {
@@ -145,7 +136,7 @@ impl Shares {
 
     fn change_share(
         &self,
-        Want { fingerprint, owner, .. }: Want,
+        PermitRequest { fingerprint, owner, .. }: PermitRequest,
         change: impl Fn(&Entry) -> Option<(u128, u128)>,
     ) -> Option<Entry<'_>> {
         self.0.change(share_of(fingerprint, owner), Contents { word: SHARE, extra: owner }, change)
@@ -155,11 +146,15 @@ impl Shares {
         slots.into_iter().for_each(|slot| self.0.give_back(slot));
     }
 
-    fn shares<'a>(&'a self, key: u64, living: &'a Living) -> impl Iterator<Item = Entry<'a>> {
+    fn shares<'a>(
+        &'a self,
+        key: u64,
+        living: &'a LiveProcesses,
+    ) -> impl Iterator<Item = Entry<'a>> {
         living.owners.iter().filter_map(move |owner| self.0.table.find(share_of(key, *owner)))
     }
 
-    fn recount(&self, total: &mut Entry, living: &Living) {
+    fn recount(&self, total: &mut Entry, living: &LiveProcesses) {
         // Read after the total: whoever is counted in that has joined by now.
         if self.joins() != living.joins {
             return;
@@ -175,7 +170,7 @@ impl Shares {
         }
     }
 
-    fn waiting_ahead(&self, total: &mut Entry, want: Want, living: &Living) -> u32 {
+    fn waiting_ahead(&self, total: &mut Entry, want: PermitRequest, living: &LiveProcesses) -> u32 {
         if total.flags() & WAITS == 0 {
             return 0;
         }
@@ -198,7 +193,7 @@ impl Shares {
     }
 
     /// Gives the process a place among those that wait, or without `arrived` takes it away.
-    pub(crate) fn set_place(&self, want: Want) {
+    pub(crate) fn set_place(&self, want: PermitRequest) {
         let Some(arrived) = want.arrived else {
             let leave =
                 |share: &Entry| (share.flags() & WAITS != 0).then(|| (share.state(), SHARE));
@@ -215,7 +210,7 @@ impl Shares {
     }
 
     /// Frees what the dead held of every key, so that its slots can be used again.
-    pub(crate) fn sweep(&self, living: &Living) {
+    pub(crate) fn sweep(&self, living: &LiveProcesses) {
         for mut entry in self.0.table.entries().filter(|entry| count(entry.state()) > 0) {
             if entry.flags() & SHARE == 0 {
                 self.recount(&mut entry, living);

@@ -30,8 +30,8 @@ pub(super) const HEAD: u64 = 0;
 const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
 const GATHER: u64 = 0xf1de_83e1_9937_733d;
 
-/// A listed part's subject can be a network's address. Those differ in few bits, and would crowd into
-/// one run of the index.
+/// A listed part's subject can be a network's address. Those differ in few bits, and would crowd
+/// into one run of the index.
 #[inline(always)]
 fn scatter(word: u64, by: u64) -> u64 {
     let fold = |word: u64| word ^ word >> 32;
@@ -105,7 +105,8 @@ impl SideTable {
     /// zero, and is made unless it would keep that. `None` if there is no room.
     pub(super) fn update(
         &self,
-        (subject, part): (Digest, u64),
+        subject: Digest,
+        part: u64,
         policy: &impl EvictionPolicy,
         change: impl Fn(State) -> State,
     ) -> Option<(usize, State)> {

@@ -24,15 +24,16 @@ pub(crate) struct Signals {
     /// The tags whose part of the store is in an outage.
     down: AtomicU64,
     nodes: AtomicU32,
-    /// All ones while every admission is urgent, and otherwise zero.
-    haste: AtomicU32,
+    /// All ones while the node is catching up, which makes every admission urgent. Otherwise zero.
+    urgent_mask: AtomicU32,
     /// Whether callers wait for their turn, so that the store must have all cost promptly.
     is_paced: AtomicBool,
     pub(crate) on_outage: OnOutage,
-    /// For a key that is urgent.
+    /// Wakes the sync thread for an urgent key.
     pub(crate) notify: CachePadded<Notify>,
-    /// For any key that is newly marked. A check only reads it unless it is armed, and so can miss
-    /// an arming at the same moment: the sync thread must look once more, a while later.
+    /// Wakes the sync thread for any slot that is newly dirty. A check only reads it unless it is
+    /// armed, and so can miss an arming at the same moment: the sync thread must look once more, a
+    /// while later.
     pub(crate) activity: CachePadded<Notify>,
 }
 
@@ -48,7 +49,7 @@ impl Signals {
             epoch: AtomicU64::new(epoch()),
             down: AtomicU64::new(0),
             nodes: AtomicU32::new(1),
-            haste: AtomicU32::new(0),
+            urgent_mask: AtomicU32::new(0),
             is_paced: AtomicBool::new(false),
             on_outage,
             notify: CachePadded::default(),
@@ -80,7 +81,8 @@ impl Signals {
         self.down.load(Acquire)
     }
 
-    /// Whether it is in an outage in which a flood would otherwise get its limit on each node.
+    /// Whether there is an outage in which a flood would get its whole limit on each node, unless
+    /// refusals are counted.
     pub(crate) fn looks_for_floods(&self) -> bool {
         self.down() != 0 && self.on_outage == OnOutage::Local && self.nodes() > 1
     }
@@ -101,19 +103,19 @@ impl Signals {
         self.nodes.store(nodes.clamp(1, 1 << 20), Relaxed);
     }
 
-    /// A key is flushed early when its unsent cost reaches this fraction of what remains.
+    /// A key is sent early when its unsent cost reaches what remains of its limit, divided by this.
     #[inline(always)]
     pub(crate) fn steps(&self) -> u32 {
-        (4 * self.nodes.load(Relaxed)) | self.haste.load(Relaxed)
+        (4 * self.nodes.load(Relaxed)) | self.urgent_mask.load(Relaxed)
     }
 
     /// A node that is catching up may not know that a key is used up, so it asks at once.
     pub(crate) fn set_catching_up(&self, is_catching_up: bool) {
-        self.haste.store(if is_catching_up { u32::MAX } else { 0 }, Relaxed);
+        self.urgent_mask.store(if is_catching_up { u32::MAX } else { 0 }, Relaxed);
     }
 
     pub(crate) fn is_catching_up(&self) -> bool {
-        self.haste.load(Relaxed) != 0
+        self.urgent_mask.load(Relaxed) != 0
     }
 
     pub(crate) fn note_pacing(&self) {
@@ -129,9 +131,9 @@ impl Signals {
 
 /// Wakes the sync thread, at most once for each time it asks.
 ///
-/// The sync thread arms it, collects the marks, then parks. A check marks, then wakes. Both swap
-/// `armed`, so whichever is second acquires the first: either the marks are collected, or the
-/// check finds it armed and unparks the thread.
+/// The sync thread arms it, collects the dirty slots, then parks. A check sets a dirty bit, then
+/// wakes. Both swap `armed`, so whichever is second acquires the first: either the slot is
+/// collected, or the check finds it armed and unparks the thread.
 #[derive(Default)]
 pub(crate) struct Notify {
     flags: Placed<Flags>,
@@ -174,8 +176,8 @@ impl Notify {
         self.flags.armed.swap(1, AcqRel);
     }
 
-    /// For a host's limiter, where a process can die between disarming it and waking the thread:
-    /// takes it to have woken the thread if it is not armed.
+    /// Treats a disarmed `Notify` as having woken the thread. On a host, a process can die between
+    /// disarming it and waking the thread.
     pub(crate) fn assume_woken(&self) {
         if self.flags.armed.load(Acquire) == 0 {
             self.flags.woken.store(1, Release);
@@ -184,16 +186,16 @@ impl Notify {
 
     /// Whether it has woken the thread since the last call, for a thread that several can wake.
     pub(crate) fn has_woken(&self) -> bool {
-        // Acquire: pairs with `wake`, which follows the mark.
+        // Acquire: pairs with `wake`, which follows the setting of the dirty bit.
         self.flags.woken.swap(0, Acquire) != 0
     }
 
-    /// A check whose mark was already there owes no wake. It still gives one if it sees this
-    /// armed, in case the thread that marked was stopped.
+    /// A check whose slot was already dirty owes no wake. It still gives one if it sees this armed,
+    /// in case the thread that set the bit was stopped.
     #[inline]
-    pub(crate) fn wake(&self, newly_marked: bool) {
+    pub(crate) fn wake(&self, is_newly_dirty: bool) {
         let Flags { armed, woken } = &*self.flags;
-        if (newly_marked || armed.load(Relaxed) != 0) && armed.swap(0, AcqRel) != 0 {
+        if (is_newly_dirty || armed.load(Relaxed) != 0) && armed.swap(0, AcqRel) != 0 {
             woken.store(1, Release);
             self.wake_anyway();
         }
@@ -212,8 +214,8 @@ impl Drop for Notify {
     fn drop(&mut self) {
         let waker = *self.waker.get_mut();
         if !waker.is_null() {
-            // SAFETY: it is a box from `set_waker`, and `&mut self` rules out a `wake`. Dropping the
-            // waker only lowers a count, so it is safe in a child too.
+            // SAFETY: it is a box from `set_waker`, and `&mut self` rules out a `wake`. Dropping
+            // the waker only lowers a count, so it is safe in a child too.
             drop(unsafe { Box::from_raw(waker) });
         }
     }
@@ -253,7 +255,9 @@ impl Wakeups {
     }
 
     pub(crate) fn wake_thread(&self) {
-        self.thread.get().inspect(|thread| thread.unpark());
+        if let Some(thread) = self.thread.get() {
+            thread.unpark();
+        }
     }
 
     #[cfg(any(test, feature = "simulation"))]

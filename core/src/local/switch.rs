@@ -1,12 +1,12 @@
 //! Moving a key to another rate, with what it has used.
 //!
-//! That is one swap, except for a bucket with a store. Its level and its limit must change together,
-//! and do not fit one word beside its unsent cost. So a thread first claims the slot with a flag, then
-//! writes the new limit to the half of the extra word that is not in use, then swaps in the new level
-//! and flips the halves. Meanwhile other threads go on checking at the old limit, so one that stops
-//! with the claim holds nobody up. A claimed slot is not evicted, or the write could land on the next
-//! key's limit. A forked child drops the claims that it inherits. In a host's table, the leader
-//! drops those that outlast a process's death by a second.
+//! That is one swap, except for a bucket with a store. Its level and its limit must change
+//! together, and do not fit one word beside its unsent cost. So a thread first claims the slot with
+//! a flag, then writes the new limit to the half of the extra word that is not in use, then swaps
+//! in the new level and flips the halves. Meanwhile other threads go on checking at the old limit,
+//! so one that stops with the claim holds nobody up. A claimed slot is not evicted, or the write
+//! could land on the next key's limit. A forked child drops the claims that it inherits. In a
+//! host's table, the leader drops those that outlast a process's death by a second.
 //!
 //! A reader's swap or second load shows that the limit it read belongs to the word, unless the key
 //! went through three limits and back to the same word in one tick while the reader stopped twice.

@@ -1,6 +1,7 @@
-//! Moving a slot's unsent cost into a host's journal, whose module says why that is safe.
+//! Moving a slot's unsent cost into a host's journal. [`journal`](super::journal) explains the
+//! gate, the flag and why this is safe.
 
-use super::journal::{CellId, Found, Journal, Kind, Record};
+use super::journal::{CellId, CellView, ChangeKind, Journal, JournalRecord};
 use super::rate_table::{RateTable, TAKEN};
 use crate::limit::state::Taken;
 use crate::table::slot::Swap;
@@ -24,8 +25,8 @@ impl RateTable {
         }
     }
 
-    /// [`Self::take`] into a cell, which it has if there was any cost. `None` also if another leads by
-    /// now, or if there is no room.
+    /// [`Self::take`] into a journal cell, which is returned if there was any cost. `None` also if
+    /// another process leads by now, or if there is no room.
     pub(crate) fn take_into_journal(
         &self,
         slot: usize,
@@ -41,15 +42,20 @@ impl RateTable {
     }
 
     /// Fills in a cell with the slot's unsent cost, if it has any, and returns the slot's flag too.
-    pub(crate) fn begin_take(&self, slot: usize) -> Option<(Taken, Option<(Found, bool)>)> {
+    pub(crate) fn begin_take(&self, slot: usize) -> Option<(Taken, Option<(CellView, bool)>)> {
         loop {
-            let mut entry = self.table.at_marked(slot)?;
+            let mut entry = self.table.at_dirty(slot)?;
             let (digest, own, now) = (self.digest(slot), self.own_of(&entry), self.clock.now());
             let (state, unsent) =
                 self.rule_of(&entry, now).take(entry.state(), self.clock.unix(now));
             let taken = Taken { digest, unsent, own };
             if unsent.cost > 0 || !self.is_bucket() && unsent.usage.extra > 0 {
-                let record = Record { kind: Kind::Take, slot: slot as u32, taken, made_at: now };
+                let record = JournalRecord {
+                    kind: ChangeKind::Take,
+                    slot: slot as u32,
+                    taken,
+                    made_at: now,
+                };
                 let flag = entry.flags() & TAKEN != 0;
                 return Some((taken, Some((self.journal()?.begin_take(record, flag)?, flag))));
             } else if entry.swap(state) == Swap::Done {
@@ -62,7 +68,7 @@ impl RateTable {
     /// taken that cost since, and the cell is free again. `None` if another leads by now.
     pub(crate) fn finish_take(
         &self,
-        found: &Found,
+        found: &CellView,
         flag: bool,
         term: u64,
         is_named: bool,
@@ -74,10 +80,11 @@ impl RateTable {
         (is_decided && journal.end_take(cell, has_left)).then_some(has_left)
     }
 
-    /// Returns whether the cell's cost has left its slot. `is_named` says that the gate has the cell.
+    /// Returns whether the cell's cost has left its slot. `is_named` says that the gate has the
+    /// cell.
     fn move_out(
         &self,
-        Found { cell, record, .. }: &Found,
+        CellView { cell, record, .. }: &CellView,
         flag: bool,
         term: u64,
         mut is_named: bool,

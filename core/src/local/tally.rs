@@ -1,11 +1,11 @@
 //! Whom a limiter has refused and admitted most in the last hour, in a table of a bounded size.
 //!
-//! A count is of one key, network or total, in one minute. One that has had a single sample gives its
-//! slot to any newcomer, so a flood of light keys leaves the heavy ones alone. After two minutes, so
-//! does any that was a small part of its minute.
+//! A count is of one key, network or total, in one minute. One that has had a single sample gives
+//! its slot to any newcomer, so a flood of light keys leaves the heavy ones alone. After two
+//! minutes, so does any that was a small part of its minute.
 //!
-//! What is shown of a key is in further parts: its address in one, and its text in several. Text can
-//! be torn or evicted, so a reader believes it only if it gives the subject.
+//! What is shown of a key is in further parts: its address in one, and its text in several. Text
+//! can be torn or evicted, so a reader believes it only if it gives the subject.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -83,12 +83,12 @@ impl Series {
 
 /// The start of every entry's state: the low 16 bits of a Unix minute, and a series.
 #[derive(Clone, Copy)]
-struct Label {
+struct CountLabel {
     minute: u16,
     series: Series,
 }
 
-impl Label {
+impl CountLabel {
     fn of(state: State) -> Self {
         Self { minute: (state >> 12) as u16, series: Series::of_code((state >> 28) as u8) }
     }
@@ -97,7 +97,7 @@ impl Label {
         (u128::from(self.series.code()) << 16 | u128::from(self.minute)) << 12
     }
 
-    /// That of a count with this label.
+    /// The side table's part number for a count with this label.
     fn part(self) -> u64 {
         LISTED_PARTS | self.pack() as u64
     }
@@ -108,8 +108,8 @@ impl Label {
     }
 }
 
-/// Above its label, a count has whether it has had more than one sample, and then its slices. Text has
-/// the logarithm of its key's count, and then its bytes.
+/// Above its label, a count has whether it has had more than one sample, and then its slices. Text
+/// has the logarithm of its key's count, and then its bytes.
 const AGAIN: State = 1 << 35;
 const SLICE_SHIFT: usize = 36;
 const WEIGHT_SHIFT: u32 = 35;
@@ -143,10 +143,17 @@ impl Count {
     }
 }
 
+/// The key of a check that was sampled, with its fingerprint in `table`.
+pub(super) struct SampledKey<'k> {
+    pub table: &'k RateTable,
+    pub key: &'k [u8],
+    pub fingerprint: u64,
+}
+
 pub(crate) struct Tally {
     side: SideTable,
     reveals_keys: bool,
-    /// They say what an operator has asked to have sampled. A reader needs none.
+    /// The controls say what an operator wants sampled. A tally that is only read has none.
     controls: Option<Arc<Controls>>,
 }
 
@@ -178,18 +185,20 @@ impl Tally {
     pub(super) fn add(
         &self,
         is_admitted: bool,
-        (table, key, fingerprint): (&RateTable, &[u8], u64),
-        [own, all]: [u64; 2],
+        SampledKey { table, key, fingerprint }: SampledKey,
+        own: u64,
+        all: u64,
         now: Micros,
     ) {
         let (unix, subject) =
             (self.side.clock.unix(now), self.side.subject_in(table, key, fingerprint));
         let label =
-            |of| Label { minute: (unix / MINUTE) as u16, series: Series { is_admitted, of } };
+            |of| CountLabel { minute: (unix / MINUTE) as u16, series: Series { is_admitted, of } };
         let slice = (unix % MINUTE / SLICE) as usize;
         let total = sum_of(self.raise(EVERY_KEY, label(Counted::Total), slice, all));
         let former = self.raise(subject, label(Counted::Key), slice, own);
-        // What is shown of a key is written again at each doubling of its count, by which it is ranked.
+        // What is shown of a key is written again at each doubling of its count, by which it is
+        // ranked.
         let weight = (sum_of(former) + own).ilog2();
         let is_due = match sum_of(former) {
             0 => total < FEW,
@@ -198,7 +207,7 @@ impl Tally {
         let heading = label(Counted::Key).pack() | u128::from(weight.min(31)) << WEIGHT_SHIFT;
         if is_due && self.reveals_keys && key.len() <= LONGEST_TEXT {
             let text = [key.len() as u8].into_iter().chain(key.iter().copied());
-            self.keep_bytes((subject, 1), heading, text, key.len() + 1);
+            self.keep_bytes(subject, 1, heading, text, key.len() + 1);
         }
         let mut client = None;
         for sample in self.controls.iter().flat_map(|controls| controls.samples(now)) {
@@ -208,12 +217,7 @@ impl Tally {
                     self.raise(network, label(Counted::Network(bits)), slice, own);
                 }
                 (Sample::Addresses, Some(client)) if is_due || former & AGAIN != 0 => {
-                    self.keep_bytes(
-                        (subject, ADDRESS),
-                        heading,
-                        pack_address(client),
-                        ADDRESS_BYTES,
-                    );
+                    self.keep_bytes(subject, ADDRESS, heading, pack_address(client), ADDRESS_BYTES);
                 }
                 _ => {}
             }
@@ -225,8 +229,8 @@ impl Tally {
     }
 
     /// Returns the state before.
-    fn raise(&self, subject: Digest, label: Label, slice: usize, by: u64) -> State {
-        let raised = self.side.update((subject, label.part()), self, |state| {
+    fn raise(&self, subject: Digest, label: CountLabel, slice: usize, by: u64) -> State {
+        let raised = self.side.update(subject, label.part(), self, |state| {
             let added = u128::from(by.min(MOST - slices_of(state)[slice]));
             let start = if state == 0 { label.pack() } else { state | AGAIN };
             start + (added << (SLICE_SHIFT + COUNT_BITS * slice))
@@ -236,7 +240,8 @@ impl Tally {
 
     fn keep_bytes(
         &self,
-        (subject, first): (Digest, u64),
+        subject: Digest,
+        first: u64,
         heading: State,
         bytes: impl IntoIterator<Item = u8>,
         length: usize,
@@ -247,7 +252,7 @@ impl Tally {
             for (to, byte) in word[16 - BYTES_PER_PART..].iter_mut().zip(&mut bytes) {
                 *to = byte;
             }
-            self.side.update((subject, part), self, |_| State::from_le_bytes(word));
+            self.side.update(subject, part, self, |_| State::from_le_bytes(word));
         }
     }
 
@@ -274,8 +279,10 @@ impl Tally {
     pub(crate) fn highest(&self, most: usize, minutes_before: u64) -> Vec<Count> {
         let unix = self.side.clock.unix(self.side.clock.now());
         let count = |slot| {
-            let (subject, state) = self.side.listed_at(slot, |state| Label::of(state).part())?;
-            let (Label { series, .. }, age) = (Label::of(state), Label::of(state).age(unix));
+            let (subject, state) =
+                self.side.listed_at(slot, |state| CountLabel::of(state).part())?;
+            let (CountLabel { series, .. }, age) =
+                (CountLabel::of(state), CountLabel::of(state).age(unix));
             let (minute, slices) = ((unix / MINUTE).checked_sub(age)?, slices_of(state));
             (age <= minutes_before).then_some(Count {
                 minute,
@@ -339,9 +346,9 @@ impl EvictionPolicy for Tally {
 
     fn rank(&self, entry: &Entry, now: Micros) -> EvictionRank {
         let (state, is_count) = (entry.state(), SideTable::is_listed(entry));
-        let (label, unix) = (Label::of(state), self.side.clock.unix(now));
+        let (label, unix) = (CountLabel::of(state), self.side.clock.unix(now));
         let used = if is_count { sum_of(state) } else { 2 << ((state >> WEIGHT_SHIFT) as u8 % 32) };
-        let total = Label { series: Series { of: Counted::Total, ..label.series }, ..label };
+        let total = CountLabel { series: Series { of: Counted::Total, ..label.series }, ..label };
         let is_minor = || used * KEPT_SHARE < sum_of(self.side.get(EVERY_KEY, total.part()));
         match label.age(unix) {
             age if state == 0 || age > MINUTES_KEPT => EvictionRank::Idle,
@@ -367,8 +374,8 @@ mod tests {
         let rate_set = settings.private_tables(None).unwrap().tallied(true).unwrap();
         let (table, tally) = (&*rate_set.tables[0], rate_set.refusals.tally.as_ref().unwrap());
         let refuse = |key: &str| {
-            let check = (table, key.as_bytes(), table.fingerprint(key.as_bytes()));
-            tally.add(false, check, [1, 1], table.clock.now());
+            let (key, fingerprint) = (key.as_bytes(), table.fingerprint(key.as_bytes()));
+            tally.add(false, SampledKey { table, key, fingerprint }, 1, 1, table.clock.now());
         };
         let count_of = |key: &str| {
             let counts = tally.highest(32, MINUTES_KEPT).into_iter();

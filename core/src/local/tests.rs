@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::exchange::Mark;
+use super::exchange::Dirty;
 use super::outcome::Intent;
 use super::rate_table::{RateTable, Remote, Spec};
 use super::signals::{ALL_TAGS, Signals};
@@ -81,10 +81,10 @@ fn learn(table: &RateTable, at: Micros, count: u64, merge: Merge) -> bool {
     table.at(0).unwrap().learn(Usage { at, count, extra: 0 }, merge)
 }
 
-fn is_marked(table: &RateTable, mark: Mark) -> bool {
-    let mut marked = false;
-    table.drain(mark, |_| marked = true);
-    marked
+fn is_dirty(table: &RateTable, kind: Dirty) -> bool {
+    let mut found = false;
+    table.drain(kind, |_| found = true);
+    found
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn cost_is_taken_once_and_stays_in_use() {
     for algorithm in Algorithm::ALL {
         let table = table("10/minute", algorithm);
         assert!(check(&table, 7).allowed && !check(&table, 4).allowed);
-        assert!(is_marked(&table, Mark::Changed) && is_marked(&table, Mark::Refused));
+        assert!(is_dirty(&table, Dirty::Changed) && is_dirty(&table, Dirty::Refused));
         assert_eq!(take(&table), Unsent { cost: 7, usage: Usage { at: 0, count: 7, extra: 0 } });
         assert_eq!((take(&table).cost, remaining(&table)), (0, 3));
     }
@@ -152,7 +152,8 @@ fn a_key_heard_of_starts_with_what_others_used() {
         let table = table("10/minute", algorithm);
         table.note_remote_usage(
             Digest::of(KEY),
-            (Usage { at: 0, count: 8, extra: 0 }, None),
+            Usage { at: 0, count: 8, extra: 0 },
+            None,
             Merge::Raise,
             true,
         );
@@ -165,8 +166,8 @@ fn a_key_is_urgent_once_a_step_is_unsent() {
     for algorithm in Algorithm::ALL {
         let table = table("90/minute", algorithm);
         table.signals().set_nodes(2);
-        assert!(passes(&table, 9) == 9 && !is_marked(&table, Mark::Urgent));
-        assert!(passes(&table, 1) == 1 && is_marked(&table, Mark::Urgent), "10 is 80 / 8");
+        assert!(passes(&table, 9) == 9 && !is_dirty(&table, Dirty::Urgent));
+        assert!(passes(&table, 1) == 1 && is_dirty(&table, Dirty::Urgent), "10 is 80 / 8");
     }
 }
 
@@ -281,7 +282,7 @@ fn the_store_is_told_the_rate_last_applied_to_a_key() {
 fn a_key_heard_of_drains_at_the_rate_that_judged_it() {
     let (table, own) = (table("10/minute", TokenBucket), Some(quota("600/minute", TokenBucket)));
     let usage = Usage { at: 0, count: 600, extra: 0 };
-    table.note_remote_usage(Digest::of(KEY), (usage, own), Merge::Raise, true);
+    table.note_remote_usage(Digest::of(KEY), usage, own, Merge::Raise, true);
     advance(&table, 30 * SECOND);
     assert_eq!(decide(&table, KEY, own, 1, Intent::Check).remaining, 299);
 }

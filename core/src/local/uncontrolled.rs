@@ -1,16 +1,16 @@
 //! Which keys are known to have no control, so that their checks need not look one up.
 //!
-//! A control names its key by a digest, by a network or as a route's client, and another process may
-//! impose it. So its writer cannot find the key's slot, to flag that. Each slot has a stamp instead,
-//! made of its key and the version of the controls that had nothing for it. Any new control changes
-//! the version, and each key then looks once more.
+//! A control names its key by a digest, by a network or as a route's client, and another process
+//! may impose it. So its writer cannot find the key's slot, to flag that. Each slot has a stamp
+//! instead, made of its key and the version of the controls that had nothing for it. Any new
+//! control changes the version, and each key then looks once more.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::base::atomic::AtomicU32;
 use crate::table::column::Column;
 
-/// It takes no memory until a limiter has controls.
+/// A stamp for each slot. It takes no memory until a limiter has controls.
 pub(crate) struct Uncontrolled(Column<AtomicU32>);
 
 #[inline]

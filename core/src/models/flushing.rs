@@ -4,12 +4,12 @@ use super::{Node, explore};
 use crate::Algorithm::{FixedWindow, TokenBucket};
 use crate::base::digest::Digest;
 use crate::limit::state::Taken;
-use crate::local::exchange::Mark;
+use crate::local::exchange::Dirty;
 
-/// The cost taken from the marked keys, by digest.
-fn collect(node: &Node, mark: Mark) -> Vec<(Digest, u64)> {
+/// The cost taken from the dirty slots of one kind, by digest.
+fn collect(node: &Node, kind: Dirty) -> Vec<(Digest, u64)> {
     let mut taken = Vec::new();
-    node.table.drain(mark, |slot| {
+    node.table.drain(kind, |slot| {
         let Some(Taken { digest, unsent, .. }) = node.table.take(slot) else { return };
         let earlier_window = if node.table.is_bucket() { 0 } else { unsent.usage.extra };
         taken.push((digest, unsent.cost + earlier_window));
@@ -18,7 +18,7 @@ fn collect(node: &Node, mark: Mark) -> Vec<(Digest, u64)> {
 }
 
 fn flush(node: &Node) -> Vec<(Digest, u64)> {
-    collect(node, Mark::Changed)
+    collect(node, Dirty::Changed)
 }
 
 fn total(taken: &[(Digest, u64)], key: &str) -> u64 {
@@ -42,7 +42,7 @@ fn each_admission_is_flushed_once() {
 }
 
 #[test]
-fn a_mark_left_on_a_flushed_key_hides_no_admission() {
+fn a_dirty_bit_left_on_a_flushed_key_hides_no_admission() {
     explore(3, || {
         let node = Node::synced("100/minute", FixedWindow, 1);
         assert!(node.allow("k"));
@@ -99,7 +99,7 @@ fn no_wake_up_is_lost() {
         let mut sent = 0;
         loop {
             notify.arm();
-            sent += total(&collect(&node, Mark::Urgent), "k");
+            sent += total(&collect(&node, Dirty::Urgent), "k");
             if sent == 3 {
                 break;
             }

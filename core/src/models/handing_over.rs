@@ -9,7 +9,7 @@ use super::{Node, explore};
 use crate::Algorithm::{self, FixedWindow, SlidingWindow, TokenBucket};
 use crate::base::digest::Digest;
 use crate::limit::state::{Taken, Unsent, Usage};
-use crate::local::journal::{CellId, Found, Journal, Kind, Label, Record};
+use crate::local::journal::{CellId, CellView, ChangeKind, Journal, JournalRecord, Label};
 
 /// A table that is led under term 1, and whose one key has this much unsent.
 fn host(algorithm: Algorithm, unsent: u64) -> Node {
@@ -36,7 +36,7 @@ impl Node {
 
     /// The cost in the journal, and that in the slot.
     fn costs(&self) -> (u64, u64) {
-        let cost = |found: &Found| {
+        let cost = |found: &CellView| {
             let Unsent { cost, usage } = found.record.taken.unsent;
             cost + if self.table.is_bucket() { 0 } else { usage.extra }
         };
@@ -45,13 +45,13 @@ impl Node {
 }
 
 /// Its key and its cost are both `number`, which shows a torn one.
-fn refund(number: u64) -> Record {
+fn refund(number: u64) -> JournalRecord {
     let unsent = Unsent { cost: number, usage: Usage::default() };
     let taken = Taken { digest: Digest(number.into()), unsent, own: None };
-    Record { kind: Kind::Refund, slot: 0, taken, made_at: 0 }
+    JournalRecord { kind: ChangeKind::Refund, slot: 0, taken, made_at: 0 }
 }
 
-fn number_of(found: &Found) -> u64 {
+fn number_of(found: &CellView) -> u64 {
     let Taken { digest, unsent, .. } = found.record.taken;
     assert_eq!(digest, Digest(unsent.cost.into()), "the record is torn");
     unsent.cost

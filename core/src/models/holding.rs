@@ -8,7 +8,7 @@ use crate::api::in_flight::wait_lists::WaitLists;
 use crate::base::atomic::fence_after_swap;
 use crate::base::clock::{Clock, ManualClock};
 use crate::local::holders::Holders;
-use crate::local::shares::{Living, Shares, Want};
+use crate::local::shares::{LiveProcesses, PermitRequest, Shares};
 
 const KEY: u64 = 0x1234_5678_9abc_def0;
 const OTHER: u64 = 0x0fed_cba9_8765_4321;
@@ -82,22 +82,22 @@ fn a_call_that_reaches_a_leaving_waiter_goes_on_to_the_next() {
     });
 }
 
-fn want(owner: u64, limit: u32) -> Want {
-    Want { fingerprint: KEY, owner, limit, arrived: None }
+fn want(owner: u64, limit: u32) -> PermitRequest {
+    PermitRequest { fingerprint: KEY, owner, limit, arrived: None }
 }
 
 /// A table in which a dead process has one permit, and owners 1 and 2 have had one.
-fn after_a_death() -> (Arc<Shares>, Living) {
+fn after_a_death() -> (Arc<Shares>, LiveProcesses) {
     let shares = Arc::new(Shares::private(8, clock()));
     shares.note_join();
     shares.take_quickly(want(DEAD, 9)).unwrap();
     (1..=2).for_each(|owner| shares.give_back(shares.take_quickly(want(owner, 9)).unwrap().0));
-    (shares, Living { joins: 1, owners: vec![1, 2] })
+    (shares, LiveProcesses { joins: 1, owners: vec![1, 2] })
 }
 
 /// The key's total, which a list that is out of date leaves as it is.
 fn total(shares: &Shares) -> u32 {
-    let (slots, held) = shares.take(want(1, 9), &Living::default()).unwrap();
+    let (slots, held) = shares.take(want(1, 9), &LiveProcesses::default()).unwrap();
     shares.give_back(slots);
     held - 1
 }
@@ -142,7 +142,7 @@ fn a_process_that_joins_during_a_sweep_keeps_its_permit() {
         });
         shares.sweep(&living);
         joiner.join().unwrap();
-        shares.sweep(&Living { joins: 2, owners: vec![1, 2, 3] });
+        shares.sweep(&LiveProcesses { joins: 2, owners: vec![1, 2, 3] });
         assert_eq!(total(&shares), 1);
     });
 }

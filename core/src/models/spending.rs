@@ -8,10 +8,10 @@ use crate::base::digest::Digest;
 use crate::limit::state::Usage;
 use crate::local::outcome::Intent;
 use crate::local::rate_set::Request;
-use crate::store::redis::protocol::{Answer, Ask, Begin, Leases};
+use crate::store::redis::protocol::{Ask, AskReply, LeaseStep, Leases};
 
-fn grant(credit: u32) -> Answer {
-    Answer {
+fn grant(credit: u32) -> AskReply {
+    AskReply {
         fits: true,
         fits_but_for_credit: false,
         kept: true,
@@ -22,7 +22,8 @@ fn grant(credit: u32) -> Answer {
 
 fn lease(leases: &Leases, key: &str, credit: u32) {
     let request = Request::new(key.as_bytes(), 1, Intent::Check);
-    let Begin::Ask(index, ask) = leases.begin(&request, None, Digest::of(key.as_bytes())) else {
+    let LeaseStep::Ask(index, ask) = leases.begin(&request, None, Digest::of(key.as_bytes()))
+    else {
         panic!("no other ask is out");
     };
     leases.finish(index, &ask, Some(&grant(credit)), false);

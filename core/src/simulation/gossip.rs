@@ -40,7 +40,7 @@ pub(super) struct GossipFleet {
     partition: (usize, Micros),
     verdicts: Vec<Verdict>,
     load: Load,
-    dice: fastrand::Rng,
+    rng: fastrand::Rng,
 }
 
 /// Only a name: nothing is sent to it.
@@ -57,24 +57,24 @@ impl GossipFleet {
         now: Micros,
         seed: u64,
     ) -> Result<Self, Error> {
-        let (clock, mut dice) = (NodeClock::new(now, 0), fastrand::Rng::with_seed(seed));
+        let (clock, mut rng) = (NodeClock::new(now, 0), fastrand::Rng::with_seed(seed));
         let config = GossipConfig { secret: Secret::new(b"a simulated secret"), early_sends };
         let mut timeline = Timeline::new(now);
         let peers = (0..nodes).map(|number| {
-            let rate_set = rate_set(settings, &clock, true, dice.u64(..))?;
-            let mut node = GossipNode::new(now, config.clone(), dice.u64(..));
+            let rate_set = rate_set(settings, &clock, true, rng.u64(..))?;
+            let mut node = GossipNode::new(now, config.clone(), rng.u64(..));
             let peers = (0..nodes.min(SEEDS)).filter(|seed| *seed != number).map(address).collect();
             node.handle_seeds(now, Seeds { peers, ..Seeds::default() });
             // As if it had begun earlier, so that its rounds keep no step with the others' or with
             // the windows.
-            let attached = now - dice.u64(..micros(settings.sync_interval));
+            let attached = now - rng.u64(..micros(settings.sync_interval));
             node.attach(attached, settings, rate_set.clone())?;
             timeline.add(now, Event::Wake(number));
             Ok(Peer { node, rate_set, wakes_at: now })
         });
         let peers = peers.collect::<Result<_, Error>>()?;
         let (verdicts, load) = Default::default();
-        Ok(Self { peers, clock, timeline, latency, partition: (0, 0), verdicts, load, dice })
+        Ok(Self { peers, clock, timeline, latency, partition: (0, 0), verdicts, load, rng })
     }
 
     fn wake_by(&mut self, node: usize, time: Micros) {
@@ -90,7 +90,7 @@ impl GossipFleet {
         let node = &mut self.peers[from].node;
         while node.poll_log_event().is_some() {}
         // One time for all, so that a node's packets stay in order, as on a quiet network.
-        let arrives = now + self.latency + self.dice.u64(..=self.latency / 5);
+        let arrives = now + self.latency + self.rng.u64(..=self.latency / 5);
         while let Some((to, bytes)) = node.poll_transmit() {
             self.load.messages += 1;
             let to = usize::from(to.port()) - 1;

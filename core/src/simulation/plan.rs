@@ -131,14 +131,14 @@ impl Plan {
         let fleet = &mut *self.gather(kind, &settings)?;
         let (idle, end) = (fleet.load(), EPOCH + micros(self.duration));
         let mut score = Score::new(&settings, self.flooding_clients)?;
-        let mut dice = fastrand::Rng::with_seed(self.seed);
-        let pause = |client: usize, dice: &mut fastrand::Rng| match client < self.flooding_clients {
-            true => -(1.0 - dice.f64()).ln() * SECOND as f64 / self.flood_rate,
+        let mut rng = fastrand::Rng::with_seed(self.seed);
+        let pause = |client: usize, rng: &mut fastrand::Rng| match client < self.flooding_clients {
+            true => -(1.0 - rng.f64()).ln() * SECOND as f64 / self.flood_rate,
             false => polite_pause,
         };
         // Kept in fractions of a microsecond, so that rounding does not change a fast rate.
         let mut due: Vec<_> =
-            (0..clients).map(|client| pause(client, &mut dice) * dice.f64()).collect();
+            (0..clients).map(|client| pause(client, &mut rng) * rng.f64()).collect();
         let mut events = Timeline::new(EPOCH);
         if let Some(partition) = self.partition {
             events.add(EPOCH + micros(partition.from), Event::Partition(partition));
@@ -152,9 +152,9 @@ impl Plan {
             match event {
                 Event::Partition(cut) => fleet.partition(cut.nodes, EPOCH + micros(cut.until)),
                 Event::Request(client) => {
-                    fleet.check(dice.usize(..self.nodes), client, 1);
+                    fleet.check(rng.usize(..self.nodes), client, 1);
                     score.offer(client, events.now());
-                    due[client] += pause(client, &mut dice);
+                    due[client] += pause(client, &mut rng);
                     events.add(EPOCH.saturating_add(due[client] as u64), Event::Request(client));
                 }
             }
@@ -252,7 +252,7 @@ impl Plan {
                     settings.url.iter().any(|url| url.to_lowercase().contains("+cluster:"));
                 let primaries = if is_cluster { 3 } else { 1 };
                 let mut fleet = RedisFleet::new(settings, primaries, latency, start, self.seed);
-                fleet.config.flushes_early = self.early_sends;
+                fleet.config.sends_early = self.early_sends;
                 for node in 0..self.nodes {
                     fleet.run_until(start + WARM_UP / 4 * node as u64 / self.nodes as u64);
                     fleet.start(node, 0)?;

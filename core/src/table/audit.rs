@@ -41,7 +41,7 @@ impl Table {
         }
         if !alone {
             let is_sound = lost.len() <= TOO_MANY_LOST.max(self.len() / 2);
-            return is_sound.then_some(()).ok_or("is damaged: most of its slots are lost");
+            return if is_sound { Ok(()) } else { Err("is damaged: most of its slots are lost") };
         }
         let unused = self.len()..self.reserved();
         let is_written = |slot: &Slot| slot.word.load() != 0 || slot.fingerprint.load(Relaxed) != 0;
@@ -55,7 +55,8 @@ impl Table {
         Ok(())
     }
 
-    /// Sees that all which the counters speak of is in the file, before any of it is touched.
+    /// Checks that all the slots and indexes which the header counts are within the file, before
+    /// any is touched.
     pub(crate) fn audit_extent(&self) -> Result<(), &'static str> {
         if !self.has_header() {
             return Err("is cut short");
@@ -75,7 +76,7 @@ impl Table {
         let (segment, last) = locate(reserved - 1);
         let has_slots = self.slots.segments().is_present(segment, last + 1);
         let has_indexes = growth.levels().all(|level| self.indexes.is_present(level, 1 << level));
-        (has_slots && has_indexes).then_some(()).ok_or("is cut short")
+        if has_slots && has_indexes { Ok(()) } else { Err("is cut short") }
     }
 
     /// Maps all that is in use. It follows [`Self::audit_extent`].
@@ -84,7 +85,7 @@ impl Table {
         self.slots.map(self.reserved())
     }
 
-    /// Whether a thread has the slot in hand, or died with it.
+    /// Whether a thread owns the slot now, or died while it did.
     fn is_lost(
         &self,
         index: usize,
@@ -106,7 +107,8 @@ impl Table {
         if slot.word.load() == entry.word { Err(fault) } else { Ok(false) }
     }
 
-    /// Now, and once the index that is being filled takes over.
+    /// Whether a search finds the key in this slot, both now and once the index that is being
+    /// filled takes over.
     fn can_be_found(&self, fingerprint: u64, slot: usize) -> bool {
         let Growth { level, is_filling, progress } = self.growth();
         let is_in_next = || self.index(level + 1).is_none_or(|it| it.contains(fingerprint, slot));

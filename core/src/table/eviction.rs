@@ -10,7 +10,8 @@ use super::slot::{ESTABLISHED, Entry, GENERATION, LIVE, SPARE, Slot};
 use crate::base::atomic::yield_now;
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 
-/// Protected slots examined for a lapsed key: at most, and when that has just been in vain.
+/// How many protected slots to examine for a lapsed key: normally, and for `CROWDED_FOR` after a
+/// search has found none.
 const SAMPLE: usize = 256;
 const CROWDED_SAMPLE: usize = 4;
 const CROWDED_FOR: Micros = 10 * MILLISECOND;
@@ -18,17 +19,18 @@ const CROWDED_FOR: Micros = 10 * MILLISECOND;
 /// Competing slots examined for a victim: at least, and at most while all are being refused.
 const VICTIMS: Range<usize> = 8..32;
 
-/// A table that has had room for this long fills anew.
+/// A table that has had room for this long counts as filling anew when it is next full.
 const LULL: Micros = SECOND;
 
-/// One insert in so many looks for an idle key, and if it finds none moves the hand on so far.
+/// One insert in so many looks for an idle key at the *hand*, a cursor that goes round the slots.
+/// If it finds none, it moves the hand on by `HAND_STRIDE`.
 const LOOK_EVERY: u64 = if cfg!(tidegate_loom) { 1 } else { 8 };
 const HAND_STRIDE: u64 = 2 * LOOK_EVERY + 1;
 const FOUND_IDLE: u64 = 1 << 32;
 
 /// Failures before an insert takes an emergency slot, and before it gives up.
-const PATIENCE: u32 = if cfg!(tidegate_loom) { 0 } else { 16 };
-const HOPELESS: u32 = 256;
+const FAILURES_BEFORE_EMERGENCY: u32 = if cfg!(tidegate_loom) { 0 } else { 16 };
+const MAX_FAILURES: u32 = 256;
 
 /// What evicting a key would lose, least first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,7 +38,7 @@ pub(crate) enum EvictionRank {
     /// Lapsed so long ago that its slot is reused even while there is room, to keep memory small.
     Idle,
     Lapsed,
-    /// A key whose store has been told of it loses less.
+    /// A live key. Evicting it loses less if the store has all its cost.
     Used {
         is_unsent: bool,
         used: u64,
@@ -108,8 +110,9 @@ impl Table {
     fn reuse_idle(&self, hand: usize, policy: &impl EvictionPolicy) -> Option<Owned<'_>> {
         let len = self.len().min(self.bounds().protected);
         let index = hand.checked_rem(len)?;
-        let idle =
-            self.appraise(index, policy, policy.now()).filter(|it| it.rank == EvictionRank::Idle);
+        let idle = self
+            .candidate_at(index, policy, policy.now())
+            .filter(|it| it.rank == EvictionRank::Idle);
         let next = if idle.is_some() {
             (index as u64 + 1) | FOUND_IDLE
         } else {
@@ -138,21 +141,21 @@ impl Table {
 
     #[cold]
     fn make_room_when_full(&self, fingerprint: u64, policy: &impl EvictionPolicy) -> Room<'_> {
-        let mut dice = fastrand::Rng::with_seed(fingerprint);
-        for failures in 0..HOPELESS {
+        let mut rng = fastrand::Rng::with_seed(fingerprint);
+        for failures in 0..MAX_FAILURES {
             let (now, bounds) = (policy.now(), self.bounds());
             let reserve = |slots| !self.is_crowded(now) && policy.reserve(slots);
             let protected = 0..bounds.protected.min(self.len());
-            if let Some(lapsed) = self.find_lapsed(protected.clone(), &mut dice, policy, now) {
+            if let Some(lapsed) = self.find_lapsed(protected.clone(), &mut rng, policy, now) {
                 match self.evict(lapsed, policy) {
                     Some(owned) => return Room::Made(owned),
                     None => continue,
                 }
             }
             let victim = self
-                .survey(protected.end..bounds.full, policy, now)
-                .or_else(|| self.find_victim(protected.end..self.len(), &mut dice, policy, now));
-            // After choosing the victim, which could otherwise be this very key.
+                .review_competing_slots(protected.end..bounds.full, policy, now)
+                .or_else(|| self.find_victim(protected.end..self.len(), &mut rng, policy, now));
+            // Search after choosing the victim, which could otherwise be this very key.
             if let Some(entry) = self.find(fingerprint) {
                 return Room::Needless(entry);
             }
@@ -162,7 +165,7 @@ impl Table {
                 self.evict(victim.filter(may_go)?, policy)
             });
             // The slots that would make room may be in the hands of stopped threads.
-            let is_stuck = failures >= PATIENCE;
+            let is_stuck = failures >= FAILURES_BEFORE_EMERGENCY;
             let emergency = || self.allocate(|bounds| bounds.end, |slots| policy.reserve(slots));
             if let Some(owned) = owned.or_else(|| self.fresh(is_stuck.then(emergency)??)) {
                 return Room::Made(owned);
@@ -177,17 +180,17 @@ impl Table {
     fn find_lapsed(
         &self,
         slots: Range<usize>,
-        dice: &mut fastrand::Rng,
+        rng: &mut fastrand::Rng,
         policy: &impl EvictionPolicy,
         now: Micros,
     ) -> Option<Candidate<'_>> {
-        let lapsed = |index| self.appraise(index, policy, now).filter(Candidate::is_free);
+        let lapsed = |index| self.candidate_at(index, policy, now).filter(Candidate::is_free);
         if slots.len() <= SEARCHED {
             return slots.into_iter().find_map(lapsed);
         }
         let is_crowded = self.is_crowded(now);
         let sample = if is_crowded { CROWDED_SAMPLE } else { SAMPLE };
-        let found = (0..sample).find_map(|_| lapsed(dice.usize(slots.clone())));
+        let found = (0..sample).find_map(|_| lapsed(rng.usize(slots.clone())));
         if found.is_none() && !is_crowded {
             self.header().crowded_until.store(now + CROWDED_FOR, Relaxed);
         }
@@ -197,7 +200,7 @@ impl Table {
     /// A key that came in one flood keeps its competing slot, and the next flood must not take it.
     /// So when the table fills anew, inserts go through those slots in order: they take the free
     /// ones and establish the rest. If most are live that would leave new keys too little room.
-    fn survey(
+    fn review_competing_slots(
         &self,
         slots: Range<usize>,
         policy: &impl EvictionPolicy,
@@ -205,7 +208,7 @@ impl Table {
     ) -> Option<Candidate<'_>> {
         let (header, len) = (self.header(), self.len());
         let is_live = |index: &usize| {
-            *index < len && self.appraise(*index, policy, now).is_some_and(|it| !it.is_free())
+            *index < len && self.candidate_at(*index, policy, now).is_some_and(|it| !it.is_free())
         };
         let has_room = || {
             let sample = slots.clone().step_by(1 + slots.len() / SAMPLE);
@@ -215,14 +218,14 @@ impl Table {
         if last_full != now {
             header.last_full.store(now, Relaxed);
             if now.abs_diff(last_full) >= LULL && has_room() {
-                header.unsurveyed.store(len as u64, Relaxed);
+                header.unreviewed.store(len as u64, Relaxed);
             }
         }
         let next =
             |end: u64| end.min(len as u64).checked_sub(1).filter(|it| *it >= slots.start as u64);
         for _ in 0..SAMPLE {
-            let index = next(header.unsurveyed.fetch_update(Relaxed, Relaxed, next).ok()?)?;
-            match self.appraise(index as usize, policy, now) {
+            let index = next(header.unreviewed.fetch_update(Relaxed, Relaxed, next).ok()?)?;
+            match self.candidate_at(index as usize, policy, now) {
                 Some(found) if found.is_free() => return Some(found),
                 Some(mut found) => found.entry.establish(),
                 None => {}
@@ -234,17 +237,17 @@ impl Table {
     fn find_victim(
         &self,
         slots: Range<usize>,
-        dice: &mut fastrand::Rng,
+        rng: &mut fastrand::Rng,
         policy: &impl EvictionPolicy,
         now: Micros,
     ) -> Option<Candidate<'_>> {
         // Neighbours, which share cache lines. A few slots are all examined.
-        let start = dice.usize(slots.start..=slots.end.max(slots.start));
+        let start = rng.usize(slots.start..=slots.end.max(slots.start));
         let least = if slots.len() <= VICTIMS.end { VICTIMS.end } else { VICTIMS.start };
         let mut best: Option<Candidate> = None;
         for (examined, index) in (1..=VICTIMS.end).zip((start..slots.end).chain(slots.start..start))
         {
-            let found = self.appraise(index, policy, now);
+            let found = self.candidate_at(index, policy, now);
             best = best.into_iter().chain(found).min_by_key(|candidate| candidate.rank);
             match best.map(|best| best.rank) {
                 Some(EvictionRank::Idle | EvictionRank::Lapsed) => break,
@@ -258,13 +261,13 @@ impl Table {
     /// In a small table, slots that other inserts hold could pass for a lack of room.
     fn is_full_of_keys(&self, policy: &impl EvictionPolicy, now: Micros) -> bool {
         let bounds = self.bounds();
-        let found = (0..self.len()).filter_map(|index| self.appraise(index, policy, now));
+        let found = (0..self.len()).filter_map(|index| self.candidate_at(index, policy, now));
         bounds.protected > SEARCHED
             || found.filter(|it| !it.is_free()).nth(bounds.full - 1).is_some()
     }
 
     #[inline]
-    fn appraise(
+    fn candidate_at(
         &self,
         index: usize,
         policy: &impl EvictionPolicy,

@@ -17,7 +17,7 @@ pub(super) const SEARCHED: usize = 256;
 /// Slots kept for when every other is in the hands of a stopped thread.
 const EMERGENCY: usize = if cfg!(tidegate_loom) { 3 } else { 1024 };
 
-/// The most that one insert does. The first two are 64 KB.
+/// The most work that one insert does. The first two are 64 KB each.
 const SLOTS_RESERVED: usize = 2048;
 const GROUPS_RESERVED: usize = 4096;
 const SLOTS_INDEXED: usize = if cfg!(tidegate_loom) { 2 } else { 64 };
@@ -111,7 +111,9 @@ impl Table {
         let (level, start) = locate(reserved);
         let end = (start + SLOTS_RESERVED).min(1 << level);
         let reserved = reserved + end - start;
-        reserve(reserved).then_some(())?;
+        if !reserve(reserved) {
+            return None;
+        }
         self.take_space(|| self.slots.segments().reserve(level, start..end))?;
         self.header().reserved.fetch_max(reserved as u64, AcqRel);
         Some(())
@@ -119,11 +121,11 @@ impl Table {
 
     fn take_space(&self, reserve: impl FnOnce() -> Result<(), Errno>) -> Option<()> {
         let is_spare = self.indexes.memory().has_spare_space();
-        self.note_shortage(is_spare.then(|| reserve().ok()).flatten())
+        self.note_shortage(if is_spare { reserve().ok() } else { None })
     }
 
-    /// An index is replaced when half full, unless it will never be much fuller. A small one is kept
-    /// emptier, so that hardly any key is outside its own group.
+    /// An index is replaced when half full, unless it will never be much fuller. A small one is
+    /// kept emptier, so that hardly any key is outside its own group.
     fn grow_index_if_due(&self, slots: usize) {
         let (protected, growth) = (self.bounds().protected, self.growth());
         let due_at = match entries(growth.level) {
@@ -141,7 +143,9 @@ impl Table {
     #[inline(never)]
     fn grow_index(&self, growth: Growth) -> Option<()> {
         let (level, start) = (growth.level + 1, growth.progress);
-        LEVELS.contains(&level).then_some(())?;
+        if !LEVELS.contains(&level) {
+            return None;
+        }
         let next = if growth.is_filling {
             // Pairs with the fence in `publish`: either its slot is seen here, or it sees `growth`.
             fence(SeqCst);

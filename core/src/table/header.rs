@@ -6,7 +6,7 @@ use super::memory::{Atomics, FIRST};
 use super::slot::Slot;
 use crate::base::atomic::{AtomicU64, AtomicU128};
 
-/// A word on which no guarantee rests, so the models leave it out.
+/// A word on which no guarantee rests, so the loom models leave it out.
 type Hint = std::sync::atomic::AtomicU64;
 
 #[derive(Default)]
@@ -24,14 +24,14 @@ pub(super) struct Header {
     pub hand: Hint,
     /// Until this time, a long search for a lapsed key or for more memory is known to be in vain.
     pub crowded_until: Hint,
-    /// The user's.
+    /// A word for the table's user.
     pub extra: AtomicU64,
-    /// For the indexes.
+    /// The farthest from its home group that any index entry has been put.
     pub farthest: AtomicU64,
     /// When a key last found no protected slot.
     pub last_full: Hint,
     /// The competing slots below this may hold keys from before the table last filled.
-    pub unsurveyed: Hint,
+    pub unreviewed: Hint,
 }
 
 // SAFETY: every field is an atomic integer.
@@ -78,7 +78,7 @@ fn pages(bytes: usize) -> u64 {
     bytes.next_multiple_of(rustix::param::page_size()) as u64
 }
 
-/// A file's first page is its owner's.
+/// A file's first page belongs to the store that owns the file.
 pub(super) fn header_offset(_level: u32) -> u64 {
     pages(1)
 }

@@ -1,4 +1,5 @@
-//! The index: groups of four entries, each group one atomic word, probed in order from a key's home.
+//! The index: groups of four entries, each group one atomic word, probed in order from a key's
+//! home.
 //!
 //! An entry is 32 bits. From the top: as much of the fingerprint as there is room for, the slot's
 //! position, and one bit of the group's overflow count. That count is the number of entries that
@@ -164,8 +165,8 @@ impl Index<'_> {
         })
     }
 
-    /// [`Self::add`] for most keys: those whose home has room at its end, and who surely have no entry
-    /// yet. The swap confirms that, so no search need follow. False if it added nothing.
+    /// [`Self::add`] for most keys: those whose home has room at its end, and who surely have no
+    /// entry yet. The swap confirms that, so no search need follow. False if it added nothing.
     #[inline(always)]
     pub(super) fn add_only_entry(self, fingerprint: u64, slot: usize) -> bool {
         let home = self.group(fingerprint, 0);
@@ -285,8 +286,8 @@ impl IndexHint {
         (unsafe { &*groups.add(home) }, self.tag_mask.load(Relaxed))
     }
 
-    /// The likeliest slot in the key's home group, with no branch. If no entry has the key's tag, the
-    /// number is past every slot.
+    /// The likeliest slot in the key's home group, with no branch. If no entry has the key's tag,
+    /// the number is past every slot.
     #[inline(always)]
     pub(super) fn guess(&self, fingerprint: u64) -> usize {
         let (home, tag_mask) = self.home(fingerprint);

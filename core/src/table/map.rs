@@ -13,8 +13,8 @@ use crate::base::atomic::{AtomicU32, AtomicU64, AtomicU128};
 
 pub(crate) const MAX_KEYS: usize = 1_000_000_000;
 
-/// A table that is opened has yet to say how large it may grow.
-const USUAL_SLOTS: usize = 2_000_000;
+/// The slots to reserve addresses for in a table that is opened, whose `max_keys` is not yet known.
+const DEFAULT_SLOTS: usize = 2_000_000;
 
 /// Small indexes are kept emptier than large ones, up to about this level.
 const LAST_SMALL_INDEX: u32 = 13;
@@ -68,7 +68,7 @@ impl Table {
     /// Maps a table that exists. Nothing in a file may be touched until it has passed an audit.
     pub(crate) fn open(memory: Memory) -> Result<Self, Errno> {
         let slots = Levels::new(memory.clone(), segment_offset);
-        Self::open_with(Column::flat_over(slots, USUAL_SLOTS), memory, 0)
+        Self::open_with(Column::flat_over(slots, DEFAULT_SLOTS), memory, 0)
     }
 
     fn open_with(slots: Column<Slot>, memory: Memory, max_keys: usize) -> Result<Self, Errno> {
@@ -129,8 +129,8 @@ impl Table {
         self.has_run_short.load(Relaxed)
     }
 
-    /// [`Self::find`], but quicker. The two halves of the word may be from different moments, so the
-    /// caller must swap it or see that it is unchanged.
+    /// [`Self::find`], but quicker. The two halves of the word may be from different moments, so
+    /// the caller must swap it or see that it is unchanged.
     #[inline(always)]
     pub(crate) fn find_torn(&self, fingerprint: u64) -> Option<Entry<'_>> {
         #[cold]
@@ -177,7 +177,8 @@ impl Table {
         index.search(fingerprint, |index| self.entry_of(index, fingerprint))
     }
 
-    /// The state of the key that [`Self::find`] finds, with no call, for a table that seldom changes.
+    /// The state of the key that [`Self::find`] finds, with no call, for a table that seldom
+    /// changes.
     #[inline(always)]
     pub(crate) fn state_of(&self, fingerprint: u64) -> Option<u128> {
         // The high half was read while the word had this low one.
@@ -235,9 +236,9 @@ impl Table {
         std::hint::black_box(self.slots.get(index).map(|slot| slot.word.load_low()));
     }
 
-    /// [`Self::at`] for a collector of marks. It swaps a slot that holds no key, so that whoever
-    /// puts one there sees the cleared mark.
-    pub(crate) fn at_marked(&self, index: usize) -> Option<Entry<'_>> {
+    /// [`Self::at`] for a collector that has just cleared the slot's dirty bit. It swaps a slot
+    /// that holds no key, so that whoever puts a key there sees the cleared bit.
+    pub(crate) fn at_dirty(&self, index: usize) -> Option<Entry<'_>> {
         let slot = self.slot(index)?;
         let mut word = slot.word.load();
         while word & LIVE == 0 {

@@ -94,7 +94,8 @@ impl Memory {
     }
 }
 
-/// Up to 32 arrays, in which that of level `n` has `2^n` items. None moves or goes while this lives.
+/// Up to 32 arrays, in which that of level `n` has `2^n` items. None moves or goes while this
+/// lives.
 pub(super) struct Levels<T: Atomics> {
     arrays: [AtomicPtr<T>; 32],
     memory: Memory,

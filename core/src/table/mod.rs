@@ -19,8 +19,9 @@
 //!   belong together. To defeat that, a thread must stop while its one slot is reused a multiple of
 //!   64 times and comes to the same state.
 //! - *Two inserts of one key.* Each makes its slot pending, adds it to the index, and only then
-//!   searches, so at least one sees the other. The swap that adds it is search enough if it finds no
-//!   entry with the key's tag, and none that went on to another group. An insert yields to a live rival and cancels a pending one.
+//!   searches, so at least one sees the other. The swap that adds it is search enough if it finds
+//!   no entry with the key's tag, and none that went on to another group. An insert yields to a
+//!   live rival and cancels a pending one.
 //! - *Growth.* Inserts fill an index of twice the size, a few slots each, while the old one stays
 //!   complete and in use. An insert reads the growth word after its slot is pending, and a filler
 //!   reads slots after the growth word, so one of them adds the slot to the new index. Progress is
@@ -37,8 +38,8 @@ mod header;
 mod index;
 mod insert;
 pub(crate) mod map;
-pub(crate) mod marks;
 pub(crate) mod memory;
 mod pinned;
 mod run;
 pub(crate) mod slot;
+pub(crate) mod slot_set;

@@ -1,6 +1,7 @@
 //! A slot, and the handle through which its key's state is read and swapped.
 //!
-//! The word, from the bottom: live (1 bit), generation (6), established (1), flags for the table's user (4), state.
+//! The word, from the bottom: live (1 bit), generation (6), established (1), flags for the table's
+//! user (4), state.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -9,14 +10,14 @@ use crate::base::atomic::{AtomicU64, AtomicU128};
 
 pub(super) const LIVE: u128 = 1;
 pub(super) const GENERATION: u128 = 0x7e;
-const TENANCY: u128 = LIVE | GENERATION;
+const IDENTITY: u128 = LIVE | GENERATION;
 
 /// The key is in a competing slot, but was there before the table last filled.
 pub(super) const ESTABLISHED: u128 = 0x80;
 
 /// The bits that are the user's to set, and that a change of state leaves alone.
 pub(crate) const FLAGS: u128 = 0xf00;
-const STATE: u128 = !(TENANCY | ESTABLISHED | FLAGS);
+const STATE: u128 = !(IDENTITY | ESTABLISHED | FLAGS);
 
 /// The states of a slot that is not live. With neither, it is owned.
 pub(super) const PENDING: u128 = 1 << 12;
@@ -27,7 +28,7 @@ pub(super) const SPARE: u128 = 1 << 13;
 pub(super) struct Slot {
     pub word: AtomicU128,
     pub fingerprint: AtomicU64,
-    /// The user's.
+    /// A word for the table's user.
     pub extra: AtomicU64,
 }
 
@@ -35,7 +36,8 @@ pub(super) struct Slot {
 unsafe impl Atomics for Slot {}
 
 impl Slot {
-    /// For the slot's owner. A swap and not a store, to acquire from a collector of marks.
+    /// For the slot's owner. It swaps where a store would do, to acquire from a collector of dirty
+    /// bits.
     pub(super) fn replace(&self, new: u128) {
         let mut word = self.word.load_halves();
         while let Err(newer) = self.word.compare_exchange(word, new) {
@@ -97,13 +99,15 @@ impl<'t> Entry<'t> {
         self.word & FLAGS
     }
 
-    /// It goes with the word if a swap then succeeds, or [`Self::is_unchanged`] holds.
+    /// The slot's extra word. It belongs to the entry's word if a swap then succeeds, or
+    /// [`Self::is_unchanged`] holds.
     #[inline(always)]
     pub(crate) fn extra(&self) -> u64 {
         self.slot.extra.load(Acquire)
     }
 
-    /// It is this entry's if the key has not been evicted by a later [`Self::reload`].
+    /// The slot's fingerprint. It is this entry's if a later [`Self::reload`] finds that the key
+    /// has not been evicted.
     pub(crate) fn fingerprint(&self) -> u64 {
         self.slot.fingerprint.load(Acquire)
     }
@@ -148,7 +152,7 @@ impl<'t> Entry<'t> {
 
     #[inline(always)]
     fn follow(&mut self, word: u128) -> Swap {
-        if word & TENANCY != self.word & TENANCY {
+        if word & IDENTITY != self.word & IDENTITY {
             return Swap::Evicted;
         }
         self.word = word;

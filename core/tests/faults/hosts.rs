@@ -425,7 +425,7 @@ fn damage_to_the_shared_memory_hangs_and_crashes_nothing() {
                 let builder = builder.timeout(Duration::from_millis(100));
                 let limiter = builder.clone().build().unwrap();
                 (0..500).for_each(|key| _ = limiter.allow(key));
-                // The largest is the limiter's. The other is the roster, which other tests use.
+                // The largest is the limiter's. The other is the process registry, which other tests use.
                 let table = segments().into_iter().max_by_key(ExactSizeIterator::len).unwrap();
                 scribble(table, &mut fastrand::Rng::with_seed(seed));
                 for limiter in [Ok(limiter), builder.build()].iter().flatten() {

@@ -124,6 +124,6 @@ fn nodes_rate(limiter: &Listing, reading: &Reading) -> Rate {
 
 fn judge(Reading { algorithm, period, usage, .. }: &Reading, rate: Rate) -> Status {
     let quota = Quota::of(rate, *algorithm).unwrap_or_default();
-    let rule = Rule::new(*algorithm, period, quota, (0, usage.at), false);
+    let rule = Rule::new(*algorithm, period, quota, 0, usage.at, false);
     Status::of(rate, *algorithm, &rule, rule.learn(0, *usage, Merge::Replace, usage.at))
 }

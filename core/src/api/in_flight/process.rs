@@ -14,7 +14,7 @@ use crate::base::atomic::{fence, fence_after_swap};
 use crate::base::future::within;
 use crate::base::process::epoch;
 use crate::limit::decision::Reason;
-use crate::local::holders::{Holders, Taken};
+use crate::local::holders::{Holders, TakenPermit};
 use crate::store::permits::{Claim, PermitGrant, PermitHolder, PermitResult, Token};
 
 const HANDLES: usize = 16;
@@ -58,9 +58,9 @@ impl PermitHandles {
     }
 }
 
-impl From<Taken> for PermitGrant {
+impl From<TakenPermit> for PermitGrant {
     #[inline(always)]
-    fn from(Taken { slot, held }: Taken) -> Self {
+    fn from(TakenPermit { slot, held }: TakenPermit) -> Self {
         Self { token: [slot as u64, 0], held }
     }
 }

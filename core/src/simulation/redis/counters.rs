@@ -12,8 +12,8 @@ use crate::limit::options::Algorithm::{SlidingWindow, TokenBucket};
 use crate::limit::quota::Quota;
 use crate::limit::state::Usage;
 use crate::store::redis::protocol::{
-    Answer, Ask, Attempt, CREDIT_RETURNS, Caller, Change, CounterId, Entry, News, Notice, Pages,
-    Report, SEQUENCE_MEMORY, Section, Terms,
+    Ask, AskAttempt, AskReply, BatchEntry, CREDIT_RETURNS, Caller, Change, CounterId, CounterSpec,
+    News, Notice, Pages, Report, SEQUENCE_MEMORY, Section,
 };
 
 /// A key's counters for one rate are told apart by the rate's window.
@@ -34,7 +34,8 @@ pub(crate) struct Counters {
     pub now: Micros,
     /// Whether callers keep a time of their own, as under a manual clock.
     pub ignores_clock: bool,
-    /// All cost and credit charged, less all given back. Unlike a counter, it never drains or expires.
+    /// All cost and credit charged, less all given back. Unlike a counter, it never drains or
+    /// expires.
     pub charged: BTreeMap<Name, i64>,
     buckets: BTreeMap<Name, Expiring<Bucket>>,
     months: BTreeMap<Name, Expiring<Month>>,
@@ -51,7 +52,7 @@ pub(crate) struct Counters {
     /// The keys that passed a mark, by page, and then by whether their window is an odd one.
     records: BTreeMap<Page, Records>,
     /// The last ask of each node's caller on each tag.
-    callers: BTreeMap<(u64, u64, usize), Expiring<(u64, Answer)>>,
+    callers: BTreeMap<(u64, u64, usize), Expiring<(u64, AskReply)>>,
 }
 
 fn live<K: Ord, T: Clone>(keys: &BTreeMap<K, Expiring<T>>, key: &K, now: Micros) -> Option<T> {
@@ -68,13 +69,13 @@ impl Counters {
     /// Those that have lapsed are among them, as they are in Redis until it sweeps.
     pub(super) fn records(
         &self,
-        terms: &Terms,
+        spec: &CounterSpec,
         counter: CounterId,
         pages: &Pages,
     ) -> (Vec<Notice>, Pages) {
         let (mut notices, mut rest) = (Vec::new(), pages.clone());
         for (tag, is_used_up) in pages.iter() {
-            let page = self.records.get(&(terms.rate.window, tag, is_used_up));
+            let page = self.records.get(&(spec.rate.window, tag, is_used_up));
             // The cursor is the top of the next digest, so a key's two records are read together.
             let top = |digest: Digest| (digest.0 >> 64) as u64;
             let first = (Digest(u128::from(rest.cursor) << 64), false);
@@ -102,54 +103,54 @@ impl Counters {
 
     /// What a key has left at this time.
     #[cfg(test)]
-    pub(crate) fn left(&self, terms: &Terms, digest: Digest, at: Micros) -> u64 {
-        self.read(terms, digest, at, 0).free(terms, None).max(0) as u64
+    pub(crate) fn left(&self, spec: &CounterSpec, digest: Digest, at: Micros) -> u64 {
+        self.read(spec, digest, at, 0).free(spec, None).max(0) as u64
     }
 
     /// The time that a key's counter with this number has left to live, if it exists.
     #[cfg(test)]
     pub(crate) fn time_to_live(
         &self,
-        terms: &Terms,
+        spec: &CounterSpec,
         digest: Digest,
         number: u64,
     ) -> Option<Micros> {
-        let name = (digest, terms.rate.window);
-        let expires = match terms.algorithm {
+        let name = (digest, spec.rate.window);
+        let expires = match spec.algorithm {
             TokenBucket => self.buckets.get(&name)?.1,
-            _ if terms.is_month() => self.months.get(&name)?.1,
+            _ if spec.is_month() => self.months.get(&name)?.1,
             _ => self.windows.get(&(name, number))?.1,
         };
         expires.checked_sub(self.now)
     }
 
-    fn slack(&self, terms: &Terms) -> Micros {
-        terms.slack(if self.ignores_clock { 60 * SECOND } else { SECOND })
+    fn slack(&self, spec: &CounterSpec) -> Micros {
+        spec.slack(if self.ignores_clock { 60 * SECOND } else { SECOND })
     }
 
-    fn read_clock(&self, terms: &Terms, caller: Micros, stepped_back: Micros) -> Reading {
-        match !self.ignores_clock && (terms.algorithm == TokenBucket || terms.is_month()) {
+    fn read_clock(&self, spec: &CounterSpec, caller: Micros, stepped_back: Micros) -> Reading {
+        match !self.ignores_clock && (spec.algorithm == TokenBucket || spec.is_month()) {
             true => Reading::new(self.now, caller, stepped_back),
             false => Reading::UNREAD,
         }
     }
 
-    fn rewind(&mut self, terms: &Terms, digest: Digest, clock: Reading) {
-        if let Some((bucket, _)) = self.buckets.get_mut(&(digest, terms.rate.window)) {
+    fn rewind(&mut self, spec: &CounterSpec, digest: Digest, clock: Reading) {
+        if let Some((bucket, _)) = self.buckets.get_mut(&(digest, spec.rate.window)) {
             bucket.rewind(clock);
         }
     }
 
-    fn load_bucket(&self, terms: &Terms, digest: Digest, at: Micros) -> Bucket {
+    fn load_bucket(&self, spec: &CounterSpec, digest: Digest, at: Micros) -> Bucket {
         let mut bucket =
-            live(&self.buckets, &(digest, terms.rate.window), self.now).unwrap_or_default();
-        bucket.end_leases(at, terms.rate);
+            live(&self.buckets, &(digest, spec.rate.window), self.now).unwrap_or_default();
+        bucket.end_leases(at, spec.rate);
         bucket
     }
 
-    fn save_bucket(&mut self, terms: &Terms, digest: Digest, mut bucket: Bucket, now: Micros) {
+    fn save_bucket(&mut self, spec: &CounterSpec, digest: Digest, mut bucket: Bucket, now: Micros) {
         let (name, life) =
-            ((digest, terms.rate.window), bucket.close(now, terms.rate, self.slack(terms)));
+            ((digest, spec.rate.window), bucket.close(now, spec.rate, self.slack(spec)));
         let charged = |bucket: &Bucket| bucket.total + bucket.held() as i64;
         let before = live(&self.buckets, &name, self.now).as_ref().map_or(0, charged);
         *self.charged.entry(name).or_default() += charged(&bucket) - before;
@@ -157,35 +158,35 @@ impl Counters {
         self.buckets.insert(name, (bucket, expires));
     }
 
-    fn month(&self, terms: &Terms, digest: Digest, at: Micros, now: Micros) -> Month {
-        let stored = live(&self.months, &(digest, terms.rate.window), self.now);
+    fn month(&self, spec: &CounterSpec, digest: Digest, at: Micros, now: Micros) -> Month {
+        let stored = live(&self.months, &(digest, spec.rate.window), self.now);
         stored.unwrap_or_default().as_of(at, now)
     }
 
     /// The counts of the window at `at` and, for a sliding window, of the one before. Here and
     /// below, `now` is the sender's time.
-    fn counts(&self, terms: &Terms, digest: Digest, at: Micros, now: Micros) -> Usage {
-        if terms.is_month() {
-            return Usage { at, count: self.month(terms, digest, at, now).count, extra: 0 };
+    fn counts(&self, spec: &CounterSpec, digest: Digest, at: Micros, now: Micros) -> Usage {
+        if spec.is_month() {
+            return Usage { at, count: self.month(spec, digest, at, now).count, extra: 0 };
         }
-        let (name, number) = ((digest, terms.rate.window), terms.span(None, at).number);
+        let (name, number) = ((digest, spec.rate.window), spec.span(None, at).number);
         let count = |number| live(&self.windows, &(name, number), self.now).unwrap_or(0);
-        let extra = if terms.algorithm == SlidingWindow { count(number - 1) } else { 0 };
+        let extra = if spec.algorithm == SlidingWindow { count(number - 1) } else { 0 };
         Usage { at, count: count(number), extra }
     }
 
     /// Sets the count of the entry's window, and if its change is a check's, applies its rate.
-    fn set_count(&mut self, terms: &Terms, entry: Entry, count: u64, now: Micros) {
-        let Entry { digest, at, own, change } = entry;
-        let (name, span) = ((digest, terms.rate.window), terms.span(own, at));
-        let before = self.counts(terms, digest, at, now).count;
-        let life = (span.end + self.slack(terms)).saturating_sub(now).max(MILLISECOND);
+    fn set_count(&mut self, spec: &CounterSpec, entry: BatchEntry, count: u64, now: Micros) {
+        let BatchEntry { digest, at, own, change } = entry;
+        let (name, span) = ((digest, spec.rate.window), spec.span(own, at));
+        let before = self.counts(spec, digest, at, now).count;
+        let life = (span.end + self.slack(spec)).saturating_sub(now).max(MILLISECOND);
         if count != before {
             *self.charged.entry(name).or_default() += count as i64 - before as i64;
         }
-        if terms.is_month() {
+        if spec.is_month() {
             let switches = matches!(change, Change::Add { .. } | Change::Switch);
-            let old = self.month(terms, digest, at, now);
+            let old = self.month(spec, digest, at, now);
             if let Some(new) = old.with(count, switches, at, span.end) {
                 let expires =
                     if new.ends == old.ends { self.months[&name].1 } else { self.now + life };
@@ -199,11 +200,12 @@ impl Counters {
     }
 
     pub(super) fn apply(&mut self, section: &Section, is_repeat: bool) -> Vec<Report> {
-        let (Section { terms, now, .. }, mut follows_late) = (section, false);
-        let clock = self.read_clock(terms, *now, section.stepped_back);
+        let (Section { spec, now, .. }, mut follows_late) = (section, false);
+        let clock = self.read_clock(spec, *now, section.stepped_back);
         let reports = section.entries.iter().map(|entry| {
-            let (Entry { digest, at, own, change: wanted }, window) = (*entry, terms.rate.window);
-            let (name, ends) = ((digest, window), terms.span(own, at).end);
+            let (BatchEntry { digest, at, own, change: wanted }, window) =
+                (*entry, spec.rate.window);
+            let (name, ends) = ((digest, window), spec.span(own, at).end);
             let unpaid = live(&self.unpaid, &name, self.now).unwrap_or(0);
             let change = match wanted {
                 _ if is_repeat => Change::Read,
@@ -216,20 +218,20 @@ impl Counters {
                 self.resets.insert(name, ((), self.now + SEQUENCE_MEMORY));
                 self.drop_records(name);
             }
-            let is_ahead = self.month(terms, digest, at, *now).is_over(at, ends, clock);
-            let Changed { usage, totals, has_moved, unrefunded } = match terms.algorithm {
+            let is_ahead = self.month(spec, digest, at, *now).is_over(at, ends, clock);
+            let Changed { usage, totals, has_moved, unrefunded } = match spec.algorithm {
                 TokenBucket => {
-                    self.rewind(terms, digest, clock);
+                    self.rewind(spec, digest, clock);
                     let at = at.saturating_sub(clock.lead).min(clock.latest);
                     let mut changed = self.change_bucket(
-                        terms,
-                        Entry { digest, at, own, change },
+                        spec,
+                        BatchEntry { digest, at, own, change },
                         now - clock.lead,
                     );
                     changed.usage.at += clock.lead;
                     changed
                 }
-                _ => self.change_window(terms, Entry { change, ..*entry }, *now, clock),
+                _ => self.change_window(spec, BatchEntry { change, ..*entry }, *now, clock),
             };
             match (wanted, change) {
                 (Change::Offset(_), Change::Refund(cost)) => {
@@ -245,8 +247,8 @@ impl Counters {
             }
             let is_short = matches!(wanted, Change::Refund(_))
                 && (unrefunded > Some(0) || is_repeat && usage.count == 0);
-            let capacity = terms.rate_under(own).burst();
-            let used = capacity as i64 - Counter::Window(usage).free(terms, own);
+            let capacity = spec.rate_under(own).burst();
+            let used = capacity as i64 - Counter::Window(usage).free(spec, own);
             let (is_near, is_late) = (step_of(used, capacity) > 0, ends <= *now);
             let is_news = match wanted {
                 Change::Reset => true,
@@ -257,7 +259,7 @@ impl Counters {
             };
             if is_news && !is_repeat && wanted != Change::Reset {
                 let is_odd =
-                    terms.algorithm != TokenBucket && !terms.is_month() && ends / window % 2 == 1;
+                    spec.algorithm != TokenBucket && !spec.is_month() && ends / window % 2 == 1;
                 let is_used_up = used >= capacity as i64;
                 self.page(name, is_used_up).insert((digest, is_odd), (usage, own));
                 self.page(name, !is_used_up).remove(&(digest, is_odd));
@@ -265,16 +267,16 @@ impl Counters {
                 self.drop_records(name);
             }
             follows_late = is_late
-                && terms.algorithm == SlidingWindow
+                && spec.algorithm == SlidingWindow
                 && !matches!(wanted, Change::Read | Change::Reset);
             Report { usage, total: totals[1].max(0) as u64, is_news, is_short }
         });
         reports.collect()
     }
 
-    fn change_bucket(&mut self, terms: &Terms, entry: Entry, now: Micros) -> Changed {
-        let (Entry { digest, at, own, change }, rate) = (entry, terms.rate);
-        let (mut bucket, judging) = (self.load_bucket(terms, digest, at), terms.rate_under(own));
+    fn change_bucket(&mut self, spec: &CounterSpec, entry: BatchEntry, now: Micros) -> Changed {
+        let (BatchEntry { digest, at, own, change }, rate) = (entry, spec.rate);
+        let (mut bucket, judging) = (self.load_bucket(spec, digest, at), spec.rate_under(own));
         let parts = |cost: u64| u128::from(cost) * u128::from(rate.window);
         let is_plain = bucket.limit(rate) == judging.limit;
         if let (Change::Add { cost, age, .. }, true) = (change, is_plain) {
@@ -316,20 +318,20 @@ impl Counters {
             && (bucket.expires > 0 || bucket.parts() > 0 || bucket.total > 0)
         {
             changed.totals[1] = bucket.total;
-            self.save_bucket(terms, digest, bucket, now);
+            self.save_bucket(spec, digest, bucket, now);
         }
         changed
     }
 
     fn change_window(
         &mut self,
-        terms: &Terms,
-        entry: Entry,
+        spec: &CounterSpec,
+        entry: BatchEntry,
         now: Micros,
         clock: Reading,
     ) -> Changed {
-        let Entry { digest, at, own, change } = entry;
-        let (span, month) = (terms.span(own, at), self.month(terms, digest, at, now));
+        let BatchEntry { digest, at, own, change } = entry;
+        let (span, month) = (spec.span(own, at), self.month(spec, digest, at, now));
         if month.is_over(at, span.end, clock) && change != Change::Reset {
             let usage = Usage { at: month.at, count: month.count, extra: 0 };
             return Changed {
@@ -339,43 +341,47 @@ impl Counters {
                 unrefunded: None,
             };
         }
-        let Usage { count, extra: previous, .. } = self.counts(terms, digest, at, now);
+        let Usage { count, extra: previous, .. } = self.counts(spec, digest, at, now);
         let before = count;
         let (count, previous) = match change {
             Change::Add { cost, .. } => (count + cost, previous),
             Change::Refund(cost) => (count.saturating_sub(cost), previous),
             Change::Reset => {
-                self.credits.remove(&credit_name(terms, digest, at));
-                self.in_hand.remove(&credit_name(terms, digest, at));
+                self.credits.remove(&credit_name(spec, digest, at));
+                self.in_hand.remove(&credit_name(spec, digest, at));
                 (0, 0)
             }
             Change::Restore(usage) => (count.max(usage.count), previous.max(usage.extra)),
             _ => (count, previous),
         };
-        if terms.algorithm == SlidingWindow {
-            self.set_count(terms, Entry { at: span.start - 1, ..entry }, previous, now);
+        if spec.algorithm == SlidingWindow {
+            self.set_count(spec, BatchEntry { at: span.start - 1, ..entry }, previous, now);
         }
-        self.set_count(terms, entry, count, now);
-        let has_moved = self.month(terms, digest, at, now).ends != month.ends
+        self.set_count(spec, entry, count, now);
+        let has_moved = self.month(spec, digest, at, now).ends != month.ends
             || matches!(change, Change::Restore(_));
         Changed {
-            usage: self.counts(terms, digest, at, now),
+            usage: self.counts(spec, digest, at, now),
             totals: [before as i64, count as i64],
             has_moved,
             unrefunded: lacking(change, before),
         }
     }
 
-    pub(super) fn ask(&mut self, node: u64, Attempt { ask, caller, is_retry }: Attempt) -> Answer {
+    pub(super) fn ask(
+        &mut self,
+        node: u64,
+        AskAttempt { ask, caller, is_retry }: AskAttempt,
+    ) -> AskReply {
         let mut lead = 0;
-        for (terms, _) in ask.rates.iter().filter(|(terms, _)| terms.algorithm == TokenBucket) {
-            let clock = self.read_clock(terms, ask.at, ask.stepped_back);
-            self.rewind(terms, ask.digest, clock);
+        for (spec, _) in ask.rates.iter().filter(|(spec, _)| spec.algorithm == TokenBucket) {
+            let clock = self.read_clock(spec, ask.at, ask.stepped_back);
+            self.rewind(spec, ask.digest, clock);
             lead = lead.max(clock.lead);
         }
         let mut answer = self.answer((node, caller), ask, is_retry, lead);
         let each = answer.usages.iter_mut().zip(&ask.rates);
-        each.filter(|(_, (terms, _))| terms.algorithm == TokenBucket)
+        each.filter(|(_, (spec, _))| spec.algorithm == TokenBucket)
             .for_each(|(it, _)| it.at += lead);
         answer
     }
@@ -387,18 +393,18 @@ impl Counters {
         ask: &Ask,
         is_retry: bool,
         lead: Micros,
-    ) -> Answer {
+    ) -> AskReply {
         let Ask { digest, at, .. } = *ask;
         let series = (node, caller.number, digest.tag());
         let last = live(&self.callers, &series, self.now).filter(|last| last.0 >= caller.sequence);
         if let Some((_, answer)) = last {
             let usages =
-                ask.rates.iter().map(|(terms, _)| self.read(terms, digest, at, lead).usage(terms));
-            return Answer { usages: usages.collect(), ..answer };
+                ask.rates.iter().map(|(spec, _)| self.read(spec, digest, at, lead).usage(spec));
+            return AskReply { usages: usages.collect(), ..answer };
         }
         let mut counters: Vec<_> =
-            ask.rates.iter().map(|(terms, _)| self.read(terms, digest, at, lead)).collect();
-        let mut answer = Answer {
+            ask.rates.iter().map(|(spec, _)| self.read(spec, digest, at, lead)).collect();
+        let mut answer = AskReply {
             fits: true,
             fits_but_for_credit: false,
             kept: true,
@@ -434,7 +440,7 @@ impl Counters {
             }
         }
         let each = counters.iter().zip(&ask.rates);
-        let free = each.map(|(counter, (terms, own))| counter.free(terms, *own)).min().unwrap_or(0);
+        let free = each.map(|(counter, (spec, own))| counter.free(spec, *own)).min().unwrap_or(0);
         let spare = free - ask.cost as i64;
         answer.fits &= spare >= 0;
         answer.fits_but_for_credit =
@@ -444,20 +450,20 @@ impl Counters {
             answer.granted = i64::from(lease.want).min(spare / i64::from(lease.steps)) as u32;
         }
         writes |= charged > 0;
-        for (mut counter, &(ref terms, own)) in counters.into_iter().zip(&ask.rates) {
+        for (mut counter, &(ref spec, own)) in counters.into_iter().zip(&ask.rates) {
             match &mut counter {
                 Counter::Bucket(bucket) => {
                     let has_switched = switches && bucket.switch(own);
-                    bucket.add(charged, terms.rate);
+                    bucket.add(charged, spec.rate);
                     bucket.leases.entry(node).and_modify(|own| own.amount += answer.granted);
                     if writes || has_switched && bucket.expires > 0 {
-                        self.save_bucket(terms, digest, bucket.clone(), at - lead);
+                        self.save_bucket(spec, digest, bucket.clone(), at - lead);
                     }
                 }
                 Counter::Window(usage) => {
                     usage.count += charged + u64::from(answer.granted);
                     let change = if switches { Change::Switch } else { Change::Read };
-                    self.set_count(terms, Entry { digest, at, own, change }, usage.count, at);
+                    self.set_count(spec, BatchEntry { digest, at, own, change }, usage.count, at);
                     if let Some(lease) = ask.lease {
                         let kept = if answer.kept { lease.keep } else { 0 };
                         let held = u64::from(answer.granted) + u64::from(kept);
@@ -465,12 +471,12 @@ impl Counters {
                     }
                     if u64::from(answer.granted) != returned {
                         credits.insert(node, credit + u64::from(answer.granted) - returned);
-                        let expires = self.now + terms.span(own, at).end - at + self.slack(terms);
+                        let expires = self.now + spec.span(own, at).end - at + self.slack(spec);
                         self.credits.insert(counter_name, (credits.clone(), expires));
                     }
                 }
             }
-            answer.usages.push(counter.usage(terms));
+            answer.usages.push(counter.usage(spec));
         }
         if writes || is_retry {
             self.callers
@@ -481,24 +487,24 @@ impl Counters {
 
     /// The credit that other nodes may not have spent.
     fn unspent(&self, node: u64, ask: &Ask, counter: &Counter) -> u64 {
-        let (terms, own) = &ask.rates[0];
+        let (spec, own) = &ask.rates[0];
         if let Counter::Bucket(bucket) = counter {
             return bucket.leases.values().map(|lease| u64::from(lease.amount)).sum();
         }
         let in_hand =
-            |at| self.in_hand.get(&credit_name(terms, ask.digest, at)).into_iter().flatten();
-        let start = terms.span(*own, ask.at).start;
-        let is_returning = terms.algorithm == SlidingWindow && ask.at < start + CREDIT_RETURNS;
+            |at| self.in_hand.get(&credit_name(spec, ask.digest, at)).into_iter().flatten();
+        let start = spec.span(*own, ask.at).start;
+        let is_returning = spec.algorithm == SlidingWindow && ask.at < start + CREDIT_RETURNS;
         let earlier = in_hand(start.saturating_sub(1)).filter(|_| is_returning);
         in_hand(ask.at).filter(|(holder, _)| **holder != node).chain(earlier).map(|it| it.1).sum()
     }
 
-    fn read(&self, terms: &Terms, digest: Digest, at: Micros, lead: Micros) -> Counter {
-        if terms.algorithm != TokenBucket {
-            return Counter::Window(self.counts(terms, digest, at, at));
+    fn read(&self, spec: &CounterSpec, digest: Digest, at: Micros, lead: Micros) -> Counter {
+        if spec.algorithm != TokenBucket {
+            return Counter::Window(self.counts(spec, digest, at, at));
         }
-        let mut bucket = self.load_bucket(terms, digest, at - lead);
-        bucket.drain(at - lead, terms.rate);
+        let mut bucket = self.load_bucket(spec, digest, at - lead);
+        bucket.drain(at - lead, spec.rate);
         Counter::Bucket(bucket)
     }
 }
@@ -518,8 +524,8 @@ fn lacking(change: Change, used: u64) -> Option<u64> {
     if let Change::Refund(cost) = change { Some(cost.saturating_sub(used)) } else { None }
 }
 
-fn credit_name(terms: &Terms, digest: Digest, at: Micros) -> (Name, u64) {
-    ((digest, terms.rate.window), if terms.is_month() { 0 } else { terms.span(None, at).number })
+fn credit_name(spec: &CounterSpec, digest: Digest, at: Micros) -> (Name, u64) {
+    ((digest, spec.rate.window), if spec.is_month() { 0 } else { spec.span(None, at).number })
 }
 
 enum Counter {
@@ -528,21 +534,20 @@ enum Counter {
 }
 
 impl Counter {
-    fn usage(&self, terms: &Terms) -> Usage {
+    fn usage(&self, spec: &CounterSpec) -> Usage {
         match self {
-            Self::Bucket(bucket) => bucket.usage(terms.rate),
+            Self::Bucket(bucket) => bucket.usage(spec.rate),
             Self::Window(usage) => *usage,
         }
     }
 
     /// Negative for a counter that is over its limit.
-    fn free(&self, terms: &Terms, own: Option<Quota>) -> i64 {
-        let Usage { at, count, extra } = self.usage(terms);
-        let span = terms.span(own, at);
-        let previous =
-            if terms.algorithm == SlidingWindow { extra.min(u32::MAX.into()) } else { 0 };
+    fn free(&self, spec: &CounterSpec, own: Option<Quota>) -> i64 {
+        let Usage { at, count, extra } = self.usage(spec);
+        let span = spec.span(own, at);
+        let previous = if spec.algorithm == SlidingWindow { extra.min(u32::MAX.into()) } else { 0 };
         let weight =
             u128::from(previous) * u128::from(span.end - at) / u128::from(span.end - span.start);
-        terms.rate_under(own).burst() as i64 - count as i64 - weight as i64
+        spec.rate_under(own).burst() as i64 - count as i64 - weight as i64
     }
 }

@@ -1,7 +1,8 @@
 //! Processes that share one host's tables, and are killed and stopped while they sync them.
 //!
-//! The roster is left out: a test says who takes over, and when each notices what. A process stops
-//! only between two inputs to its node. `models::handing_over` covers the instructions in between.
+//! The process registry is left out: a test says who takes over, and when each notices what. A
+//! process stops only between two inputs to its node. `models::handing_over` covers the
+//! instructions in between.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -13,11 +14,11 @@ use crate::api::limiter::Limiter;
 use crate::base::clock::{Clock, MILLISECOND, Micros, SECOND};
 use crate::base::region::{Placed, Region};
 use crate::limit::options::Algorithm::{self, FixedWindow, SlidingWindow, TokenBucket};
-use crate::local::journal::Found;
+use crate::local::journal::CellView;
 use crate::simulation::fleet::{Fleet, key_of};
 use crate::simulation::tests::seeds;
 use crate::simulation::timeline::{EPOCH, NodeClock};
-use crate::store::redis::protocol::{Board, MemberId, Node, SEQUENCE_MEMORY};
+use crate::store::redis::protocol::{HostState, MemberId, Node, SEQUENCE_MEMORY};
 
 const HOUR: Micros = 3600 * SECOND;
 const LATENCY: Micros = 5 * MILLISECOND;
@@ -29,7 +30,7 @@ struct Machine {
     region: Arc<Region>,
     /// When its monotonic clock read zero.
     booted: Micros,
-    board: Option<Arc<Placed<Board>>>,
+    host_state: Option<Arc<Placed<HostState>>>,
     term: u64,
     /// The processes that think that they lead.
     leading: BTreeMap<usize, MemberId>,
@@ -47,7 +48,7 @@ impl Machine {
             fleet: RedisFleet::new(&settings, primaries, LATENCY, booted, seed),
             region: Region::private(settings.region_size()),
             booted,
-            board: None,
+            host_state: None,
             term: 0,
             leading: BTreeMap::new(),
             stopped: BTreeMap::new(),
@@ -67,21 +68,24 @@ impl Machine {
 
     fn start(&mut self) -> usize {
         let (fleet, now) = (&mut self.fleet, self.booted);
-        let region = if self.board.is_none() { self.region.clone() } else { self.region.attach() };
-        let (id, clock) = (fleet.dice.u64(..), NodeClock::new(now, 0));
-        let board = self.board.insert(Arc::new(Placed::within(Some(&region)).unwrap())).clone();
+        let region =
+            if self.host_state.is_none() { self.region.clone() } else { self.region.attach() };
+        let (id, clock) = (fleet.rng.u64(..), NodeClock::new(now, 0));
+        let host_state =
+            self.host_state.insert(Arc::new(Placed::within(Some(&region)).unwrap())).clone();
         let tables =
             fleet.settings.tables_within(&region, Clock::new(Some(clock.manual.clone())), 1);
         let is_sharded = fleet.primaries.len() > 1 && !fleet.hides_shards;
-        let mut node = Node::new(is_sharded, (0, now), id);
-        let guest = node.add_guest("0".into(), &tables.unwrap(), (fleet.config, board));
-        let host = Rc::new(Host::of(id, (node, vec![guest]), clock, now));
+        let mut node = Node::new(is_sharded, 0, now, id);
+        let participant =
+            node.add_participant("0".into(), &tables.unwrap(), fleet.config, host_state);
+        let host = Rc::new(Host::of(id, node, vec![participant], clock, now));
         fleet.processes.push(Some(Process { host, tasks: Vec::new(), wakes_at: Micros::MAX }));
         fleet.processes.len() - 1
     }
 
-    fn board(&self) -> &Board {
-        self.board.as_ref().unwrap()
+    fn host_state(&self) -> &HostState {
+        self.host_state.as_ref().unwrap()
     }
 
     fn running(&self) -> Vec<usize> {
@@ -106,17 +110,17 @@ impl Machine {
     fn resign(&mut self, process: usize) {
         if let Some(id) = self.leading.remove(&process) {
             self.input(process, |node, _, _| node.remove(id));
-            self.board().scans.make();
+            self.host_state().scans.make();
         }
     }
 
-    /// What a process's attendant does at each tick.
-    fn tend(&mut self, process: usize) {
+    /// What a process's host thread does at each tick.
+    fn poll_participant(&mut self, process: usize) {
         let (host, id) = (self.fleet.host(process).unwrap(), self.leading.get(&process).copied());
         match id.filter(|id| host.node.borrow().still_leads(*id)) {
-            Some(id) => self.input(process, |node, _, now| node.attend(id, true, now)),
+            Some(id) => self.input(process, |node, _, now| node.serve_followers(id, true, now)),
             None => {
-                self.board().mirror(&host.limiters[0].rate_set);
+                self.host_state().mirror(&host.limiters[0].rate_set);
                 self.resign(process);
             }
         }
@@ -126,12 +130,12 @@ impl Machine {
         self.fleet.crash(process);
         self.leading.remove(&process);
         self.stopped.remove(&process);
-        self.board().scans.make();
+        self.host_state().scans.make();
     }
 
     fn stop(&mut self, process: usize) {
         self.stopped.insert(process, Vec::new());
-        self.board().scans.make();
+        self.host_state().scans.make();
     }
 
     fn resume(&mut self, process: usize) {
@@ -159,10 +163,10 @@ impl Machine {
         }
     }
 
-    /// Lets time pass with every process that runs being tended.
+    /// Lets time pass with every running process being polled.
     fn settle(&mut self, seconds: u64) {
         for _ in 0..seconds * 5 {
-            self.running().into_iter().for_each(|process| self.tend(process));
+            self.running().into_iter().for_each(|process| self.poll_participant(process));
             self.wait(SECOND / 5);
         }
     }
@@ -192,7 +196,7 @@ impl Machine {
         })
     }
 
-    fn cells(&self) -> Vec<Found> {
+    fn cells(&self) -> Vec<CellView> {
         let host = self.fleet.host(self.running()[0]).unwrap();
         host.limiters[0].rate_set.tables[0].journal().unwrap().all()
     }
@@ -204,16 +208,16 @@ impl Machine {
 }
 
 fn run(seed: u64) {
-    let mut dice = fastrand::Rng::with_seed(seed);
-    let algorithm = dice.choice([FixedWindow, SlidingWindow, TokenBucket]).unwrap();
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let algorithm = rng.choice([FixedWindow, SlidingWindow, TokenBucket]).unwrap();
     // A take has two updates if the window has turned.
     let booted = EPOCH - if algorithm == SlidingWindow { 3 * SECOND } else { 0 };
-    let mut machine = Machine::new(algorithm, dice.usize(1..=2), booted, seed);
-    machine.fleet.hides_shards = dice.bool();
+    let mut machine = Machine::new(algorithm, rng.usize(1..=2), booted, seed);
+    machine.fleet.hides_shards = rng.bool();
     let first = machine.start();
     machine.take_over(first);
     machine.settle(1);
-    let chance = dice.choice([0, 30, 150]).unwrap();
+    let chance = rng.choice([0, 30, 150]).unwrap();
     machine.fleet.network.weather = Weather {
         loss: chance,
         resets: chance,
@@ -225,23 +229,23 @@ fn run(seed: u64) {
         while machine.running().len() < 3 {
             machine.start();
         }
-        let (process, client) = (dice.choice(machine.running()).unwrap(), dice.usize(..CLIENTS));
-        let stopped = dice.choice(machine.stopped.keys().copied());
-        let leader = dice.choice(machine.leading.keys().copied());
+        let (process, client) = (rng.choice(machine.running()).unwrap(), rng.usize(..CLIENTS));
+        let stopped = rng.choice(machine.stopped.keys().copied());
+        let leader = rng.choice(machine.leading.keys().copied());
         let leader = leader.filter(|it| !machine.stopped.contains_key(it));
-        match (dice.u32(..100), leader, stopped) {
+        match (rng.u32(..100), leader, stopped) {
             (0..2, Some(leader), _) => machine.kill(leader),
             (2..5, Some(leader), _) => machine.stop(leader),
             (5..8, _, Some(stopped)) => machine.resume(stopped),
             (8, _, Some(stopped)) => machine.kill(stopped),
             (9..14, ..) => machine.take_over(process),
-            (14..35, ..) => machine.tend(process),
+            (14..35, ..) => machine.poll_participant(process),
             (35..42, ..) if algorithm == FixedWindow && machine.admitted[client] > 0 => {
                 machine.refund(process, client)
             }
             _ => machine.check(process, client),
         }
-        machine.wait(dice.u64(..4 * LATENCY));
+        machine.wait(rng.u64(..4 * LATENCY));
     }
     machine.fleet.network.weather = Weather::default();
     // The last to take over may be alive, and must then notice by itself what the others left.
@@ -278,8 +282,8 @@ fn a_cell_that_a_deposed_leader_claims_first_is_seen_through() {
     // The old one has yet to notice. Its scan finds the refund, and that call is lost.
     machine.cut_off(0, CutKind::Silent, HOUR);
     let deposed = machine.leading[&0];
-    machine.board().scans.make();
-    machine.input(0, |node, _, now| node.attend(deposed, true, now));
+    machine.host_state().scans.make();
+    machine.input(0, |node, _, now| node.serve_followers(deposed, true, now));
     machine.wait(SECOND / 4);
     assert!(machine.cells()[0].label.is_some());
     machine.kill(0);
@@ -292,7 +296,7 @@ fn a_leader_that_was_stopped_for_long_sends_nothing_again() {
     let mut machine = Machine::with_two(FixedWindow);
     machine.cut_off(0, CutKind::Refusing, SECOND);
     machine.check(0, 0);
-    machine.tend(0);
+    machine.poll_participant(0);
     machine.wait(SECOND / 2);
     assert_eq!((machine.stored()[0], machine.cells().len()), (0, 1));
     machine.stop(0);

@@ -1,4 +1,5 @@
-//! One simulated process: the real tables, node and verbs, with a queue where it would have sockets.
+//! One simulated process: the real tables, node and verbs, with a queue where it would have
+//! sockets.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -12,7 +13,7 @@ use crate::simulation::fleet::rate_set;
 use crate::simulation::timeline::NodeClock;
 use crate::store::redis::client::{Fault, FaultKind};
 use crate::store::redis::protocol::{
-    Answer, Ask, Attempt, Caller, Config, Driver, Handle, Node, Output, Verbs,
+    Ask, AskAttempt, AskReply, Caller, Config, Driver, Handle, Node, Output, Verbs,
 };
 use crate::store::settings::Settings;
 
@@ -22,11 +23,11 @@ pub(super) struct Asking {
     pub ask: Ask,
     pub caller: Caller,
     pub is_retry: bool,
-    answer: Cell<Option<Promise<Result<Answer, Fault>>>>,
+    answer: Cell<Option<Promise<Result<AskReply, Fault>>>>,
 }
 
 impl Asking {
-    pub(super) fn end(&self, answer: Result<Answer, Fault>) {
+    pub(super) fn end(&self, answer: Result<AskReply, Fault>) {
         if let Some(promise) = self.answer.take() {
             promise.complete(answer);
         }
@@ -53,12 +54,15 @@ impl Host {
     /// Its limiters are alike but for their names. Its wall clock is `skew` ahead.
     pub(super) fn new(
         id: u64,
-        (settings, config, limiters): (&Settings, Config, usize),
+        settings: &Settings,
+        config: Config,
+        limiters: usize,
         is_sharded: bool,
-        (now, skew): (Micros, i64),
+        now: Micros,
+        skew: i64,
     ) -> Result<Self, Error> {
         let clock = NodeClock::new(now, skew);
-        let mut node = Node::new(is_sharded, (0, now.wrapping_add_signed(skew)), id);
+        let mut node = Node::new(is_sharded, 0, now.wrapping_add_signed(skew), id);
         let add = |number: usize| {
             Ok(node.add(
                 number.to_string().into(),
@@ -68,13 +72,14 @@ impl Host {
             ))
         };
         let limiters = (0..limiters).map(add).collect::<Result<_, Error>>()?;
-        Ok(Self::of(id, (node, limiters), clock, now))
+        Ok(Self::of(id, node, limiters, clock, now))
     }
 
     /// `clock` reads zero, and `started` is the true time at which it does.
     pub(super) fn of(
         id: u64,
-        (node, limiters): (Node, Vec<Handle>),
+        node: Node,
+        limiters: Vec<Handle>,
         clock: NodeClock,
         started: Micros,
     ) -> Self {
@@ -140,9 +145,9 @@ impl Driver for Runner {
 
     async fn send(
         &self,
-        Attempt { ask, caller, is_retry }: Attempt<'_>,
+        AskAttempt { ask, caller, is_retry }: AskAttempt<'_>,
         deadline: Micros,
-    ) -> Result<Answer, Fault> {
+    ) -> Result<AskReply, Fault> {
         let (promise, answer) = promise(|| Err(fault(FaultKind::MaybeApplied)));
         let (limiter, ask) = (self.handle().name.clone(), ask.clone());
         let asking = Asking { limiter, ask, caller, is_retry, answer: Some(promise).into() };

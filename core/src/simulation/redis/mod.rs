@@ -8,10 +8,10 @@ mod counters;
 mod handover;
 mod host;
 mod marks;
+mod membership;
 mod model;
 mod month;
 mod network;
-mod roll;
 mod traffic;
 
 use std::cell::RefCell;
@@ -22,12 +22,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Wake};
 
+#[cfg(test)]
+pub(super) use membership::MEMBERSHIP_HORIZON;
 pub(crate) use model::Model;
 #[cfg(test)]
 pub(super) use network::Weather;
 pub(super) use network::{Cut, CutKind, Network};
-#[cfg(test)]
-pub(super) use roll::ROLL_HORIZON;
 
 use super::fleet::{Fleet, Load, Verdict, WAKE_DELAY, key_of};
 use super::timeline::Timeline;
@@ -83,14 +83,15 @@ impl Process {
         self.tasks.push(Task(Box::pin(task), Arc::new(Woken(true.into()))));
     }
 
-    /// Runs its tasks for as long as any can go on. Returns the calls to make, with their deadlines.
+    /// Runs its tasks for as long as any can go on. Returns the calls to make, with their
+    /// deadlines.
     fn settle(&mut self) -> Vec<(Message, Micros)> {
         let (host, mut messages) = (self.host.clone(), Vec::new());
         loop {
             for output in host.outputs.take() {
                 match output {
-                    Output::Call { ticket, call, deadline } => {
-                        messages.push((Message::Call(ticket, call), deadline))
+                    Output::Call { call_id, call, deadline } => {
+                        messages.push((Message::Call(call_id, call), deadline))
                     }
                     Output::Renew(renewal) => {
                         let limiter = host.limiters.iter().position(|it| it.id == renewal.member);
@@ -98,7 +99,7 @@ impl Process {
                         self.start(async move { verbs.renew(renewal).await });
                     }
                     Output::Wake(waker) => waker.wake(),
-                    Output::Log(_) | Output::Tell(_) => {}
+                    Output::Log(_) | Output::NotifyFollowers(_) => {}
                 }
             }
             let mut has_run = false;
@@ -141,7 +142,7 @@ pub(super) struct RedisFleet {
     blocked: u64,
     verdicts: Rc<RefCell<Vec<Verdict>>>,
     load: Load,
-    dice: fastrand::Rng,
+    rng: fastrand::Rng,
 }
 
 impl RedisFleet {
@@ -168,7 +169,7 @@ impl RedisFleet {
             blocked: 0,
             verdicts: Rc::default(),
             load: Load::default(),
-            dice: fastrand::Rng::with_seed(seed),
+            rng: fastrand::Rng::with_seed(seed),
         }
     }
 
@@ -183,8 +184,10 @@ impl RedisFleet {
     /// Starts a node, in place of any that was there, with its wall clock `skew` ahead.
     pub(super) fn start(&mut self, node: usize, skew: i64) -> Result<(), Error> {
         let is_sharded = self.primaries.len() > 1 && !self.hides_shards;
-        let (limiters, wakes_at) = ((&self.settings, self.config, self.limiters), self.now());
-        let host = Rc::new(Host::new(self.dice.u64(..), limiters, is_sharded, (wakes_at, skew))?);
+        let (id, wakes_at) = (self.rng.u64(..), self.now());
+        let host =
+            Host::new(id, &self.settings, self.config, self.limiters, is_sharded, wakes_at, skew)?;
+        let host = Rc::new(host);
         self.processes.resize_with(self.processes.len().max(node + 1), || None);
         self.timeline.add(wakes_at, Event::Wake(Address { node, id: host.id }));
         self.processes[node] = Some(Process { host, tasks: Vec::new(), wakes_at });

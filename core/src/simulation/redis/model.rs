@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::controls::ControlRecords;
 use super::counters::Counters;
-use super::roll::Roll;
+use super::membership::Membership;
 use crate::base::clock::{MILLISECOND, Micros};
 use crate::store::redis::protocol::{
-    Answer, Attempt, BULK_PARTS, Batch, Call, FENCE_MEMORY, Label, Notice, POSTS_PER_READ, Post,
-    PostId, Reply, SEQUENCE_MEMORY,
+    AskAttempt, AskReply, BULK_PARTS, Batch, Call, FENCE_MEMORY, Label, Notice, POSTS_PER_READ,
+    Post, PostId, Reply, SEQUENCE_MEMORY,
 };
 
 const STREAM_LENGTH: usize = 2048;
@@ -26,7 +26,7 @@ pub(crate) struct Model {
     by_limiter: BTreeMap<Arc<str>, Counters>,
     /// By series and shard: the last number, whether the series is fenced, and when that expires.
     sequences: BTreeMap<(u64, Option<usize>), (u64, bool, Micros)>,
-    roll: Roll,
+    membership: Membership,
     /// For bulk work.
     booked_until: Micros,
     controls: BTreeMap<Arc<str>, ControlRecords>,
@@ -52,7 +52,7 @@ impl Model {
     pub(crate) fn call(&mut self, node: u64, call: &Call) -> Reply {
         match call {
             Call::Time { .. } => Reply::Time(self.now),
-            Call::Beat(beat) => Reply::Beat(self.roll.beat(node, beat, self.last_post())),
+            Call::Beat(beat) => Reply::Beat(self.membership.beat(node, beat, self.last_post())),
             Call::Batch(batch) => self.batch(batch),
             Call::Fence(label) => {
                 let (last, _) = self.last_of(*label);
@@ -68,9 +68,8 @@ impl Model {
                 };
                 Reply::Posts(self.stream.range(first..).take(POSTS_PER_READ).map(read).collect())
             }
-            Call::Records { name, terms, pages } => {
-                let (notices, rest) =
-                    self.counters(name).records(terms, terms.counter(name), pages);
+            Call::Records { name, spec, pages } => {
+                let (notices, rest) = self.counters(name).records(spec, spec.counter(name), pages);
                 Reply::Records { notices, rest }
             }
             Call::Turn { used } => {
@@ -89,7 +88,7 @@ impl Model {
         }
     }
 
-    pub(crate) fn ask(&mut self, node: u64, limiter: &Arc<str>, attempt: Attempt) -> Answer {
+    pub(crate) fn ask(&mut self, node: u64, limiter: &Arc<str>, attempt: AskAttempt) -> AskReply {
         self.counters(limiter).ask(node, attempt)
     }
 

@@ -59,9 +59,9 @@ impl Network {
         node: usize,
         primary: usize,
         now: Micros,
-        dice: &mut fastrand::Rng,
+        rng: &mut fastrand::Rng,
     ) -> Fate {
-        let usual = now + self.latency + dice.u64(..=self.latency / 5);
+        let usual = now + self.latency + rng.u64(..=self.latency / 5);
         let cut = self.cuts.iter().find(|cut| {
             cut.during.contains(&now)
                 && cut.nodes.contains(&node)
@@ -77,8 +77,8 @@ impl Network {
             None => {
                 let Weather { loss, resets, repeats, delays, longest_delay } = self.weather;
                 let [is_lost, is_reset, is_repeated, is_delayed] = [loss, resets, repeats, delays]
-                    .map(|chance| chance > 0 && dice.u32(..1000) < chance);
-                let mut late = || usual + dice.u64(..=longest_delay);
+                    .map(|chance| chance > 0 && rng.u32(..1000) < chance);
+                let mut late = || usual + rng.u64(..=longest_delay);
                 Fate {
                     arrives: (!is_lost)
                         .then(|| if is_delayed || is_reset { late() } else { usual }),

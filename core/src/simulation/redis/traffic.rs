@@ -8,16 +8,18 @@ use super::{Address, Event, RedisFleet};
 use crate::base::clock::Micros;
 use crate::base::digest::TAGS;
 use crate::store::redis::client::{Fault, FaultKind};
-use crate::store::redis::protocol::{Answer, Attempt, Batch, Call, LONGEST_READ, Reply, Ticket};
+use crate::store::redis::protocol::{
+    AskAttempt, AskReply, Batch, Call, CallId, LONGEST_READ, Reply,
+};
 
 pub(super) enum Message {
-    Call(Ticket, Call),
+    Call(CallId, Call),
     Ask(Asking),
 }
 
 pub(super) enum Response {
     Reply(Reply),
-    Answer(Answer),
+    AskReply(AskReply),
 }
 
 #[derive(Clone)]
@@ -46,7 +48,7 @@ impl RedisFleet {
         });
         self.load.messages += 1;
         let trip = Trip { from, primary, message: Rc::new(message), deadline: None };
-        let fate = self.network.fate(from.node, primary, self.now(), &mut self.dice);
+        let fate = self.network.fate(from.node, primary, self.now(), &mut self.rng);
         let is_awaited = fate.breaks.is_none() && fate.arrives.is_some_and(|time| time < deadline);
         if let Some(time) = fate.arrives {
             let deadline = is_awaited.then_some(deadline);
@@ -104,8 +106,8 @@ impl RedisFleet {
         match &**message {
             Message::Ask(Asking { limiter, ask, caller, is_retry, .. }) => {
                 self.load.counters += ask.rates.len() as u64;
-                let attempt = Attempt { ask, caller: *caller, is_retry: *is_retry };
-                Ok(Response::Answer(model.ask(from.id, limiter, attempt)))
+                let attempt = AskAttempt { ask, caller: *caller, is_retry: *is_retry };
+                Ok(Response::AskReply(model.ask(from.id, limiter, attempt)))
             }
             Message::Call(_, call) => {
                 let (counters, spans_slots) = match call {
@@ -127,7 +129,7 @@ impl RedisFleet {
 
     fn send_back(&mut self, trip: Trip, response: Result<Response, Fault>) {
         let Some(deadline) = trip.deadline else { return };
-        let fate = self.network.fate(trip.from.node, trip.primary, self.now(), &mut self.dice);
+        let fate = self.network.fate(trip.from.node, trip.primary, self.now(), &mut self.rng);
         let (time, response) = match fate.arrives.filter(|time| *time <= deadline) {
             Some(time) if fate.breaks.is_none() => (time, response),
             _ => {
@@ -139,13 +141,13 @@ impl RedisFleet {
 
     pub(super) fn end_trip(&mut self, trip: &Trip, response: Result<Response, Fault>) {
         self.enter(trip.from, |process| match (&*trip.message, response) {
-            (Message::Call(ticket, _), Ok(Response::Reply(reply))) => {
-                process.host.input(|node, now| node.handle_reply(*ticket, Ok(reply), now))
+            (Message::Call(call_id, _), Ok(Response::Reply(reply))) => {
+                process.host.input(|node, now| node.handle_reply(*call_id, Ok(reply), now))
             }
-            (Message::Call(ticket, _), Err(fault)) => {
-                process.host.input(|node, now| node.handle_reply(*ticket, Err(fault), now))
+            (Message::Call(call_id, _), Err(fault)) => {
+                process.host.input(|node, now| node.handle_reply(*call_id, Err(fault), now))
             }
-            (Message::Ask(asking), Ok(Response::Answer(answer))) => asking.end(Ok(answer)),
+            (Message::Ask(asking), Ok(Response::AskReply(answer))) => asking.end(Ok(answer)),
             (Message::Ask(asking), Err(fault)) => asking.end(Err(fault)),
             _ => unreachable!("a response is of its message's kind"),
         });

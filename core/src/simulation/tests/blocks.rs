@@ -56,15 +56,15 @@ fn nodes_that_ban_unaware_of_each_other_agree_on_one_end() {
 #[test]
 fn once_faults_end_every_node_has_the_same_blocks() {
     for seed in 0..40 {
-        let mut dice = Rng::with_seed(seed);
+        let mut rng = Rng::with_seed(seed);
         let mut fleet =
-            fleet(limiter("5/minute", Algorithm::FixedWindow, Mode::ALL[dice.usize(..3)]), 4);
+            fleet(limiter("5/minute", Algorithm::FixedWindow, Mode::ALL[rng.usize(..3)]), 4);
         // Node 3 is never restarted, so nothing that it imposes can be lost.
         for step in 0..60 {
             let (node, key, length) =
-                (dice.usize(..4), key_of(dice.usize(..3)), dice.u64(HOUR..2 * HOUR));
-            match dice.u8(..12) {
-                0 => fleet.partition(dice.usize(1..=4), fleet.now() + dice.u64(..3 * SECOND)),
+                (rng.usize(..4), key_of(rng.usize(..3)), rng.u64(HOUR..2 * HOUR));
+            match rng.u8(..12) {
+                0 => fleet.partition(rng.usize(1..=4), fleet.now() + rng.u64(..3 * SECOND)),
                 1 => fleet.start(node % 3, 0).unwrap(),
                 2 if seed % 2 == 0 => fleet.restart_empty(0),
                 2..5 => fleet.run(node, async move |host| {
@@ -73,10 +73,10 @@ fn once_faults_end_every_node_has_the_same_blocks() {
                 5..8 => fleet.run(node, async move |host| {
                     _ = host.verbs(0).block(&key, length, host.uptime()).await
                 }),
-                _ => fleet.ban(node, dice.usize(..3)),
+                _ => fleet.ban(node, rng.usize(..3)),
             }
             fleet.ban(3, 10 + step);
-            fleet.wait(dice.u64(..SECOND / 2));
+            fleet.wait(rng.u64(..SECOND / 2));
         }
         fleet.wait(10 * SECOND);
         fleet.start(4, 0).unwrap();

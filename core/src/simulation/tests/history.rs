@@ -9,13 +9,13 @@ use crate::limit::decision::{Decision, Reason};
 use crate::local::outcome::Intent;
 use crate::local::rate_set::Request;
 use crate::simulation::fleet::{Fleet, Load, Verdict};
-use crate::simulation::redis::{ROLL_HORIZON, RedisFleet};
-use crate::store::redis::protocol::Terms;
+use crate::simulation::redis::{MEMBERSHIP_HORIZON, RedisFleet};
+use crate::store::redis::protocol::CounterSpec;
 use crate::store::stats::Stats;
 
 /// Enough for idle credit to go back and for the last counts to land.
 const WINDING_DOWN: Micros = 3 * SECOND;
-/// Enough for a dead node to leave the roll.
+/// Enough for a dead node to be deregistered.
 const MOURNING: Micros = 5 * SECOND;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -95,9 +95,10 @@ impl Run {
                 let (known, _): (Decision, _) = Request::new(&key, 1, Intent::Peek)
                     .check(number, table)
                     .decide(&key, Intent::Peek, false);
-                let ((counters, digest), terms) = (self.fleet.counters(client), Terms::of(table));
+                let ((counters, digest), spec) =
+                    (self.fleet.counters(client), CounterSpec::of(table));
                 let left = [store_now - error, store_now + error]
-                    .map(|at| counters.left(&terms, digest, at));
+                    .map(|at| counters.left(&spec, digest, at));
                 self.audits.push(Audit {
                     at: self.fleet.now(),
                     client,
@@ -191,8 +192,9 @@ impl History {
         let (calls, turns) = (scenario.visitors as u64 / 64, scenario.visitors as u64 * 20);
         run.run_until(run.fleet.now() + (6 + reads + calls) * scenario.round_trip() + turns);
         (0..clients).for_each(|client| run.audit(client, nodes..nodes + 1, true));
-        // After a short step back, a dead node stays on the roll until the time is made up.
-        let back = u64::try_from(-scenario.clock_step).ok().filter(|back| *back < ROLL_HORIZON);
+        // After a short step back, a dead node stays registered until the time is made up.
+        let back =
+            u64::try_from(-scenario.clock_step).ok().filter(|back| *back < MEMBERSHIP_HORIZON);
         let mourning = if scenario.has_crash { MOURNING + back.unwrap_or(0) } else { 0 };
         for node in (0..nodes).filter(|_| scenario.fleet_updates.is_some()) {
             for limiter in 0..scenario.limiters {

@@ -262,15 +262,14 @@ const WINDOW: Micros = 4 * SECOND;
 
 /// Cycles of the moves that could hide cost: keeping just under each node's part, leaning on a few
 /// nodes, bursting, and resting until the fleet forgets.
-fn any_cycle(nodes: usize, dice: &mut Rng) -> Vec<Phase> {
+fn any_cycle(nodes: usize, rng: &mut Rng) -> Vec<Phase> {
     let mut phase = |_| {
-        let (thin, leans_on) =
-            ([0, 90, 99, 99, 100, 105][dice.usize(..6)], dice.usize(..=nodes / 2));
-        let heavy = [0, 110, 200, 100 * nodes as u64][dice.usize(..4)];
-        let first = if dice.bool() { 0 } else { dice.usize(..nodes) };
+        let (thin, leans_on) = ([0, 90, 99, 99, 100, 105][rng.usize(..6)], rng.usize(..=nodes / 2));
+        let heavy = [0, 110, 200, 100 * nodes as u64][rng.usize(..4)];
+        let first = if rng.bool() { 0 } else { rng.usize(..nodes) };
         Phase {
-            burst: (first, [0, 0, LIMIT / 10, LIMIT / 5, LIMIT][dice.usize(..5)]),
-            length: WINDOW * [1, 3, 10, 12, 25, 60][dice.usize(..6)] / 10,
+            burst: (first, [0, 0, LIMIT / 10, LIMIT / 5, LIMIT][rng.usize(..5)]),
+            length: WINDOW * [1, 3, 10, 12, 25, 60][rng.usize(..6)] / 10,
             paces: (0..nodes)
                 .map(|node| if (node + nodes - first) % nodes < leans_on { heavy } else { thin })
                 .collect(),
@@ -332,10 +331,10 @@ fn no_spread_over_busy_nodes_sustains_more_than_the_rate() {
     // A search over many seeds also gives each more time.
     let windows = if seeds(4).count() > 4 { 100 } else { 20 };
     for seed in seeds(4) {
-        let dice = &mut Rng::with_seed(seed);
+        let rng = &mut Rng::with_seed(seed);
         // Only a bucket's cost lapses while it could still matter.
         let algorithm = [TokenBucket, FixedWindow, TokenBucket, SlidingWindow][seed as usize % 4];
-        let cycle = any_cycle([2, 3, 4, 8][dice.usize(..4)], dice);
+        let cycle = any_cycle([2, 3, 4, 8][rng.usize(..4)], rng);
         assert_keeps_to_its_rate(algorithm, &cycle, windows, &format!("seed {seed}"));
     }
 }

@@ -1,4 +1,4 @@
-//! How counts and notices travel: at once from a quiet node, and within a budget from a busy one.
+//! How counts and notices travel: at once under light load, and within a budget above it.
 
 use super::named::{ROUND_TRIP, fleet, limiter};
 use crate::api::limiter::Limiter;

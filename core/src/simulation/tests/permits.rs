@@ -1,5 +1,5 @@
-//! Seeded runs of nodes that hold permits. They run the shipped protocol, and the shipped script on a
-//! real Redis whose keys expire in simulated time. Only the network and the callers are models.
+//! Seeded runs of nodes that hold permits. They run the shipped protocol, and the shipped script on
+//! a real Redis whose keys expire in simulated time. Only the network and the callers are models.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use crate::store::permits::{Claim, PermitResult};
 use crate::store::redis::client::{Address, Client, Request, Script};
 use crate::store::redis::driver::permits::{PermitWire, SCRIPT};
 use crate::store::redis::protocol::permits::{
-    Outlook, PermitAsk, Permits, Ruling, Statement, Step, UPDATE_TIMEOUT,
+    PermitAsk, PermitReply, PermitStep, Permits, Statement, StoreView, UPDATE_TIMEOUT,
 };
 
 const TIMEOUT: Micros = 250 * MILLISECOND;
@@ -46,7 +46,7 @@ enum Event {
     Tick(usize),
     /// With when its caller gives up, unless it has been told of a fault already.
     Reach(usize, Call, Option<Micros>),
-    Return(usize, Call, Option<Ruling>),
+    Return(usize, Call, Option<PermitReply>),
     Cancel(usize, PermitAsk),
 }
 
@@ -64,7 +64,7 @@ struct Fleet<'r> {
     script: Script,
     nodes: Vec<Node>,
     events: Timeline<Event>,
-    dice: Rng,
+    rng: Rng,
     limit: u32,
     /// Of each 100 calls, how many meet each kind of fault, and how late a late one may be.
     faults: u32,
@@ -93,7 +93,7 @@ impl<'r> Fleet<'r> {
             script: Script::new([ON_SIMULATED_TIME, SCRIPT].concat()),
             nodes: (0..nodes).map(node).collect(),
             events,
-            dice: Rng::with_seed(seed),
+            rng: Rng::with_seed(seed),
             limit,
             faults: 0,
             longest_delay: 0,
@@ -111,16 +111,16 @@ impl<'r> Fleet<'r> {
         self.nodes.iter().filter(|node| !node.is_dead).map(|node| node.held[key]).sum()
     }
 
-    fn outlook(&self, node: usize) -> Outlook {
+    fn store_view(&self, node: usize) -> StoreView {
         let is_down = self.nodes[node].is_cut_off;
-        Outlook { is_down, nodes: self.nodes.len() as u32, now: self.now() }
+        StoreView { is_down, nodes: self.nodes.len() as u32, now: self.now() }
     }
 
     fn claim(&self, waited: Option<Duration>) -> Claim<'static> {
         Claim { key: b"", fingerprint: 0, limit: self.limit, ahead: 0, waited }
     }
 
-    fn apply(&self, node: usize, statements: &[Statement]) -> Ruling {
+    fn apply(&self, node: usize, statements: &[Statement]) -> PermitReply {
         let (keys, mut args) = self.nodes[node].wire.arguments(statements);
         args.int((self.now() / MILLISECOND) as i64);
         let request = Request::script(&self.script, &keys, &args);
@@ -130,13 +130,13 @@ impl<'r> Fleet<'r> {
 
     /// An ask that the network answers at once.
     fn ask(&mut self, node: usize, key: usize, waited: Option<Duration>) -> PermitResult {
-        let (claim, at) = (self.claim(waited), self.outlook(node));
+        let (claim, at) = (self.claim(waited), self.store_view(node));
         let mut step = self.nodes[node].permits.begin(KEYS[key], claim, at);
-        if let Step::Send(ask) = step {
+        if let PermitStep::Send(ask) = step {
             let ruling = Some(self.apply(node, &[ask.statement]));
-            step = self.nodes[node].permits.settle((ask, claim), ruling, (at, at.now));
+            step = self.nodes[node].permits.settle(ask, claim, ruling, at, at.now);
         }
-        let Step::Decided(verdict) = step else { panic!("it was answered") };
+        let PermitStep::Decided(verdict) = step else { panic!("it was answered") };
         self.nodes[node].held[key] += u32::from(verdict.is_ok());
         verdict
     }
@@ -153,12 +153,12 @@ impl<'r> Fleet<'r> {
     }
 
     fn strikes(&mut self) -> bool {
-        self.dice.u32(..100) < self.faults
+        self.rng.u32(..100) < self.faults
     }
 
     fn latency(&mut self) -> Micros {
         let most = if self.strikes() { self.longest_delay } else { 5 * MILLISECOND };
-        self.dice.u64(..=most)
+        self.rng.u64(..=most)
     }
 
     fn send(&mut self, node: usize, call: Call, deadline: Micros) {
@@ -175,7 +175,7 @@ impl<'r> Fleet<'r> {
             self.events.add(
                 ends,
                 match call {
-                    Call::Ask(ask, ..) if self.dice.bool() => Event::Cancel(node, ask),
+                    Call::Ask(ask, ..) if self.rng.bool() => Event::Cancel(node, ask),
                     call => Event::Return(node, call, None),
                 },
             );
@@ -193,19 +193,19 @@ impl<'r> Fleet<'r> {
         &mut self,
         node: usize,
         digest: Digest,
-        step: Step,
+        step: PermitStep,
         (claim, by): (Claim<'static>, Micros),
     ) {
         let key = KEYS.iter().position(|it| *it == digest).unwrap();
         match step {
-            Step::Send(ask) => self.send(node, Call::Ask(ask, claim, by), by),
-            Step::Decided(Err(_)) => {}
-            Step::Decided(Ok(_)) => {
+            PermitStep::Send(ask) => self.send(node, Call::Ask(ask, claim, by), by),
+            PermitStep::Decided(Err(_)) => {}
+            PermitStep::Decided(Ok(_)) => {
                 self.nodes[node].held[key] += 1;
                 assert!(!self.is_exact || self.held(key) <= self.limit, "over the limit");
                 self.filled += usize::from(self.held(key) == self.limit);
-                let longest = if self.dice.u32(..60) == 0 { 60 * SECOND } else { 60 * MILLISECOND };
-                self.events.add(self.now() + self.dice.u64(..longest), Event::Release(node, key));
+                let longest = if self.rng.u32(..60) == 0 { 60 * SECOND } else { 60 * MILLISECOND };
+                self.events.add(self.now() + self.rng.u64(..longest), Event::Release(node, key));
             }
         }
     }
@@ -218,9 +218,9 @@ impl<'r> Fleet<'r> {
                 Event::Arrive if now >= self.arrivals_end => continue,
                 Event::Arrive => {
                     // In bursts, so that a node's asks overlap.
-                    let gap = if self.dice.u32(..8) == 0 { 400 * MILLISECOND } else { MILLISECOND };
-                    self.events.add(now + self.dice.u64(..gap), Event::Arrive);
-                    self.dice.usize(1..self.nodes.len())
+                    let gap = if self.rng.u32(..8) == 0 { 400 * MILLISECOND } else { MILLISECOND };
+                    self.events.add(now + self.rng.u64(..gap), Event::Arrive);
+                    self.rng.usize(1..self.nodes.len())
                 }
                 Event::Release(node, _)
                 | Event::Tick(node)
@@ -238,10 +238,10 @@ impl<'r> Fleet<'r> {
     }
 
     fn handle(&mut self, node: usize, event: Event, now: Micros) {
-        let at = self.outlook(node);
+        let at = self.store_view(node);
         match event {
             Event::Arrive => {
-                let (digest, claim) = (KEYS[self.dice.usize(..KEYS.len())], self.claim(None));
+                let (digest, claim) = (KEYS[self.rng.usize(..KEYS.len())], self.claim(None));
                 let step = self.nodes[node].permits.begin(digest, claim, at);
                 self.follow(node, digest, step, (claim, now + TIMEOUT));
             }
@@ -259,7 +259,7 @@ impl<'r> Fleet<'r> {
                 }
             }
             Event::Return(_, Call::Ask(ask, claim, by), ruling) => {
-                let step = self.nodes[node].permits.settle((ask, claim), ruling, (at, by));
+                let step = self.nodes[node].permits.settle(ask, claim, ruling, at, by);
                 self.follow(node, ask.statement.digest, step, (claim, by));
             }
             Event::Return(_, Call::Update(tag, _), ruling) => {
@@ -277,24 +277,25 @@ fn every_seed_keeps_to_the_limit_and_loses_no_permit() {
     // In that one, an abandoned ask lands late beside others.
     for seed in seeds(40).chain([157]) {
         println!("TIDEGATE_SEEDS={seed}");
-        let mut dice = Rng::with_seed(seed);
-        let size = (dice.usize(2..=9), dice.u32(1..=6));
+        let mut rng = Rng::with_seed(seed);
+        let size = (rng.usize(2..=9), rng.u32(1..=6));
         let mut fleet = Fleet::new(&redis, seed, size, OnOutage::Deny);
-        let is_harsh = dice.bool();
-        fleet.faults = dice.u32(..8);
+        let is_harsh = rng.bool();
+        fleet.faults = rng.u32(..8);
         fleet.longest_delay = if is_harsh { 3 * SECOND } else { 600 * MILLISECOND };
         fleet.arrivals_end = fleet.now() + 12 * SECOND;
         fleet.events.add(0, Event::Arrive);
         for _ in 0..4 {
-            let victim = dice.usize(1..size.0);
-            fleet.nodes[victim].is_cut_off = dice.bool();
+            let victim = rng.usize(1..size.0);
+            fleet.nodes[victim].is_cut_off = rng.bool();
             fleet.run_for(SECOND);
             fleet.nodes[victim].is_cut_off = false;
-            fleet.nodes[victim].is_dead |= is_harsh && dice.u32(..3) == 0;
+            fleet.nodes[victim].is_dead |= is_harsh && rng.u32(..3) == 0;
             fleet.run_for(2 * SECOND);
         }
         fleet.faults = 0;
-        // Only a death, or a call that is later than an empty entry lasts, leaves anything to lapse.
+        // Only a death, or a call that is later than an empty entry lasts, leaves anything to
+        // lapse.
         fleet.run_for(if is_harsh { 11 * SECOND } else { 2 * SECOND });
         for key in 0..KEYS.len() {
             let before = fleet.held(key);

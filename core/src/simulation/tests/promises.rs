@@ -181,8 +181,8 @@ impl Client<'_> {
                 self.history.charged.get(&(self.number, rate.window)).map_or(0, |cost| *cost);
             let story =
                 format!("client {}, {rate}: {stored} stored, {admitted} admitted", self.number);
-            // Credit that a storm or an eviction loses stays charged, and so does the drained part of
-            // an undone charge.
+            // Credit that a storm or an eviction loses stays charged, and so does the drained part
+            // of an undone charge.
             let may_lose_credit = scenario.mode == Mode::Leased
                 && (!self.is_calm || scenario.evicts() || self.undoes_in_a_bucket());
             // A long step forward expires the epoch and the numbers that tell a repeat.
@@ -326,8 +326,8 @@ impl Client<'_> {
             _ if self.is_calm => ("refusals in calm weather", delay),
             0 => ("refusals in a storm", delay),
             _ if self.scenario.algorithm != Algorithm::TokenBucket => return,
-            // Nodes learn of it up to a heartbeat apart. A short step can pass for idleness, and a node
-            // that starts after one cannot tell how long a bucket was idle.
+            // Nodes learn of it up to a heartbeat apart. A short step can pass for idleness, and a
+            // node that starts after one cannot tell how long a bucket was idle.
             step => {
                 let is_unseen = step <= 2 * SECOND || self.scenario.restarts_after_a_step_back();
                 let lost = if is_unseen { step } else { SECOND };
@@ -365,7 +365,8 @@ impl Client<'_> {
                 && (is_late || !scenario.has_crash)
                 && match scenario.algorithm {
                     Algorithm::TokenBucket => true,
-                    // Before first contact, a node's own clock may put cost in a window yet to come.
+                    // Before first contact, a node's own clock may put cost in a window yet to
+                    // come.
                     Algorithm::FixedWindow => self.is_always_placed_in_time(),
                     Algorithm::SlidingWindow => false,
                 };
@@ -381,7 +382,8 @@ impl Client<'_> {
             }
             // A bucket's use is rounded up, so two that are close can round apart.
             let rounding = u64::from(scenario.algorithm != Algorithm::FixedWindow);
-            // A node also knows the cost that it has waiting, and the store lacks that of all nodes.
+            // A node also knows the cost that it has waiting, and the store lacks that of all
+            // nodes.
             let waiting = scenario.may_wait(self.references[table].rate);
             let close =
                 (least - least / 4).saturating_sub(rounding + waiting)..=most + most / 4 + rounding;

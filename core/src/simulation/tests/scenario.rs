@@ -81,48 +81,48 @@ pub(super) struct Scenario {
     pub steps: Vec<(Micros, Step)>,
 }
 
-fn pick<T: Copy>(dice: &mut Rng, choices: &[T]) -> T {
-    choices[dice.usize(..choices.len())]
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
 }
 
 impl Scenario {
     pub(super) fn new(seed: u64) -> Self {
-        let dice = &mut Rng::with_seed(seed);
+        let rng = &mut Rng::with_seed(seed);
         // Every combination of the two comes up in any nine seeds.
         let (mode, algorithm) =
             (Mode::ALL[seed as usize % 3], Algorithm::ALL[seed as usize / 3 % 3]);
         let usual = if mode == Mode::Eventual { OnOutage::Local } else { OnOutage::Deny };
         let (requests, unit) =
-            (pick(dice, &[1, 5, 20, 60, 150]), pick(dice, &[1, 1, 1, 13, 7_000_000]));
-        let window = pick(dice, &[200, 1000, 1000, 3000, 3_600_000]);
+            (pick(rng, &[1, 5, 20, 60, 150]), pick(rng, &[1, 1, 1, 13, 7_000_000]));
+        let window = pick(rng, &[200, 1000, 1000, 3000, 3_600_000]);
         let mut rates = format!("{}/{window}ms", requests * unit);
-        if algorithm == Algorithm::TokenBucket && dice.u8(..3) == 0 {
-            rates += &format!(" burst {}", dice.u32(1..=3 * requests) * unit);
+        if algorithm == Algorithm::TokenBucket && rng.u8(..3) == 0 {
+            rates += &format!(" burst {}", rng.u32(1..=3 * requests) * unit);
         }
-        if dice.u8(..4) == 0 {
-            rates += &format!("; {}/{}ms", dice.u32(1..=3 * requests) * unit, window * 3);
+        if rng.u8(..4) == 0 {
+            rates += &format!("; {}/{}ms", rng.u32(1..=3 * requests) * unit, window * 3);
         }
-        let start = EPOCH - dice.u64(..8 * SECOND);
+        let start = EPOCH - rng.u64(..8 * SECOND);
         // Some storms are under way when the nodes start.
-        let storm = start + if dice.u8(..8) == 0 { 0 } else { 2 * CALM };
+        let storm = start + if rng.u8(..8) == 0 { 0 } else { 2 * CALM };
         let mut scenario = Self {
             seed,
             rates,
             algorithm,
             mode,
-            on_outage: if dice.u8(..4) == 0 { pick(dice, &OnOutage::ALL) } else { usual },
-            interval: pick(dice, &[30, 100, 100, 100, 400]) * MILLISECOND,
-            timeout: pick(dice, &[100, 250, 250]) * MILLISECOND,
-            max_keys: if dice.u8(..10) == 0 { dice.usize(1..=3) } else { 64 },
-            nodes: pick(dice, &[1, 2, 2, 3, 3, 5, 8]),
-            primaries: pick(dice, &[1, 1, 1, 3]),
+            on_outage: if rng.u8(..4) == 0 { pick(rng, &OnOutage::ALL) } else { usual },
+            interval: pick(rng, &[30, 100, 100, 100, 400]) * MILLISECOND,
+            timeout: pick(rng, &[100, 250, 250]) * MILLISECOND,
+            max_keys: if rng.u8(..10) == 0 { rng.usize(1..=3) } else { 64 },
+            nodes: pick(rng, &[1, 2, 2, 3, 3, 5, 8]),
+            primaries: pick(rng, &[1, 1, 1, 3]),
             fleet_updates: None,
             visitors: 0,
-            limiters: pick(dice, &[1, 1, 2, 7]),
-            hides_shards: dice.bool(),
-            latency: pick(dice, &[50, 250, 500, 4000]),
+            limiters: pick(rng, &[1, 1, 2, 7]),
+            hides_shards: rng.bool(),
+            latency: pick(rng, &[50, 250, 500, 4000]),
             start,
-            storm: storm..storm + pick(dice, &[0, 600, 2000, 3500]) * MILLISECOND,
+            storm: storm..storm + pick(rng, &[0, 600, 2000, 3500]) * MILLISECOND,
             weather: Weather::default(),
             cuts: Vec::new(),
             has_crash: false,
@@ -131,78 +131,77 @@ impl Scenario {
             is_calm: Vec::new(),
             steps: Vec::new(),
         };
-        (0..scenario.nodes).for_each(|node| scenario.start_node(node, start, dice));
+        (0..scenario.nodes).for_each(|node| scenario.start_node(node, start, rng));
         let storm = scenario.storm.clone();
         let recovered = storm.end + if storm.is_empty() { CALM / 4 } else { RECOVERY };
         if !storm.is_empty() {
-            scenario.brew(dice);
+            scenario.brew(rng);
         }
         if storm.start > start {
-            scenario.add_client(start + CALM / 4..start + CALM, true, requests, unit, dice);
+            scenario.add_client(start + CALM / 4..start + CALM, true, requests, unit, rng);
         }
-        for _ in 0..dice.usize(1..=3) {
+        for _ in 0..rng.usize(1..=3) {
             let during = start + CALM / 4..storm.end + CALM;
-            scenario.add_client(during, storm.is_empty(), requests, unit, dice);
+            scenario.add_client(during, storm.is_empty(), requests, unit, rng);
         }
-        scenario.add_client(recovered..recovered + CALM, true, requests, unit, dice);
+        scenario.add_client(recovered..recovered + CALM, true, requests, unit, rng);
         let is_sensitive = scenario.loses_data || algorithm == Algorithm::TokenBucket;
-        if !storm.is_empty() && dice.u8(..if is_sensitive { 2 } else { 6 }) == 0 {
-            scenario.step_clock(dice);
+        if !storm.is_empty() && rng.u8(..if is_sensitive { 2 } else { 6 }) == 0 {
+            scenario.step_clock(rng);
         }
-        if mode == Mode::Eventual && dice.bool() {
-            scenario.fleet_updates = Some(pick(dice, &[1, 30, 300]));
-            if !scenario.evicts() && dice.u8(..8) == 0 {
-                scenario.add_visitors(start + CALM / 4..recovered + CALM, dice);
+        if mode == Mode::Eventual && rng.bool() {
+            scenario.fleet_updates = Some(pick(rng, &[1, 30, 300]));
+            if !scenario.evicts() && rng.u8(..8) == 0 {
+                scenario.add_visitors(start + CALM / 4..recovered + CALM, rng);
             }
         }
         scenario.steps.sort_by_key(|(time, _)| *time);
         scenario
     }
 
-    fn start_node(&mut self, node: usize, at: Micros, dice: &mut Rng) {
-        let most = pick(dice, &[0, 2_000, 30_000_000]);
-        self.steps.push((at, Step::Start { node, skew: dice.i64(-most..=most) }));
+    fn start_node(&mut self, node: usize, at: Micros, rng: &mut Rng) {
+        let most = pick(rng, &[0, 2_000, 30_000_000]);
+        self.steps.push((at, Step::Start { node, skew: rng.i64(-most..=most) }));
     }
 
-    fn brew(&mut self, dice: &mut Rng) {
+    fn brew(&mut self, rng: &mut Rng) {
         let storm = self.storm.clone();
-        if dice.bool() {
-            let [loss, resets, repeats, delays] = [(); 4].map(|()| pick(dice, &[0, 20, 200]));
-            let longest_delay = pick(dice, &[5, 80, 600]) * MILLISECOND;
+        if rng.bool() {
+            let [loss, resets, repeats, delays] = [(); 4].map(|()| pick(rng, &[0, 20, 200]));
+            let longest_delay = pick(rng, &[5, 80, 600]) * MILLISECOND;
             self.weather = Weather { loss, resets, repeats, delays, longest_delay };
             self.steps.push((storm.start, Step::Weather(self.weather)));
             self.steps.push((storm.end, Step::Weather(Weather::default())));
         }
-        let some = |count: usize, dice: &mut Rng| {
-            0..if dice.bool() { count } else { dice.usize(1..=count) }
-        };
-        for _ in 0..dice.usize(..3) {
-            let from = if dice.bool() { storm.start } else { dice.u64(storm.clone()) };
+        let some =
+            |count: usize, rng: &mut Rng| 0..if rng.bool() { count } else { rng.usize(1..=count) };
+        for _ in 0..rng.usize(..3) {
+            let from = if rng.bool() { storm.start } else { rng.u64(storm.clone()) };
             self.cuts.push(Cut {
-                nodes: some(self.nodes, dice),
-                primaries: some(self.primaries, dice),
-                during: from..if dice.bool() { storm.end } else { dice.u64(from..storm.end) },
-                kind: pick(dice, &[CutKind::Silent, CutKind::Refusing, CutKind::Frozen]),
+                nodes: some(self.nodes, rng),
+                primaries: some(self.primaries, rng),
+                during: from..if rng.bool() { storm.end } else { rng.u64(from..storm.end) },
+                kind: pick(rng, &[CutKind::Silent, CutKind::Refusing, CutKind::Frozen]),
             });
         }
-        self.has_crash = dice.u8(..5) == 0;
+        self.has_crash = rng.u8(..5) == 0;
         if self.has_crash {
-            let (node, at) = (dice.usize(..self.nodes), dice.u64(storm.start + 1..storm.end));
+            let (node, at) = (rng.usize(..self.nodes), rng.u64(storm.start + 1..storm.end));
             self.steps.push((at, Step::Crash(node)));
-            self.start_node(node, dice.u64(at..storm.end), dice);
+            self.start_node(node, rng.u64(at..storm.end), rng);
         }
-        self.loses_data = dice.u8(..6) == 0;
+        self.loses_data = rng.u8(..6) == 0;
         if self.loses_data {
-            self.steps.push((dice.u64(storm), Step::RestartEmpty(dice.usize(..self.primaries))));
+            self.steps.push((rng.u64(storm), Step::RestartEmpty(rng.usize(..self.primaries))));
         }
     }
 
     /// If the store loses its data, it comes back with the other clock, and so with other post ids.
-    fn step_clock(&mut self, dice: &mut Rng) {
-        let size = pick(dice, &[150, 2_000, 10_000, 3_600_000, 400 * 86_400_000]) * MILLISECOND;
-        self.clock_step = pick(dice, &[-1, -1, 1]) * size as i64;
+    fn step_clock(&mut self, rng: &mut Rng) {
+        let size = pick(rng, &[150, 2_000, 10_000, 3_600_000, 400 * 86_400_000]) * MILLISECOND;
+        self.clock_step = pick(rng, &[-1, -1, 1]) * size as i64;
         let restart = self.steps.iter().find(|(_, step)| matches!(step, Step::RestartEmpty(_)));
-        let at = restart.map_or(dice.u64(self.storm.clone()), |(at, _)| *at);
+        let at = restart.map_or(rng.u64(self.storm.clone()), |(at, _)| *at);
         self.steps.push((at, Step::ShiftClock(self.clock_step)));
     }
 
@@ -213,33 +212,33 @@ impl Scenario {
         is_calm: bool,
         requests: u32,
         unit: u32,
-        dice: &mut Rng,
+        rng: &mut Rng,
     ) {
         let client = self.is_calm.len();
         self.is_calm.push(is_calm);
         if is_calm {
             self.steps.push((during.end + self.news_delay(), Step::Audit(client)));
         }
-        let count = (requests * pick(dice, &[1, 2, 4, 12]) / 2).clamp(3, 300);
-        let (runs, largest) = (pick(dice, &[1, 3, 3, 6]), pick(dice, &[1, 1, 3]) * unit);
+        let count = (requests * pick(rng, &[1, 2, 4, 12]) / 2).clamp(3, 300);
+        let (runs, largest) = (pick(rng, &[1, 3, 3, 6]), pick(rng, &[1, 1, 3]) * unit);
         for _ in 0..runs {
-            let from = dice.u64(during.clone());
-            let length = pick(dice, &[5 * MILLISECOND, 200 * MILLISECOND, 5 * SECOND]);
-            let (until, sticks) = (during.end.min(from + length), dice.u8(..3) == 0);
-            let favourite = dice.usize(..self.nodes);
+            let from = rng.u64(during.clone());
+            let length = pick(rng, &[5 * MILLISECOND, 200 * MILLISECOND, 5 * SECOND]);
+            let (until, sticks) = (during.end.min(from + length), rng.u8(..3) == 0);
+            let favourite = rng.usize(..self.nodes);
             for _ in 0..count.div_ceil(runs) {
-                let node = if sticks { favourite } else { dice.usize(..self.nodes) };
-                let request = Step::Request { node, client, cost: dice.u32(unit..=largest) };
-                self.steps.push((dice.u64(from..until), request));
+                let node = if sticks { favourite } else { rng.usize(..self.nodes) };
+                let request = Step::Request { node, client, cost: rng.u32(unit..=largest) };
+                self.steps.push((rng.u64(from..until), request));
             }
         }
     }
 
-    fn add_visitors(&mut self, during: Range<Micros>, dice: &mut Rng) {
-        (self.visitors, self.max_keys) = (pick(dice, &[1000, 3000]), 10_000);
+    fn add_visitors(&mut self, during: Range<Micros>, rng: &mut Rng) {
+        (self.visitors, self.max_keys) = (pick(rng, &[1000, 3000]), 10_000);
         for key in self.is_calm.len()..self.is_calm.len() + self.visitors {
-            let visit = Step::Visitor { node: dice.usize(..self.nodes), key };
-            self.steps.push((dice.u64(during.clone()), visit));
+            let visit = Step::Visitor { node: rng.usize(..self.nodes), key };
+            self.steps.push((rng.u64(during.clone()), visit));
         }
     }
 

@@ -1,8 +1,8 @@
 //! Choosing one of the segments of shared memory that a host's processes have made for one purpose.
 //!
-//! Processes that find no live segment each make one, and mark it as a candidate. Each then ends every
-//! rival candidate that it sees, and only then makes its own live. Of any two, at least one sees the
-//! other. So at most one goes live, and a process that loses looks again.
+//! Processes that find no live segment each make one, and declare it a candidate. Each then ends
+//! every rival candidate that it sees, and only then makes its own live. Of any two, at least one
+//! sees the other. So at most one goes live, and a process that loses looks again.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -22,7 +22,7 @@ impl SegmentState {
         self.0.load(SeqCst) == LIVE
     }
 
-    /// Comes before the search for rivals.
+    /// A process must call this before it searches for rival segments.
     pub(crate) fn become_candidate(&self) {
         self.0.store(CANDIDATE, SeqCst);
         fence(SeqCst);
@@ -39,7 +39,8 @@ impl SegmentState {
         has_won
     }
 
-    /// Later processes start afresh, though a closed limiter may keep the segment attached.
+    /// Makes later processes create a new segment, even if a closed limiter keeps this one
+    /// attached.
     pub(crate) fn end(&self) {
         self.0.store(ENDED, SeqCst);
     }

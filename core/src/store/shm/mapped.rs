@@ -70,7 +70,7 @@ impl MappedTable {
     ) -> Result<Self, Error> {
         clock.align(0, header.timebase.origin);
         let table =
-            RateTable::in_file((file.clone(), path), spec(&header, quota, clock), Some(max_keys));
+            RateTable::in_file(file.clone(), path, spec(&header, quota, clock), Some(max_keys));
         let table = table.map_err(|cause| no_space(path, cause))?;
         table.announce();
         header.format = Format::current();
@@ -129,7 +129,7 @@ impl MappedTable {
             return Err("was laid out by a different build".into());
         }
         let table =
-            RateTable::in_file((file.clone(), path), spec(&header, Quota::default(), clock), None);
+            RateTable::in_file(file.clone(), path, spec(&header, Quota::default(), clock), None);
         let table = table.map_err(|cause| Unusable::System(failed("map", path, cause)))?;
         table.audit_extent()?;
         table.go_by(table.announced());

@@ -19,7 +19,7 @@ use crate::base::process::{PerProcess, random};
 use crate::base::thread::lock;
 use crate::limit::decision::Reason;
 use crate::local::rate_table::MAX_KEYS;
-use crate::local::shares::{Living, Shares, Want};
+use crate::local::shares::{LiveProcesses, PermitRequest, Shares};
 use crate::store::permits::{
     Claim, PermitGrant, PermitHolder, PermitRefusal, PermitResult, PermitStore, Token,
 };
@@ -45,7 +45,7 @@ struct ShmHolder {
     file: SharedDescriptor,
     owner: u64,
     /// The list of live holders, and when it was made.
-    living: Mutex<(Micros, Arc<Living>)>,
+    living: Mutex<(Micros, Arc<LiveProcesses>)>,
 }
 
 /// Closing any descriptor of a file drops all the process's record locks on that file. So every
@@ -191,7 +191,7 @@ fn make(file: &Arc<File>, path: &Path, max_keys: usize) -> Result<(Shares, u64),
     let make = || {
         file.set_len(0)?;
         // A key has a slot for its total, and one for each process that holds it.
-        let shares = Shares::in_file((file.clone(), path), Some((2 * max_keys).min(MAX_KEYS)))?;
+        let shares = Shares::in_file(file.clone(), path, Some((2 * max_keys).min(MAX_KEYS)))?;
         file.write_all_at(&header(seed), 0).map(|()| (shares, seed))
     };
     make().map_err(|cause| failed("make a table in", path, cause))
@@ -209,7 +209,7 @@ fn attach(file: &Arc<File>, path: &Path) -> Result<(Shares, u64), Error> {
     if found != header(seed) {
         return Err(unusable("is damaged, or was laid out by a different build"));
     }
-    let shares = Shares::in_file((file.clone(), path), None);
+    let shares = Shares::in_file(file.clone(), path, None);
     let shares = shares.map_err(|cause| failed("map", path, cause))?;
     shares.audit().map_err(unusable)?;
     Ok((shares, seed))
@@ -239,7 +239,7 @@ impl ShmHolder {
 
     /// The live holders. If they cannot be listed, it returns the previous list, which is safe: no
     /// permit is freed on the strength of an outdated list.
-    fn living(&self) -> Arc<Living> {
+    fn living(&self) -> Arc<LiveProcesses> {
         let mut living = lock(&self.living);
         let now = coarse_monotonic();
         let joins = self.store.shares.joins();
@@ -248,7 +248,7 @@ impl ShmHolder {
         {
             match owners(self.file.file()) {
                 Ok(owners) if owners.contains(&self.owner) => {
-                    *living = (now, Arc::new(Living { joins, owners }));
+                    *living = (now, Arc::new(LiveProcesses { joins, owners }));
                 }
                 // Other code in this process closed the file, which dropped this holder's lock.
                 Ok(_) => _ = self.register_process(),
@@ -258,8 +258,8 @@ impl ShmHolder {
         living.1.clone()
     }
 
-    fn want(&self, fingerprint: u64) -> Want {
-        Want { fingerprint, owner: self.owner, limit: 0, arrived: None }
+    fn want(&self, fingerprint: u64) -> PermitRequest {
+        PermitRequest { fingerprint, owner: self.owner, limit: 0, arrived: None }
     }
 }
 
@@ -268,10 +268,10 @@ impl PermitHolder for ShmHolder {
         let shares = &self.store.shares;
         let arrived = claim.waited.map(|it| shares.now().wrapping_sub(it.as_millis() as u32));
         let limit = claim.limit.saturating_sub(claim.ahead);
-        let want = Want { limit, arrived, ..self.want(claim.fingerprint) };
+        let want = PermitRequest { limit, arrived, ..self.want(claim.fingerprint) };
         let taken = shares.take_quickly(want).map_or_else(|| shares.take(want, &self.living()), Ok);
         if arrived.is_some() && claim.ahead == 0 {
-            shares.set_place(Want { arrived: arrived.filter(|_| taken.is_err()), ..want });
+            shares.set_place(PermitRequest { arrived: arrived.filter(|_| taken.is_err()), ..want });
         }
         Some(match taken {
             Ok((slots, held)) => Ok(PermitGrant { token: slots.map(|slot| slot as u64), held }),

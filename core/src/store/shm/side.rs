@@ -72,7 +72,7 @@ impl SideFile {
         let timebase = Timebase::of(&clock);
         let entries = if self == Self::Controls { CONTROL_ENTRIES } else { TALLY_ENTRIES };
         LockedFile::publish(&path, folder_lock, |file| {
-            let table = SideTable::in_file((file.clone(), &path), (seed, clock), Some(entries));
+            let table = SideTable::in_file(file.clone(), &path, seed, clock, Some(entries));
             let header = FileHeader { format, id, seed, hash, timebase };
             table
                 .and_then(|table| header.write(file).map(|()| table))
@@ -119,7 +119,7 @@ fn map(locked: &LockedFile, clock: Clock) -> Result<(LimiterName, SideTable), Un
         return Err("was laid out by a different build".into());
     }
     let unmapped = |cause| Unusable::System(failed("map", &locked.path, cause));
-    let table = SideTable::in_file((locked.file.clone(), &locked.path), (header.seed, clock), None);
+    let table = SideTable::in_file(locked.file.clone(), &locked.path, header.seed, clock, None);
     let table = table.map_err(unmapped)?;
     table.audit(locked.is_sole_user).map_err(unmapped)??;
     Ok((header.id.name, table))

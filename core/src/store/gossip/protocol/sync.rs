@@ -19,7 +19,7 @@ use crate::limit::state::Taken;
 use crate::limit::state::{Merge, Usage};
 use crate::limit::window::Window;
 use crate::local::directory::Directory;
-use crate::local::exchange::Mark;
+use crate::local::exchange::Dirty;
 use crate::local::rate_table::RateTable;
 
 /// Keys handled in one step, so that packets are not kept waiting.
@@ -139,8 +139,8 @@ impl LedgerSync {
                     newcomers.push(table.digest(slot));
                 }
             };
-            table.drain(Mark::Refused, &mut record);
-            table.drain(Mark::Changed, |slot| {
+            table.drain(Dirty::Refused, &mut record);
+            table.drain(Dirty::Changed, |slot| {
                 record(slot);
                 waiting.insert(slot);
             });
@@ -170,11 +170,11 @@ impl LedgerSync {
         let mut excess = None;
         for AttachedTable { table, directory, due, .. } in &mut self.tables {
             let Some(mut key) = directory.find(table, digest) else {
-                table.note_remote_usage(digest, (usage, None), Merge::Raise, true);
+                table.note_remote_usage(digest, usage, None, Merge::Raise, true);
                 continue;
             };
             if key.learn(usage, Merge::Raise) {
-                table.mark(Mark::Urgent, key.slot());
+                table.set_dirty(Dirty::Urgent, key.slot());
                 self.has_urgent = true;
             }
             // With cost unsent from the window before, a state has no room for others' counts.
@@ -226,7 +226,7 @@ impl LedgerSync {
         let mut found = false;
         for AttachedTable { table, due, .. } in &mut self.tables {
             table.signals().notify.arm();
-            table.drain(Mark::Urgent, |slot| {
+            table.drain(Dirty::Urgent, |slot| {
                 found = true;
                 due.push(slot);
             });

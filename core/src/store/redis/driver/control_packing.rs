@@ -94,8 +94,8 @@ pub(super) fn unpack_report(call: &ControlCall, reply: &Value) -> Option<Control
     })
 }
 
-/// For each count: its series, its subject, its slices, its address or zeros, its text's length plus
-/// one or zero, and the text.
+/// For each count: its series, its subject, its slices, its address or zeros, its text's length
+/// plus one or zero, and the text.
 pub(super) fn pack_counts<'c>(counts: impl Iterator<Item = &'c Count>) -> Vec<u8> {
     let mut packed = Vec::new();
     for Count { series, subject, slices, text, address, .. } in counts {
@@ -109,7 +109,7 @@ pub(super) fn pack_counts<'c>(counts: impl Iterator<Item = &'c Count>) -> Vec<u8
     packed
 }
 
-/// As far as it is whole.
+/// Stops at the first count that is cut short.
 pub(super) fn unpack_counts(mut packed: &[u8], minute: u64) -> Vec<Count> {
     fn take<const N: usize>(packed: &mut &[u8]) -> Option<[u8; N]> {
         packed.split_off(..N)?.try_into().ok()

@@ -18,28 +18,29 @@ const REFUSED_PAUSE: Duration = Duration::from_secs(3600);
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub(super) struct Evictions(Mutex<State>);
+pub(super) struct Evictions(Mutex<EvictionState>);
 
 #[derive(Default)]
-struct State {
+struct EvictionState {
     next_round: Option<Instant>,
     by_endpoint: HashMap<u64, Primary>,
 }
 
 #[derive(Default)]
 struct Primary {
-    /// Its `evicted_keys` when last read.
+    /// The server's `evicted_keys` when it was last read.
     evicted: u64,
-    /// Set while a look is under way, and after a refusal.
+    /// Set while an INFO call is in flight, and after one was refused.
     not_before: Option<Instant>,
 }
 
 impl Evictions {
-    /// Starts a look at each primary that is not `down`, if one is due. It never blocks.
-    pub(super) fn tend(
+    /// Sends INFO to each primary that is due for it and is not `down`. It never blocks.
+    pub(super) fn poll(
         self: &Arc<Self>,
         client: &Arc<Client>,
-        (nodes, down): (u32, u64),
+        nodes: u32,
+        down: u64,
         warn: impl Fn(&str) + Clone + Send + 'static,
     ) {
         let (mut state, now) = (lock(&self.0), Instant::now());
@@ -52,15 +53,20 @@ impl Evictions {
         due.retain(|(endpoint, _)| {
             let not_before = &mut state.by_endpoint.entry(*endpoint).or_default().not_before;
             let is_due = *not_before <= Some(now);
-            *not_before = if is_due { Some(now + REFUSED_PAUSE) } else { *not_before };
+            if is_due {
+                *not_before = Some(now + REFUSED_PAUSE);
+            }
             is_due
         });
         drop(state);
         for (endpoint, slot) in due {
             let (this, client, warn) = (self.clone(), client.clone(), warn.clone());
-            let look =
-                async move { this.look(&client, endpoint, slot).await.inspect(|it| warn(it)) };
-            drop(task::start(look, || None));
+            let look = async move {
+                if let Some(warning) = this.look(&client, endpoint, slot).await {
+                    warn(&warning);
+                }
+            };
+            drop(task::start(look, || ()));
         }
     }
 

@@ -1,8 +1,9 @@
 //! The name by which Redis knows a node, and tells its retries from new calls.
 //!
 //! A forked child makes its own. But Lambda's SnapStart and CRIU resume many processes from one
-//! memory image, threads and all, and the only sign is that the wall clock has leapt. So a node that
-//! has stood still takes a new name. A call that is sent again keeps the name that it first had.
+//! memory image, threads and all, and the only sign is that the wall clock has leapt. So a node
+//! that has stood still takes a new name. A call that is sent again keeps the name that it first
+//! had.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -12,20 +13,21 @@ use crate::base::error::Error;
 use crate::base::process::random;
 use crate::base::thread::lock;
 
-/// A node that is this late has stood still. A new name is harmless if it was only slow.
+/// A node that wakes this late may have been resumed from an image. If it was only slow, a new name
+/// is harmless.
 const STANDSTILL: Micros = 2 * SECOND;
 
-pub(super) struct Identity(Mutex<State>);
+pub(super) struct Identity(Mutex<IdentityState>);
 
-struct State {
+struct IdentityState {
     id: u64,
-    /// The wall time by which the node will next be heard from. `None` until it has said.
+    /// The wall time by which the node's thread should next wake. `None` until it first sleeps.
     due_at: Option<Micros>,
     /// The number of each caller's last ask, and the name that it was sent under.
     last_calls: HashMap<u64, (u64, u64)>,
 }
 
-impl State {
+impl IdentityState {
     fn current(&mut self) -> u64 {
         let now = wall();
         if self.due_at.is_some_and(|due_at| now > due_at.saturating_add(STANDSTILL))
@@ -39,7 +41,11 @@ impl State {
 
 impl Identity {
     pub(super) fn new() -> Result<Self, Error> {
-        Ok(Self(Mutex::new(State { id: random()?, due_at: None, last_calls: HashMap::new() })))
+        Ok(Self(Mutex::new(IdentityState {
+            id: random()?,
+            due_at: None,
+            last_calls: HashMap::new(),
+        })))
     }
 
     /// The node's thread calls this before each sleep.

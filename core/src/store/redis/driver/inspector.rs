@@ -25,13 +25,13 @@ use crate::store::inspect::{
 };
 use crate::store::redis::client::{Address, Args, Client, Fault, Request, Script};
 use crate::store::redis::protocol::{
-    Batch, Call, Change, ControlCall, ControlReport, Cursor, Entry, News, Notice, Reply, Report,
-    Section, Terms,
+    Batch, BatchEntry, Call, Change, ControlCall, ControlReport, CounterSpec, Cursor, News, Notice,
+    Reply, Report, Section,
 };
 
 const NOTICES_PER_POST: usize = 128;
 
-/// More would keep Redis from its other clients.
+/// A larger call would block Redis's other clients for too long.
 const ORDERS_PER_CALL: usize = 256;
 
 pub(crate) struct Inspector {
@@ -44,9 +44,9 @@ pub(crate) struct Inspector {
 
 /// What the store has of one limiter.
 #[derive(Default)]
-struct Found {
+struct StoredLimiter {
     /// Each set of rates, with when it was last announced.
-    announced: Vec<(Micros, Vec<Terms>)>,
+    announced: Vec<(Micros, Vec<CounterSpec>)>,
     nodes: Vec<Node>,
 }
 
@@ -56,22 +56,26 @@ impl From<Fault> for Error {
     }
 }
 
-fn pairs(terms: &[Terms]) -> Vec<(Rate, Algorithm)> {
-    terms.iter().map(|terms| (terms.rate, terms.algorithm)).collect()
+fn pairs(spec: &[CounterSpec]) -> Vec<(Rate, Algorithm)> {
+    spec.iter().map(|spec| (spec.rate, spec.algorithm)).collect()
 }
 
-impl Found {
-    /// Rates from before a deployment no longer count: those of live nodes do, or else the last.
-    fn terms(&self) -> Vec<Terms> {
+impl StoredLimiter {
+    /// The rates of the live nodes, or the last announced if no node lives. So rates from before a
+    /// deployment do not count.
+    fn spec(&self) -> Vec<CounterSpec> {
         let mut announced: Vec<_> = self.announced.iter().collect();
         announced.sort_by_key(|(at, _)| *at);
         let last = announced.last().copied();
-        announced.retain(|(_, terms)| self.nodes.iter().any(|node| node.rates == pairs(terms)));
-        announced.extend(last.filter(|_| announced.is_empty()));
-        let by_counter =
-            |it: &Terms| ((it.rate.window, it.algorithm.as_str(), it.period.id()), it.clone());
-        let terms = announced.into_iter().flat_map(|(_, terms)| terms).map(by_counter);
-        terms.collect::<BTreeMap<_, _>>().into_values().collect()
+        announced.retain(|(_, spec)| self.nodes.iter().any(|node| node.rates == pairs(spec)));
+        if announced.is_empty() {
+            announced.extend(last);
+        }
+        let by_counter = |it: &CounterSpec| {
+            ((it.rate.window, it.algorithm.as_str(), it.period.id()), it.clone())
+        };
+        let spec = announced.into_iter().flat_map(|(_, spec)| spec).map(by_counter);
+        spec.collect::<BTreeMap<_, _>>().into_values().collect()
     }
 }
 
@@ -102,11 +106,11 @@ impl Inspector {
         Ok(now)
     }
 
-    /// By the name that keys have.
-    fn limiters(&self, now: Micros) -> Result<BTreeMap<String, Found>, Fault> {
+    /// Every limiter in the store, by its escaped name.
+    fn limiters(&self, now: Micros) -> Result<BTreeMap<String, StoredLimiter>, Fault> {
         let mut listed = redis::cmd("ZRANGEBYSCORE");
         listed.arg(store_key("limiters")).arg(now / MILLISECOND).arg("+inf").arg("WITHSCORES");
-        let mut found = BTreeMap::<String, Found>::new();
+        let mut found = BTreeMap::<String, StoredLimiter>::new();
         for (text, expires) in self.command::<Vec<(String, f64)>>(CONTROL, &listed)? {
             if let Some(listing) = parse_listing(&text) {
                 let at = (expires as Micros)
@@ -116,7 +120,7 @@ impl Inspector {
                     .entry(listing.name.to_string())
                     .or_default()
                     .announced
-                    .push((at, listing.terms));
+                    .push((at, listing.spec));
             }
         }
         let hash = |key| {
@@ -126,21 +130,23 @@ impl Inspector {
             )
         };
         let nodes = hash("nodes")?;
-        let seat = |(field, seat): (&String, &String)| {
+        let registration = |(field, registration): (&String, &String)| {
             let words: Vec<_> = nodes.get(field.split_once(':')?.0)?.split(' ').collect();
             let [expires, _, _, _, pid, host] = words[..] else { return None };
             let (listing, expires) =
-                (parse_listing(seat.split_once(' ')?.1)?, expires.parse::<u64>().ok()?);
+                (parse_listing(registration.split_once(' ')?.1)?, expires.parse::<u64>().ok()?);
             let node =
-                Node { host: host.into(), pid: pid.parse().ok()?, rates: pairs(&listing.terms) };
+                Node { host: host.into(), pid: pid.parse().ok()?, rates: pairs(&listing.spec) };
             Some((listing, expires.saturating_mul(MILLISECOND), node))
         };
-        // The seats of a fleet that died stay until another node clears them.
-        for (listing, expires, node) in hash("seats")?.iter().filter_map(seat) {
+        // The registrations of a fleet that died stay until another node removes them.
+        for (listing, expires, node) in hash("seats")?.iter().filter_map(registration) {
             if expires.saturating_add(listing.retention()) > now {
                 let limiter = found.entry(listing.name.to_string()).or_default();
-                limiter.announced.push((if expires > now { 0 } else { expires }, listing.terms));
-                limiter.nodes.extend((expires > now).then_some(node));
+                limiter.announced.push((if expires > now { 0 } else { expires }, listing.spec));
+                if expires > now {
+                    limiter.nodes.push(node);
+                }
             }
         }
         Ok(found)
@@ -152,16 +158,16 @@ impl Inspector {
         name: &str,
         targets: &[Target],
         change: Change,
-    ) -> Result<Vec<Vec<(Terms, Report)>>, Error> {
+    ) -> Result<Vec<Vec<(CounterSpec, Report)>>, Error> {
         let now = self.time()?;
-        let terms = self.limiters(now)?.get(name).map(Found::terms).unwrap_or_default();
+        let spec = self.limiters(now)?.get(name).map(StoredLimiter::spec).unwrap_or_default();
         let send = |&Target { subject: digest, .. }: &Target| {
-            let section = |terms: &Terms| Section {
+            let section = |spec: &CounterSpec| Section {
                 name: name.into(),
-                terms: terms.clone(),
+                spec: spec.clone(),
                 now,
                 stepped_back: 0,
-                entries: vec![Entry { digest, at: now, own: None, change }],
+                entries: vec![BatchEntry { digest, at: now, own: None, change }],
             };
             let call = Call::Batch(Batch {
                 label: Label {
@@ -170,7 +176,7 @@ impl Inspector {
                     sequence: 1,
                 },
                 follows_store: true,
-                sections: terms.iter().map(section).collect(),
+                sections: spec.iter().map(section).collect(),
             });
             let (slot, request) = self.wire.request(&call);
             (call, self.client.send(slot, request, Instant::now() + self.timeout))
@@ -181,7 +187,7 @@ impl Inspector {
                 return Err(unexpected("a batch").into());
             };
             let reports: Result<Vec<_>, _> = reports.into_iter().collect();
-            changed.push(terms.iter().cloned().zip(reports.map_err(Error::Store)?).collect());
+            changed.push(spec.iter().cloned().zip(reports.map_err(Error::Store)?).collect());
         }
         Ok(changed)
     }
@@ -190,35 +196,35 @@ impl Inspector {
     fn own(
         &self,
         name: &str,
-        terms: &Terms,
+        spec: &CounterSpec,
         digest: Digest,
         report: &Report,
     ) -> Result<Option<Quota>, Fault> {
         let mut read = redis::cmd("GET");
-        read.arg(Names::new(name, terms).rate_note(digest));
+        read.arg(Names::new(name, spec).rate_note(digest));
         let note = self.command::<Option<Vec<u8>>>(digest.tag(), &read)?.unwrap_or_default();
         let [limit, burst, own, total, ends] = numbers(&note).collect::<Vec<_>>()[..] else {
             return Ok(None);
         };
         let noted = if report.usage.at < ends { total } else { 0 };
-        Ok(own_quota(terms, [limit, burst, own]).filter(|_| report.total <= noted))
+        Ok(own_quota(spec, [limit, burst, own]).filter(|_| report.total <= noted))
     }
 
     /// The limit in the key's record, unless its counter has grown since that was made.
     fn recorded_limit(
         &self,
         name: &str,
-        terms: &Terms,
+        spec: &CounterSpec,
         digest: Digest,
         report: &Report,
     ) -> Result<Option<u64>, Fault> {
-        let has_windows = terms.algorithm != Algorithm::TokenBucket && !terms.is_month();
-        let number = terms.span(None, report.usage.at).end / terms.rate.window;
+        let has_windows = spec.algorithm != Algorithm::TokenBucket && !spec.is_month();
+        let number = spec.span(None, report.usage.at).end / spec.rate.window;
         let parity = b'0' + u8::from(has_windows && number % 2 == 1);
         let field = [&digest.0.to_be_bytes()[..], &[parity]].concat();
         for is_used_up in [false, true] {
             let mut read = redis::cmd("HGET");
-            read.arg(Names::new(name, terms).page(digest.tag(), is_used_up)).arg(&field);
+            read.arg(Names::new(name, spec).page(digest.tag(), is_used_up)).arg(&field);
             let record = self.command::<Option<Vec<u8>>>(digest.tag(), &read)?.unwrap_or_default();
             if let [_, count, _, limit, _, _, lapses] = numbers(&record).collect::<Vec<_>>()[..] {
                 return Ok(
@@ -250,10 +256,10 @@ impl Inspect for Inspector {
     }
 
     fn list(&self) -> Result<Vec<Listing>, Error> {
-        let listing = |(escaped, mut found): (String, Found)| {
+        let listing = |(escaped, mut found): (String, StoredLimiter)| {
             let (name, dry_run) = unescape(&escaped);
             found.nodes.sort_by(|a, b| (&a.host, a.pid).cmp(&(&b.host, b.pid)));
-            Listing { name, dry_run, rates: pairs(&found.terms()), nodes: found.nodes }
+            Listing { name, dry_run, rates: pairs(&found.spec()), nodes: found.nodes }
         };
         Ok(self.limiters(self.time()?)?.into_iter().map(listing).collect())
     }
@@ -268,14 +274,14 @@ impl Inspect for Inspector {
 
     fn read(&self, limiter: &Listing, targets: &[Target]) -> Result<Vec<Vec<Reading>>, Error> {
         let name = escape(&limiter.name, limiter.dry_run);
-        let reading = |digest, (terms, report): (Terms, Report)| {
+        let reading = |digest, (spec, report): (CounterSpec, Report)| {
             let (mut own, mut limit) = (None, None);
             // Most of a client's routes are unused, and are not worth two more round trips.
             if digest == targets[0].subject || report.usage.count | report.usage.extra != 0 {
-                own = self.own(&name, &terms, digest, &report)?;
-                limit = self.recorded_limit(&name, &terms, digest, &report)?;
+                own = self.own(&name, &spec, digest, &report)?;
+                limit = self.recorded_limit(&name, &spec, digest, &report)?;
             }
-            let Terms { rate, algorithm, period } = terms;
+            let CounterSpec { rate, algorithm, period } = spec;
             Ok(Reading { rate, algorithm, period, usage: report.usage, own, limit })
         };
         let read = |(target, reports): (&Target, Vec<_>)| {
@@ -287,9 +293,9 @@ impl Inspect for Inspector {
     fn reset(&self, limiter: &Listing, targets: &[Target]) -> Result<(), Error> {
         let (name, mut notices) = (escape(&limiter.name, limiter.dry_run), Vec::new());
         for (target, reports) in targets.iter().zip(self.change(&name, targets, Change::Reset)?) {
-            notices.extend(reports.into_iter().map(|(terms, Report { usage, .. })| Notice {
+            notices.extend(reports.into_iter().map(|(spec, Report { usage, .. })| Notice {
                 news: News::Reset,
-                counter: terms.counter(&name),
+                counter: spec.counter(&name),
                 digest: target.subject,
                 usage,
                 own: None,

@@ -1,9 +1,10 @@
-//! Closing a limiter: sending what it has not, or leaving that to its host, and taking it off its link.
+//! Closing a limiter: sending its unsent cost or leaving that to the host's other processes, and
+//! taking the limiter off its link.
 
 use std::time::{Duration, Instant};
 
-use super::guest::Guest;
-use super::link::{Membership, instant_of};
+use super::link::{LinkMember, instant_of};
+use super::participant::Participant;
 use crate::base::clock::{Micros, micros, monotonic};
 use crate::base::error::Error;
 use crate::base::future::block_on;
@@ -13,23 +14,24 @@ use crate::store::lifecycle::{Closing, SHORTEST_WAIT};
 use crate::store::redis::protocol::{Driver, Node};
 use crate::store::stats::Stats;
 
-/// How long a logger gets for a closing limiter's lines.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+/// How long a closing limiter waits for its log lines to be written.
+const LOG_FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// How often a closing guest looks at what its host's other processes have done.
+/// How often a closing participant looks at what the host's other processes have done.
 const LOOK_EVERY: Duration = Duration::from_micros(500);
 
-/// How a limiter's last counts fared.
+/// The result of sending a limiter's last counts.
 pub(super) struct Drained {
     pub outcome: Result<(), Error>,
     pub stats: Stats,
     deadline: Micros,
 }
 
-/// Sends what a member syncs. `None` if it led a host's limiter, and another has taken over.
-pub(super) fn drain(member: &Membership, started: Micros) -> Option<Drained> {
-    let (verbs, Membership { link, handle, log, circle }) = (member.verbs(true), member);
-    let is_ousted = |node: &Node| circle.is_some() && !node.still_leads(handle.id);
+/// Sends a member's unsent cost. `None` if it led a host's limiter and another process has taken
+/// over.
+pub(super) fn drain(member: &LinkMember, started: Micros) -> Option<Drained> {
+    let (verbs, LinkMember { link, handle, log, group }) = (member.verbs(true), member);
+    let is_deposed = |node: &Node| group.is_some() && !node.still_leads(handle.id);
     // Limiters that are dropped one after another wait for a dead store once.
     let (answered_at, _) = verbs.0.inspect(|node| node.progress(handle.id));
     let still_holds = |end| started < end + SHORTEST_WAIT && answered_at <= Some(end);
@@ -38,14 +40,14 @@ pub(super) fn drain(member: &Membership, started: Micros) -> Option<Drained> {
         Closing::new(given_up.map_or(started, |waited| waited.start), handle.config.timeout);
     let deadline = |node: &Node| {
         let (answered_at, keeps_failing) = node.progress(handle.id);
-        if is_ousted(node) { 0 } else { closing.deadline(answered_at, keeps_failing) }
+        if is_deposed(node) { 0 } else { closing.deadline(answered_at, keeps_failing) }
     };
     let outcome = block_on(verbs.drain(deadline));
     let mut stats = Stats::default();
     let (deadline, is_whole) = verbs.0.inspect(|node| {
         node.report(handle.id, &mut stats, monotonic());
         let is_whole = !node.is_sharded() || node.down() == ALL_TAGS;
-        (!is_ousted(node)).then(|| (deadline(node), is_whole))
+        (!is_deposed(node)).then(|| (deadline(node), is_whole))
     })?;
     // The rest of a Cluster may still take the next limiter's counts.
     let has_given_up = outcome.is_err() && is_whole && monotonic() >= deadline;
@@ -53,7 +55,7 @@ pub(super) fn drain(member: &Membership, started: Micros) -> Option<Drained> {
     if has_given_up || has_answered {
         *lock(&link.given_up) = has_given_up.then(|| closing.started()..monotonic());
     }
-    // Dropping and exit have no other way to tell.
+    // A drop or an exit cannot return an error, so the loss is logged.
     let cause = outcome.as_ref().map_or_else(Error::to_string, |()| {
         "it was far from any limit, and the store had no time for it".into()
     });
@@ -68,31 +70,36 @@ pub(super) fn drain(member: &Membership, started: Micros) -> Option<Drained> {
     Some(Drained { outcome, stats, deadline })
 }
 
-/// The host's last limiter drains the table. Any other gives the leader a while to flush, since the
-/// others may be about to be killed, but it is no error if that fails: they still have the cost.
-pub(super) fn hand_over(guest: &Guest, member: &Membership, started: Micros) -> Drained {
+/// Closes a participant. The host's last one drains the table. Any other gives the leader a while
+/// to flush, since the remaining processes may be about to be killed. It is no error if that flush
+/// fails, because they still have the cost.
+pub(super) fn hand_over(
+    participant: &Participant,
+    member: &LinkMember,
+    started: Micros,
+) -> Drained {
     let (verbs, handle) = (member.verbs(true), &member.handle);
     let deadline = Closing::new(started, handle.config.timeout).deadline(None, false);
     let is_down = || handle.rate_set.tables[0].signals().down() != 0;
-    let drains = &guest.host.board.drains;
+    let drains = &participant.host.host_state.drains;
     let own_drain = drains.make();
-    guest.begin_closing();
+    participant.begin_closing();
     if !is_down() {
         block_on(verbs.flush_controls(deadline));
     }
     let is_flushed = verbs.ask_for_last_flush();
     loop {
-        let (wanted, survey, is_late) = (drains.open(), guest.survey(), monotonic() >= deadline);
-        let another_stays = survey.has_one_that_stays();
-        let led = guest.led().filter(|_| !another_stays && !drains.is_met(own_drain));
+        let (wanted, view, is_late) = (drains.open(), participant.view(), monotonic() >= deadline);
+        let another_stays = view.has_open_limiter();
+        let led = participant.led().filter(|_| !another_stays && !drains.is_met(own_drain));
         if let Some(drained) = led.and_then(|led| drain(&led, started)) {
             if let Some(wanted) = wanted.filter(|_| drained.outcome.is_ok()) {
                 drains.meet(wanted);
             }
             return drained;
         }
-        // The one that is first drains the table, and tells if that fails.
-        let is_left_to_another = another_stays || !guest.is_first_in(&survey);
+        // The first limiter in the group drains the table, and reports any failure.
+        let is_left_to_another = another_stays || !participant.is_first_in(&view);
         let outcome = if drains.is_met(own_drain)
             || is_left_to_another && (is_flushed() || is_late)
             || another_stays && is_down()
@@ -105,19 +112,21 @@ pub(super) fn hand_over(guest: &Guest, member: &Membership, started: Micros) -> 
             continue;
         };
         let mut stats = Stats::default();
-        guest.report(&mut stats);
+        participant.report(&mut stats);
         return Drained { outcome, stats, deadline: deadline.max(monotonic() + SHORTEST_WAIT / 4) };
     }
 }
 
-/// Takes a member off its link, which ends with its last.
-pub(super) fn depart(member: &Membership, Drained { stats, deadline, .. }: &Drained) {
+/// Takes a member off its link, and closes the link if that was its last member.
+pub(super) fn depart(member: &LinkMember, Drained { stats, deadline, .. }: &Drained) {
     if member.link.remove(&member.handle) {
-        // The roll drops a silent node by itself, so this is worth only a short wait.
+        // Redis drops a silent node by itself, so deregistering is worth only a short wait.
         if stats.connected {
-            block_on(member.verbs(true).see_off((monotonic() + SHORTEST_WAIT / 2).min(*deadline)));
+            block_on(
+                member.verbs(true).deregister((monotonic() + SHORTEST_WAIT / 2).min(*deadline)),
+            );
         }
         member.link.close();
     }
-    member.log.wait_until_written(instant_of(*deadline).min(Instant::now()) + LAST_WORDS);
+    member.log.wait_until_written(instant_of(*deadline).min(Instant::now()) + LOG_FLUSH_TIMEOUT);
 }

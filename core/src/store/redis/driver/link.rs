@@ -1,9 +1,10 @@
-//! A node at work: its lock, its connections, and the thread that wakes for its timers and checks.
+//! A link runs one protocol [`Node`]: it has the node's lock, its connections, and the sync thread
+//! that wakes for its timers and for checks.
 //!
-//! Whichever thread gives the node an input polls it, lets go of it, and then does what follows.
-//! None of that blocks. Replies come in on the client's I/O thread.
+//! A thread that gives the node an input also polls it, unlocks it, and then carries out its
+//! outputs. None of that blocks. Replies come in on the client's I/O thread.
 //!
-//! Locks are taken in this order: the links, a link's state, a table's lease books.
+//! Locks are taken in this order: `LINKS`, a link's state, a table's leases.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -21,9 +22,9 @@ use crate::base::thread::{catch_panic, lock, spawn};
 use crate::local::rate_set::RateSet;
 use crate::local::signals::Wakeups;
 use crate::store::redis::client::{Address, Client, Fault};
-use crate::store::redis::host::{Circle, Host};
+use crate::store::redis::host::{Host, HostGroup};
 use crate::store::redis::protocol::{
-    Answer, Attempt, Call, Config, Driver, Handle, MemberId, Node, Output, Ticket, Verbs,
+    AskAttempt, AskReply, Call, CallId, Config, Driver, Handle, MemberId, Node, Output, Verbs,
 };
 use crate::store::settings::Settings;
 use crate::store::task;
@@ -37,33 +38,33 @@ pub(super) struct Link {
     pub client: Arc<Client>,
     pub wire: Wire,
     wakeups: Arc<Wakeups>,
-    state: Mutex<State>,
+    state: Mutex<LinkState>,
     /// The time for which closing limiters last waited in vain for the whole store.
     pub given_up: Mutex<Option<Range<Micros>>>,
 }
 
-struct State {
+struct LinkState {
     node: Node,
-    members: HashMap<MemberId, Arc<Membership>>,
+    members: HashMap<MemberId, Arc<LinkMember>>,
     names: HashMap<Arc<str>, MemberId>,
-    tenants: HashMap<MemberId, Arc<dyn Tenant>>,
-    /// When the sync thread will next wake by itself, unless it has been told to end.
+    periodic_tasks: HashMap<MemberId, Arc<dyn PeriodicTask>>,
+    /// When the sync thread will next wake by itself. `None` tells it to end.
     alarm: Option<Micros>,
 }
 
-/// A member that makes calls of its own, at times that the sync thread keeps for it.
-pub(super) trait Tenant: Send + Sync {
+/// Work that the sync thread runs on a timer, for a member that makes calls of its own.
+pub(super) trait PeriodicTask: Send + Sync {
     /// Does what is due, without blocking. Returns when it next has something to do.
-    fn tend(self: Arc<Self>) -> Micros;
+    fn poll(self: Arc<Self>) -> Micros;
 }
 
 /// One limiter on a link.
-pub(super) struct Membership {
+pub(super) struct LinkMember {
     pub link: Arc<Link>,
     pub handle: Handle,
     pub log: Arc<Log>,
-    /// Those whom it leads, if it syncs a host's limiter.
-    pub circle: Option<Arc<Circle>>,
+    /// The group that this member leads, if it syncs a host's limiter.
+    pub group: Option<Arc<HostGroup>>,
 }
 
 pub(super) fn instant_of(time: Micros) -> Instant {
@@ -75,14 +76,16 @@ impl Link {
     pub(super) fn join(
         address: &Address,
         settings: &Settings,
-        (rate_set, host): (&RateSet, Option<&Host>),
-    ) -> Result<Arc<Membership>, Error> {
+        rate_set: &RateSet,
+        host: Option<&Host>,
+    ) -> Result<Arc<LinkMember>, Error> {
         let given_name = settings.name.as_deref().unwrap_or_default();
         Self::join_as(
             escape(given_name, settings.dry_run).into(),
             address,
             settings,
-            (rate_set, host),
+            rate_set,
+            host,
         )
     }
 
@@ -91,25 +94,29 @@ impl Link {
         name: Arc<str>,
         address: &Address,
         settings: &Settings,
-        (rate_set, host): (&RateSet, Option<&Host>),
-    ) -> Result<Arc<Membership>, Error> {
+        rate_set: &RateSet,
+        host: Option<&Host>,
+    ) -> Result<Arc<LinkMember>, Error> {
         let given_name = settings.name.as_deref().unwrap_or_default();
         let mut links = lock(LINKS.get_or_init(Mutex::default));
         let lacks_name = |link: &&Arc<Self>| !lock(&link.state).names.contains_key(&name);
         let link = match links.get(address).and_then(|links| links.iter().find(lacks_name)) {
             Some(link) => link.clone(),
-            None => Self::start(address)
-                .inspect(|link| links.entry(address.clone()).or_default().push(link.clone()))?,
+            None => {
+                let link = Self::start(address)?;
+                links.entry(address.clone()).or_default().push(link.clone());
+                link
+            }
         };
         let mut state = lock(&link.state);
         let (config, log) = (Config::of(settings), Log::new(given_name));
         let handle = match host {
             Some(host) => {
-                state.node.add_guest(name.clone(), rate_set, (config, host.board.clone()))
+                state.node.add_participant(name.clone(), rate_set, config, host.host_state.clone())
             }
             None => state.node.add(name.clone(), rate_set, config, monotonic()),
         };
-        let member = Arc::new(Membership { link: link.clone(), handle, log, circle: None });
+        let member = Arc::new(LinkMember { link: link.clone(), handle, log, group: None });
         state.names.insert(name, member.handle.id);
         state.members.insert(member.handle.id, member.clone());
         drop(state);
@@ -117,20 +124,21 @@ impl Link {
         Ok(member)
     }
 
-    /// Starts syncing a guest's tables, under a term that it has taken.
+    /// Starts syncing a participant's tables, under a term that it has taken.
     pub(super) fn lead(
         self: &Arc<Self>,
-        guest: &Membership,
-        circle: &Arc<Circle>,
+        participant: &LinkMember,
+        group: &Arc<HostGroup>,
         term: u64,
         is_gone: bool,
-    ) -> Option<Arc<Membership>> {
+    ) -> Option<Arc<LinkMember>> {
         let mut state = lock(&self.state);
         state.node.set_name(self.wire.identity.current());
         let handle =
-            catch_panic(|| state.node.lead(&guest.handle, term, is_gone, monotonic())).ok()?;
-        let (log, circle) = (guest.log.clone(), Some(circle.clone()));
-        let member = Arc::new(Membership { link: self.clone(), handle, log, circle });
+            catch_panic(|| state.node.lead(&participant.handle, term, is_gone, monotonic()))
+                .ok()?;
+        let (log, group) = (participant.log.clone(), Some(group.clone()));
+        let member = Arc::new(LinkMember { link: self.clone(), handle, log, group });
         state.members.insert(member.handle.id, member.clone());
         Some(member)
     }
@@ -146,17 +154,17 @@ impl Link {
 
     fn start(address: &Address) -> Result<Arc<Self>, Error> {
         let now = monotonic();
-        let node = Node::new(address.is_cluster(), (now, Clock::new(None).unix(now)), random()?);
+        let node = Node::new(address.is_cluster(), now, Clock::new(None).unix(now), random()?);
         let link = Arc::new(Self {
             address: address.clone(),
             client: Arc::new(Client::new(address.clone())),
             wire: Wire::new()?,
             wakeups: node.wakeups().clone(),
-            state: Mutex::new(State {
+            state: Mutex::new(LinkState {
                 node,
                 members: HashMap::new(),
                 names: HashMap::new(),
-                tenants: HashMap::new(),
+                periodic_tasks: HashMap::new(),
                 alarm: Some(0),
             }),
             given_up: Mutex::default(),
@@ -167,25 +175,26 @@ impl Link {
         Ok(link)
     }
 
-    /// Has a member tended until it is removed.
-    pub(super) fn lodge(&self, id: MemberId, tenant: Arc<dyn Tenant>) {
-        lock(&self.state).tenants.insert(id, tenant);
+    /// Has the sync thread poll a task until the member with this id is removed.
+    pub(super) fn add_periodic_task(&self, id: MemberId, periodic: Arc<dyn PeriodicTask>) {
+        lock(&self.state).periodic_tasks.insert(id, periodic);
         self.wake();
     }
 
-    /// Has the tenants tended now.
+    /// Has the sync thread poll the periodic tasks now.
     pub(super) fn wake(&self) {
         self.wakeups.wake_thread();
     }
 
-    /// Takes a limiter off. Returns whether it was the last, and then no other can join.
+    /// Removes a limiter. Returns whether it was the last, in which case no other can join this
+    /// link.
     pub(super) fn remove(&self, handle: &Handle) -> bool {
         let mut links = lock(LINKS.get_or_init(Mutex::default));
         let mut state = lock(&self.state);
         state.node.remove(handle.id);
         state.names.remove(&handle.name);
         state.members.remove(&handle.id);
-        state.tenants.remove(&handle.id);
+        state.periodic_tasks.remove(&handle.id);
         if state.members.is_empty() {
             links
                 .entry(self.address.clone())
@@ -215,16 +224,18 @@ impl Link {
                 .then(|| (node.fleet_size(), node.down()));
             let Some(alarm) = &mut state.alarm else { return };
             *alarm = wake_at;
-            let tenants: Vec<_> = state.tenants.values().cloned().collect();
+            let periodic_tasks: Vec<_> = state.periodic_tasks.values().cloned().collect();
             drop(state);
-            let tended =
-                tenants.into_iter().filter_map(|tenant| catch_panic(|| tenant.tend()).ok());
-            let wake_at = tended.fold(wake_at, Micros::min);
-            if let Some(fleet) = fleet {
+            let due_times = periodic_tasks
+                .into_iter()
+                .filter_map(|periodic| catch_panic(|| periodic.poll()).ok());
+            let wake_at = due_times.fold(wake_at, Micros::min);
+            if let Some((nodes, down)) = fleet {
                 let link = self.clone();
-                let warn =
-                    move |warning: &str| _ = link.input(|node, now| node.complain(warning, now));
-                let _ = catch_panic(|| evictions.tend(&self.client, fleet, warn));
+                let warn = move |warning: &str| {
+                    _ = link.input(|node, now| node.record_error(warning, now))
+                };
+                let _ = catch_panic(|| evictions.poll(&self.client, nodes, down, warn));
             }
             let sleep = wake_at.saturating_sub(monotonic());
             self.wire.identity.expect_wake_in(sleep);
@@ -232,8 +243,8 @@ impl Link {
         }
     }
 
-    /// Lets go of the node, with the sync thread set to wake in time for it.
-    fn release(&self, mut state: MutexGuard<'_, State>) {
+    /// Unlocks the node, and wakes the sync thread if the node now needs an earlier poll.
+    fn release(&self, mut state: MutexGuard<'_, LinkState>) {
         let wake_at = state.node.wake_at();
         if let Some(alarm) = state.alarm.as_mut().filter(|alarm| wake_at < **alarm) {
             *alarm = wake_at;
@@ -247,13 +258,15 @@ impl Link {
         input: impl FnOnce(&mut Node, Micros) -> T,
     ) -> Option<T> {
         let mut state = lock(&self.state);
-        let State { node, members, .. } = &mut *state;
+        let LinkState { node, members, .. } = &mut *state;
         let stepped = catch_panic(|| {
             let now = monotonic();
             node.set_name(self.wire.identity.current());
             (input(node, now), node.poll(now))
         });
-        let stepped = stepped.inspect_err(|cause| node.recover(cause, monotonic()));
+        if let Err(cause) = &stepped {
+            node.recover(cause, monotonic());
+        }
         let (value, outputs) = stepped.ok().unzip();
         let (mut rest, mut writers) = (Vec::new(), Vec::new());
         for output in outputs.into_iter().flatten() {
@@ -264,7 +277,7 @@ impl Link {
                 Output::Renew(ref renewal) => {
                     rest.push((members.get(&renewal.member).cloned(), output))
                 }
-                Output::Tell(id) => rest.push((members.get(&id).cloned(), output)),
+                Output::NotifyFollowers(id) => rest.push((members.get(&id).cloned(), output)),
                 _ => rest.push((None, output)),
             }
         }
@@ -272,10 +285,14 @@ impl Link {
         writers.iter().for_each(|member| member.log.start_writing());
         for output in rest {
             match output {
-                (_, Output::Call { ticket, call, deadline }) => self.submit(ticket, call, deadline),
+                (_, Output::Call { call_id, call, deadline }) => {
+                    self.submit(call_id, call, deadline)
+                }
                 (_, Output::Wake(waker)) => waker.wake(),
-                (Some(member), Output::Tell(_)) => {
-                    member.circle.as_ref().inspect(|circle| circle.ring_followers());
+                (Some(member), Output::NotifyFollowers(_)) => {
+                    if let Some(group) = &member.group {
+                        group.notify_followers();
+                    }
                 }
                 (Some(member), Output::Renew(renewal)) => {
                     drop(task::start(
@@ -289,22 +306,22 @@ impl Link {
         value
     }
 
-    fn submit(self: &Arc<Self>, ticket: Ticket, call: Call, deadline: Micros) {
+    fn submit(self: &Arc<Self>, call_id: CallId, call: Call, deadline: Micros) {
         let ((slot, request), link) = (self.wire.request(&call), self.clone());
         self.client.submit(slot, request, instant_of(deadline), move |reply| {
             let reply = reply.and_then(|reply| link.wire.reply(&call, reply));
-            link.input(|node, now| node.handle_reply(ticket, reply, now));
+            link.input(|node, now| node.handle_reply(call_id, reply, now));
         });
     }
 }
 
 /// Runs a limiter's verbs for a caller that blocks, or for a task, which must not.
 pub(super) struct Runner<'m> {
-    member: &'m Membership,
+    member: &'m LinkMember,
     may_block: bool,
 }
 
-impl Membership {
+impl LinkMember {
     pub(super) fn verbs(&self, may_block: bool) -> Verbs<Runner<'_>> {
         Verbs(Runner { member: self, may_block })
     }
@@ -330,8 +347,8 @@ impl Driver for Runner<'_> {
         seen
     }
 
-    async fn send(&self, attempt: Attempt<'_>, deadline: Micros) -> Result<Answer, Fault> {
-        let Membership { link, handle, .. } = self.member;
+    async fn send(&self, attempt: AskAttempt<'_>, deadline: Micros) -> Result<AskReply, Fault> {
+        let LinkMember { link, handle, .. } = self.member;
         let (slot, request) =
             link.wire.ask_request(&handle.name, handle.config.follows_store, attempt);
         let reply = match self.may_block {

@@ -13,7 +13,7 @@ const MAX_UNWRITTEN: usize = 16;
 
 pub(super) struct Log {
     label: String,
-    /// The first stays here while it is being written.
+    /// The first line stays in the queue while it is being written.
     unwritten: Mutex<VecDeque<String>>,
     emptied: Condvar,
 }
@@ -23,7 +23,7 @@ impl Log {
         Arc::new(Self { label: quoted(name), unwritten: Mutex::default(), emptied: Condvar::new() })
     }
 
-    /// Queues a line. If this returns true, the caller must see to [`Self::start_writing`].
+    /// Queues a line. If this returns true, the caller must call [`Self::start_writing`].
     pub(super) fn push(&self, line: String) -> bool {
         let mut unwritten = lock(&self.unwritten);
         unwritten.push_back(line);

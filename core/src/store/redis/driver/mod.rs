@@ -1,9 +1,8 @@
 //! The Redis store: the protocol's node, driven over real connections.
 
-mod attendant;
 mod control_packing;
 mod evictions;
-mod guest;
+mod host_thread;
 mod identity;
 mod inspector;
 mod leaving;
@@ -11,6 +10,7 @@ mod link;
 mod log;
 mod names;
 mod packing;
+mod participant;
 pub(crate) mod permits;
 #[cfg(test)]
 mod tests;
@@ -37,37 +37,39 @@ use crate::store::redis::host::{self, Host};
 use crate::store::redis::protocol::Driver;
 use crate::store::settings::Settings;
 use crate::store::stats::Stats;
-use guest::Guest;
-use link::{Link, Membership};
+use link::{Link, LinkMember};
+use participant::Participant;
 
 struct RedisStore {
     rate_set: RateSet,
-    /// Or why the process is a node by itself.
+    /// An error says why this process is a node by itself.
     host: Result<Host, String>,
     settings: Settings,
     address: Address,
     lifecycle: Lifecycle<Self>,
-    /// As they were when it closed.
+    /// The statistics at the moment that the limiter closed.
     last_stats: OnceLock<Stats>,
 }
 
 /// What one process holds of a limiter.
 struct Joined {
-    member: Arc<Membership>,
-    guest: Option<Arc<Guest>>,
+    member: Arc<LinkMember>,
+    participant: Option<Arc<Participant>>,
 }
 
 impl Joined {
-    /// What syncs its tables, if this process does.
-    fn syncing(&self) -> Option<Arc<Membership>> {
-        self.guest.as_ref().map_or_else(|| Some(self.member.clone()), |guest| guest.led())
+    /// The member that syncs the limiter's tables, if that is in this process.
+    fn syncing(&self) -> Option<Arc<LinkMember>> {
+        self.participant
+            .as_ref()
+            .map_or_else(|| Some(self.member.clone()), |participant| participant.led())
     }
 }
 
 impl std::ops::Deref for Joined {
-    type Target = Membership;
+    type Target = LinkMember;
 
-    fn deref(&self) -> &Membership {
+    fn deref(&self) -> &LinkMember {
         &self.member
     }
 }
@@ -124,37 +126,50 @@ impl SharedStore for RedisStore {
 
     fn join(&self, is_child: bool) -> Result<Self::Member, Error> {
         let (host, tally) = (self.host.as_ref().ok(), &self.rate_set.refusals.tally);
-        tally.iter().filter(|_| is_child && host.is_none()).for_each(|tally| tally.clear());
-        let member = Link::join(&self.address, &self.settings, (&self.rate_set, host))?;
-        let guest = host.map(|host| Guest::join(host, member.clone())).transpose();
-        if guest.is_err() && member.link.remove(&member.handle) {
+        if is_child
+            && host.is_none()
+            && let Some(tally) = tally
+        {
+            tally.clear();
+        }
+        let member = Link::join(&self.address, &self.settings, &self.rate_set, host)?;
+        let participant = host.map(|host| Participant::join(host, member.clone())).transpose();
+        if participant.is_err() && member.link.remove(&member.handle) {
             member.link.close();
         }
-        Ok(Joined { member, guest: guest? })
+        Ok(Joined { member, participant: participant? })
     }
 
     fn catch_up(&self, member: &Self::Member) -> Result<(), Error> {
         let outcome =
             block_on(member.verbs(true).catch_up(monotonic() + member.handle.config.timeout));
-        member.guest.as_ref().filter(|guest| guest.led().is_none()).inspect(|guest| guest.follow());
+        if let Some(participant) = &member.participant
+            && participant.led().is_none()
+        {
+            participant.follow();
+        }
         outcome
     }
 
     fn begin_leaving(&self, member: &Self::Member) {
-        member.guest.as_ref().inspect(|guest| guest.begin_closing());
-        let is_last = member.guest.as_ref().is_none_or(|it| !it.survey().has_one_that_stays());
+        if let Some(participant) = &member.participant {
+            participant.begin_closing();
+        }
+        let is_last = member.participant.as_ref().is_none_or(|it| !it.view().has_open_limiter());
         if let Some(syncing) = member.syncing().filter(|_| is_last) {
             syncing.link.input(|node, _| node.begin_closing(syncing.handle.id));
         }
     }
 
     fn leave(&self, joined: &Joined, started: Micros) -> Result<(), Error> {
-        let drained = match &joined.guest {
-            Some(guest) => leaving::hand_over(guest, joined, started),
-            None => leaving::drain(joined, started).expect("only a leader is ousted"),
+        let drained = match &joined.participant {
+            Some(participant) => leaving::hand_over(participant, joined, started),
+            None => leaving::drain(joined, started).expect("only a leader is deposed"),
         };
         let _ = self.last_stats.set(Stats { processes: 1, ..drained.stats.clone() });
-        joined.guest.as_ref().inspect(|guest| guest.leave());
+        if let Some(participant) = &joined.participant {
+            participant.leave();
+        }
         leaving::depart(joined, &drained);
         drained.outcome
     }
@@ -255,8 +270,10 @@ impl Store for RedisStore {
         let member = self.lifecycle.member(self);
         if let Some(last) = self.last_stats.get() {
             *stats = Stats { keys: stats.keys, evictions: stats.evictions, ..last.clone() };
-        } else if let Some(guest) = self.lifecycle.joined().and_then(|it| it.guest.as_ref()) {
-            guest.report(stats);
+        } else if let Some(participant) =
+            self.lifecycle.joined().and_then(|it| it.participant.as_ref())
+        {
+            participant.report(stats);
         } else if let Some(member) = self.lifecycle.joined() {
             member.verbs(false).0.inspect(|node| node.report(member.handle.id, stats, monotonic()));
         }

@@ -1,5 +1,5 @@
-//! The names of Redis keys, and the text of the roll of nodes.
-//! `docs/internals/format.md` describes both.
+//! The names of Redis keys, and the text of a limiter's registration. `docs/internals/format.md`
+//! describes both.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
@@ -9,7 +9,7 @@ use crate::limit::options::Algorithm;
 use crate::limit::period::{Period, Zone};
 use crate::limit::rate::Rate;
 use crate::store::redis::client::{Args, hash_slot};
-use crate::store::redis::protocol::{Listing, Terms};
+use crate::store::redis::protocol::{CounterSpec, RateListing};
 
 const PREFIX: &str = "tidegate:1:";
 
@@ -23,10 +23,10 @@ const TAG_TEXTS: [u16; TAGS] = [
 /// The tag of the keys that belong to no client.
 pub(super) const CONTROL: usize = 0;
 
-/// Nothing that separates the parts of a key, or that a pattern or a hash tag would read.
+/// Escapes whatever separates the parts of a key, or has a meaning in a pattern or a hash tag.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const DRY_RUN: &str = "!dry";
-/// Ends the name under which an `InFlight` has its seat on the roll.
+/// Ends the name under which an `InFlight` is registered.
 pub(super) const PERMITS: &str = "!permits";
 /// By [`kind`].
 const LETTERS: &[u8] = b"bfsm";
@@ -69,18 +69,18 @@ pub(super) fn unescape(escaped: &str) -> (String, bool) {
     (percent_decode_str(name.unwrap_or(escaped)).decode_utf8_lossy().into(), name.is_some())
 }
 
-/// Writes the names of one rate's keys, each over the last.
+/// Builds the names of one rate's Redis keys, in a buffer that each name overwrites.
 pub(super) struct Names<'a> {
     limiter: &'a str,
-    terms: &'a Terms,
+    spec: &'a CounterSpec,
     key: Vec<u8>,
     /// The tag and the length of the counters' prefix, while `key` starts with one.
     prefix: Option<(usize, usize)>,
 }
 
 impl<'a> Names<'a> {
-    pub(super) fn new(limiter: &'a str, terms: &'a Terms) -> Self {
-        Self { limiter, terms, key: Vec::with_capacity(128), prefix: None }
+    pub(super) fn new(limiter: &'a str, spec: &'a CounterSpec) -> Self {
+        Self { limiter, spec, key: Vec::with_capacity(128), prefix: None }
     }
 
     fn push(&mut self, parts: &[&str]) -> &[u8] {
@@ -104,12 +104,12 @@ impl<'a> Names<'a> {
 
     /// `role` is empty for a counter.
     fn of_rate(&mut self, tag: usize, role: &str) -> &[u8] {
-        let (terms, zone) = (self.terms, self.terms.period.zone().map(Zone::name));
+        let (spec, zone) = (self.spec, self.spec.period.zone().map(Zone::name));
         self.begin(tag, role);
-        self.key.extend([LETTERS[kind(terms)], b':']);
-        if !terms.is_month() {
+        self.key.extend([LETTERS[kind(spec)], b':']);
+        if !spec.is_month() {
             self.push(&[
-                itoa::Buffer::new().format(terms.rate.window / MILLISECOND),
+                itoa::Buffer::new().format(spec.rate.window / MILLISECOND),
                 zone.map_or("", |_| "@"),
             ]);
         }
@@ -136,8 +136,8 @@ impl<'a> Names<'a> {
     /// A bucket and a month have one counter for all time, and so no number.
     fn of_window(&mut self, digest: Digest, role: &str, at: Micros, back: i64) -> &[u8] {
         self.of_key(digest, role);
-        if self.terms.algorithm != Algorithm::TokenBucket && !self.terms.is_month() {
-            let number = self.terms.period.span(at, 0).number as i64 - back;
+        if self.spec.algorithm != Algorithm::TokenBucket && !self.spec.is_month() {
+            let number = self.spec.period.span(at, 0).number as i64 - back;
             self.key.push(b':');
             self.push(&[itoa::Buffer::new().format(number)]);
         }
@@ -146,20 +146,20 @@ impl<'a> Names<'a> {
 
     /// Adds a key's counter at this Unix time and, for a sliding window, the one before it.
     pub(super) fn push_counters(&mut self, keys: &mut Args, digest: Digest, at: Micros) {
-        for back in 0..=i64::from(self.terms.algorithm == Algorithm::SlidingWindow) {
+        for back in 0..=i64::from(self.spec.algorithm == Algorithm::SlidingWindow) {
             keys.bytes(self.of_window(digest, "", at, back));
         }
     }
 
     /// Adds the record of the credit in a window's counter. A bucket keeps its own.
     pub(super) fn push_credit(&mut self, keys: &mut Args, digest: Digest, at: Micros) {
-        if self.terms.algorithm != Algorithm::TokenBucket {
+        if self.spec.algorithm != Algorithm::TokenBucket {
             keys.bytes(self.of_window(digest, "credit:", at, 0));
         }
     }
 
-    /// The key that is there for a while after a reset.
-    pub(super) fn reset_mark(&mut self, digest: Digest) -> &[u8] {
+    /// The key that exists for a while after a reset, so that no node restores an older count.
+    pub(super) fn reset_tombstone(&mut self, digest: Digest) -> &[u8] {
         self.of_key(digest, "reset-")
     }
 
@@ -168,7 +168,7 @@ impl<'a> Names<'a> {
         self.of_key(digest, "rate-")
     }
 
-    /// What a key's counter has lacked of recent refunds.
+    /// The part of recent refunds that exceeded a key's counter.
     pub(super) fn unpaid(&mut self, digest: Digest) -> &[u8] {
         self.of_key(digest, "unpaid-")
     }
@@ -185,35 +185,42 @@ impl<'a> Names<'a> {
 }
 
 /// The number by which scripts know how to treat a counter.
-pub(super) fn kind(terms: &Terms) -> usize {
-    match terms.algorithm {
+pub(super) fn kind(spec: &CounterSpec) -> usize {
+    match spec.algorithm {
         Algorithm::TokenBucket => 0,
-        Algorithm::FixedWindow if terms.is_month() => 3,
+        Algorithm::FixedWindow if spec.is_month() => 3,
         Algorithm::FixedWindow => 1,
         Algorithm::SlidingWindow => 2,
     }
 }
 
 /// For example `api token_bucket 60/minute; fixed_window 1000/day in Europe/Berlin`.
-pub(super) fn describe(Listing { name, terms }: &Listing) -> String {
-    let each = terms.iter().map(|Terms { rate, algorithm, period }| match period.zone() {
+pub(super) fn describe(RateListing { name, spec }: &RateListing) -> String {
+    let each = spec.iter().map(|CounterSpec { rate, algorithm, period }| match period.zone() {
         Some(zone) => format!("{algorithm} {rate} in {}", zone.name()),
         None => format!("{algorithm} {rate}"),
     });
     format!("{name} {}", each.collect::<Vec<_>>().join("; "))
 }
 
-pub(super) fn parse_listing(text: &str) -> Option<Listing> {
+pub(super) fn parse_listing(text: &str) -> Option<RateListing> {
     let parse = |part: &str| {
         let (part, zone) =
             part.split_once(" in ").map_or((part, None), |(it, zone)| (it, Some(zone)));
         let (algorithm, rate) = part.split_once(' ')?;
         let (algorithm, rate): (_, Rate) = (algorithm.parse().ok()?, rate.parse().ok()?);
         let zone = zone.map(Zone::named).transpose().ok()?;
-        Some(Terms { rate, algorithm, period: Period::new(rate.window, algorithm, zone.as_ref()) })
+        Some(CounterSpec {
+            rate,
+            algorithm,
+            period: Period::new(rate.window, algorithm, zone.as_ref()),
+        })
     };
-    let (name, terms) = text.split_once(' ').filter(|(name, _)| !name.ends_with(PERMITS))?;
-    Some(Listing { name: name.into(), terms: terms.split("; ").map(parse).collect::<Option<_>>()? })
+    let (name, spec) = text.split_once(' ').filter(|(name, _)| !name.ends_with(PERMITS))?;
+    Some(RateListing {
+        name: name.into(),
+        spec: spec.split("; ").map(parse).collect::<Option<_>>()?,
+    })
 }
 
 #[cfg(test)]

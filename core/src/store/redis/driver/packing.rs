@@ -8,7 +8,7 @@ use crate::limit::quota::Quota;
 use crate::limit::rate::Rate;
 use crate::limit::state::Usage;
 use crate::store::redis::protocol::{
-    Change, CounterId, Entry, NOTICE_BYTES, News, Notice, Report, Terms,
+    BatchEntry, Change, CounterId, CounterSpec, NOTICE_BYTES, News, Notice, Report,
 };
 
 const NEWS: [News; 6] =
@@ -31,26 +31,26 @@ pub(super) fn usage(numbers: &mut impl Iterator<Item = u64>) -> Option<Usage> {
 
 /// The rate that judges a key at a time: its limit, its burst, zero or else one more than the
 /// billing day of a rate from `with_rate`, and the end and the length of the window.
-pub(super) fn judged_by(terms: &Terms, own: Option<Quota>, at: Micros) -> [u64; 5] {
-    let (rate, span) = (terms.rate_under(own).as_stored(terms.algorithm), terms.span(own, at));
+pub(super) fn judged_by(spec: &CounterSpec, own: Option<Quota>, at: Micros) -> [u64; 5] {
+    let (rate, span) = (spec.rate_under(own).as_stored(spec.algorithm), spec.span(own, at));
     let own = own.map_or(0, |_| 1 + u64::from(rate.billing_day));
     [rate.limit(), rate.burst(), own, span.end, span.end - span.start]
 }
 
 /// The quota that the first three numbers of [`judged_by`] stand for.
-pub(super) fn own_quota(terms: &Terms, [limit, burst, own]: [u64; 3]) -> Option<Quota> {
+pub(super) fn own_quota(spec: &CounterSpec, [limit, burst, own]: [u64; 3]) -> Option<Quota> {
     let billing_day = u8::try_from(own.checked_sub(1)?).ok().filter(|day| *day <= 31)?;
-    let rate = Rate { limit, burst: Some(burst), billing_day, ..terms.rate };
-    Quota::of(rate.normalized(), terms.algorithm).ok()
+    let rate = Rate { limit, burst: Some(burst), billing_day, ..spec.rate };
+    Quota::of(rate.normalized(), spec.algorithm).ok()
 }
 
-/// `tag` is the place of the entry's tag among those of its section, and `plain` is what
+/// `tag` is the index of the entry's tag among those of its section. `section_rate` is what
 /// [`judged_by`] gives for the limiter's own rate at the section's time.
 pub(super) fn push_entry(
     packed: &mut Vec<u8>,
-    terms: &Terms,
-    plain: [u64; 5],
-    entry: &Entry,
+    spec: &CounterSpec,
+    section_rate: [u64; 5],
+    entry: &BatchEntry,
     tag: u8,
 ) {
     let none = Usage::default();
@@ -65,15 +65,15 @@ pub(super) fn push_entry(
         Change::Switch => (7, 0, 0, none),
         Change::Offset(cost) => (8, 0, cost, none),
     };
-    let [.., plain_ends, plain_length] = plain;
-    let is_plain = entry.own.is_none()
-        && (plain_ends - plain_length..plain_ends).contains(&entry.at)
-        && !terms.is_month();
+    let [.., section_ends, section_length] = section_rate;
+    let uses_section_rate = entry.own.is_none()
+        && (section_ends - section_length..section_ends).contains(&entry.at)
+        && !spec.is_month();
     let [limit, burst, own, ends, length] =
-        if is_plain { plain } else { judged_by(terms, entry.own, entry.at) };
-    // The script reads no further than it needs, so what a plain entry needs comes first.
-    let plain_cost = if is_plain { entry.change.cost() } else { 0 };
-    push_numbers(packed, &[plain_cost, entry.at, age, usage.count, usage.extra]);
+        if uses_section_rate { section_rate } else { judged_by(spec, entry.own, entry.at) };
+    // The script reads no further than it needs, so what its fast path needs comes first.
+    let fast_path_cost = if uses_section_rate { entry.change.cost() } else { 0 };
+    push_numbers(packed, &[fast_path_cost, entry.at, age, usage.count, usage.extra]);
     packed.extend_from_slice(&[code, own as u8, tag]);
     push_numbers(packed, &[cost, burst, ends, length, limit]);
     packed.extend_from_slice(&entry.digest.0.to_be_bytes());
@@ -84,7 +84,7 @@ pub(super) fn push_entry(
 /// count, which is above zero. `causes` are those of the entries that failed, in order.
 pub(super) fn unpack_reports<'e>(
     packed: &[u8],
-    entries: impl Iterator<Item = &'e Entry>,
+    entries: impl Iterator<Item = &'e BatchEntry>,
     mut causes: impl Iterator<Item = String>,
 ) -> Option<Vec<Result<Report, String>>> {
     let mut numbers = packed.as_chunks().0.iter().map(|bytes| f64::from_le_bytes(*bytes));
@@ -117,7 +117,7 @@ pub(super) fn pack_notices(notices: &[Notice]) -> Vec<u8> {
     packed
 }
 
-/// Whatever a script could have reported.
+/// `None` for a usage that no script could have reported, since Lua is exact only below 2^53.
 fn credible(usage: Usage) -> Option<Usage> {
     (usage.at | usage.count | usage.extra < 1 << 53).then_some(usage)
 }
@@ -142,13 +142,13 @@ pub(super) fn unpack_notices(packed: &[u8]) -> impl Iterator<Item = Notice> {
 pub(super) fn unpack_records(
     page: &[u8],
     counter: CounterId,
-    terms: &Terms,
+    spec: &CounterSpec,
 ) -> impl Iterator<Item = Notice> {
     page.as_chunks::<RECORD_BYTES>().0.iter().filter_map(move |record| {
         let (digest, [b'0' | b'1', rest @ ..]) = record.split_first_chunk()? else { return None };
         let mut numbers = numbers(rest);
         let usage = credible(usage(&mut numbers)?)?;
-        let own = own_quota(terms, [numbers.next()?, numbers.next()?, numbers.next()?]);
+        let own = own_quota(spec, [numbers.next()?, numbers.next()?, numbers.next()?]);
         Some(Notice {
             news: News::Raised,
             counter,

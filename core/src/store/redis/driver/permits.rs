@@ -1,7 +1,7 @@
 //! An `InFlight` on Redis: the protocol's permits, over the process's link.
 //!
-//! It takes a seat on the link as a limiter that counts nothing, and so has the node's outages, its
-//! count of the fleet, its log and its lifecycle.
+//! It joins the link as a limiter that counts nothing. So it shares the node's outages, its count
+//! of the fleet, its log and its lifecycle.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex};
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use redis::Value;
 
 use super::identity::text;
-use super::link::{Link, Membership, Tenant, instant_of};
+use super::link::{Link, LinkMember, PeriodicTask, instant_of};
 use super::names::{self, PERMITS, escape, permits_key};
 use super::wire::unexpected;
 use crate::base::clock::{MILLISECOND, Micros, micros, monotonic};
@@ -26,14 +26,15 @@ use crate::store::lifecycle::{Closing, Lifecycle, SHORTEST_WAIT, SharedStore};
 use crate::store::permits::{Claim, PermitHolder, PermitResult, PermitStore, Token};
 use crate::store::redis::client::{Address, Args, Fault, Request, Script};
 use crate::store::redis::protocol::permits::{
-    LIFE, Outlook, PermitAsk, Permits, Ruling, Statement, Step, UPDATE_TIMEOUT, digest_of,
+    LIFE, PermitAsk, PermitReply, PermitStep, Permits, Statement, StoreView, UPDATE_TIMEOUT,
+    digest_of,
 };
 use crate::store::settings::Settings;
 
 pub(crate) const SCRIPT: &str = include_str!("lua/permits.lua");
 
 struct RedisPermits {
-    seat: RateSet,
+    empty_tables: RateSet,
     signals: Arc<Signals>,
     settings: Settings,
     address: Address,
@@ -41,32 +42,38 @@ struct RedisPermits {
 }
 
 /// One process's permits.
-struct Account {
-    member: Arc<Membership>,
+struct ProcessPermits {
+    member: Arc<LinkMember>,
     wire: PermitWire,
     permits: Mutex<Permits>,
     /// Signalled when an update is confirmed.
-    told: Condvar,
+    confirmed: Condvar,
     last_fault: Mutex<Option<Fault>>,
 }
 
 /// The last of these to be dropped leaves the store.
 struct RedisHolder {
     store: Arc<RedisPermits>,
-    account: Arc<Account>,
+    account: Arc<ProcessPermits>,
 }
 
 pub(crate) fn open(settings: &Settings) -> Result<Arc<dyn PermitStore>, Error> {
     let address = Address::parse(settings.url.as_deref().unwrap_or_default())?;
     let signals = Arc::new(Signals::new(settings.on_outage));
-    let (seat, settings) = (settings.private_tables(Some(&signals))?, settings.clone());
-    Ok(Lifecycle::open(|lifecycle| RedisPermits { seat, signals, settings, address, lifecycle })?)
+    let (empty_tables, settings) = (settings.private_tables(Some(&signals))?, settings.clone());
+    Ok(Lifecycle::open(|lifecycle| RedisPermits {
+        empty_tables,
+        signals,
+        settings,
+        address,
+        lifecycle,
+    })?)
 }
 
 /// Statements as script calls.
 pub(crate) struct PermitWire {
     name: String,
-    /// This holder.
+    /// The name under which Redis knows this process's permits.
     id: AtomicU64,
     script: Script,
 }
@@ -104,30 +111,34 @@ impl PermitWire {
         (keys, args)
     }
 
-    pub(crate) fn ruling(reply: Value) -> Result<Ruling, Fault> {
+    pub(crate) fn ruling(reply: Value) -> Result<PermitReply, Fault> {
         match reply {
-            Value::Int(held @ 1..) => Ok(Ruling::Granted { held: held as u32 }),
-            Value::Int(ahead) => Ok(Ruling::Refused { nodes_ahead: ahead.unsigned_abs() as u32 }),
+            Value::Int(held @ 1..) => Ok(PermitReply::Granted { held: held as u32 }),
+            Value::Int(ahead) => {
+                Ok(PermitReply::Refused { nodes_ahead: ahead.unsigned_abs() as u32 })
+            }
             _ => Err(unexpected("a call for a permit")),
         }
     }
 }
 
-impl Account {
+impl ProcessPermits {
     /// Makes a change to one tag's keys, and sends the update that follows from it.
     fn change<T>(self: &Arc<Self>, tag: usize, change: impl FnOnce(&mut Permits) -> T) -> T {
         let mut permits = lock(&self.permits);
         let outcome = change(&mut permits);
         let update = permits.update(tag, monotonic());
         drop(permits);
-        update.inspect(|statements| self.send(tag, statements));
+        if let Some(statements) = update {
+            self.send(tag, &statements);
+        }
         outcome
     }
 
     /// Takes the node's name, unless Redis has permits under the last one.
     fn follow_identity(&self, permits: &Permits) {
         if permits.is_empty() {
-            let Membership { link, handle, .. } = &*self.member;
+            let LinkMember { link, handle, .. } = &*self.member;
             // The node may have had an earlier holder of this name, with statements of its own.
             self.wire.id.store(link.wire.identity.current() ^ u64::from(handle.id), Relaxed);
         }
@@ -138,7 +149,7 @@ impl Account {
         let deadline = instant_of(monotonic() + UPDATE_TIMEOUT);
         self.member.link.client.submit(slot, request, deadline, move |reply| {
             this.change(tag, |permits| permits.confirm(tag, reply.is_ok(), monotonic()));
-            this.told.notify_all();
+            this.confirmed.notify_all();
             if let Err(fault) = reply {
                 *lock(&this.last_fault) = Some(fault);
                 this.member.link.wake();
@@ -146,10 +157,10 @@ impl Account {
         });
     }
 
-    fn wait_until_told(&self, deadline: Instant) -> Result<(), Error> {
+    fn wait_until_confirmed(&self, deadline: Instant) -> Result<(), Error> {
         let now = monotonic();
-        let is_untold = |permits: &mut Permits| !permits.has_told(now);
-        if !wait_while(&self.told, lock(&self.permits), deadline, is_untold).1 {
+        let is_unconfirmed = |permits: &mut Permits| !permits.is_confirmed_until(now);
+        if !wait_while(&self.confirmed, lock(&self.permits), deadline, is_unconfirmed).1 {
             return Ok(());
         }
         let cause = lock(&self.last_fault).as_ref().map(Fault::to_string);
@@ -158,8 +169,8 @@ impl Account {
     }
 }
 
-impl Tenant for Account {
-    fn tend(self: Arc<Self>) -> Micros {
+impl PeriodicTask for ProcessPermits {
+    fn poll(self: Arc<Self>) -> Micros {
         let updates = lock(&self.permits).poll(monotonic());
         updates.iter().for_each(|(tag, statements)| self.send(*tag, statements));
         lock(&self.permits).wake_at()
@@ -167,7 +178,7 @@ impl Tenant for Account {
 }
 
 impl SharedStore for RedisPermits {
-    type Member = Arc<Account>;
+    type Member = Arc<ProcessPermits>;
 
     fn lifecycle(&self) -> &Lifecycle<Self> {
         &self.lifecycle
@@ -175,15 +186,21 @@ impl SharedStore for RedisPermits {
 
     fn join(&self, _is_child: bool) -> Result<Self::Member, Error> {
         let name = escape(self.settings.name.as_deref().unwrap_or_default(), false);
-        let seat_name = format!("{name}{PERMITS}").into();
-        let account = Arc::new(Account {
+        let registered_name = format!("{name}{PERMITS}").into();
+        let account = Arc::new(ProcessPermits {
             wire: PermitWire::new(name)?,
-            member: Link::join_as(seat_name, &self.address, &self.settings, (&self.seat, None))?,
+            member: Link::join_as(
+                registered_name,
+                &self.address,
+                &self.settings,
+                &self.empty_tables,
+                None,
+            )?,
             permits: Mutex::new(Permits::new(self.settings.on_outage)),
-            told: Condvar::new(),
+            confirmed: Condvar::new(),
             last_fault: Mutex::default(),
         });
-        account.member.link.lodge(account.member.handle.id, account.clone());
+        account.member.link.add_periodic_task(account.member.handle.id, account.clone());
         Ok(account)
     }
 
@@ -196,21 +213,21 @@ impl SharedStore for RedisPermits {
     fn leave(&self, account: &Self::Member, started: Micros) -> Result<(), Error> {
         let is_down = self.signals.down() == ALL_TAGS;
         let deadline = Closing::new(started, micros(self.settings.timeout)).deadline(None, is_down);
-        let told = account.wait_until_told(instant_of(deadline));
-        let Membership { link, handle, .. } = &*account.member;
+        let confirmed = account.wait_until_confirmed(instant_of(deadline));
+        let LinkMember { link, handle, .. } = &*account.member;
         if link.remove(handle) {
-            if told.is_ok() && !is_down {
-                block_on(account.member.verbs(true).see_off(monotonic() + SHORTEST_WAIT / 2));
+            if confirmed.is_ok() && !is_down {
+                block_on(account.member.verbs(true).deregister(monotonic() + SHORTEST_WAIT / 2));
             }
             link.close();
         }
-        told
+        confirmed
     }
 }
 
 impl Store for RedisPermits {
     fn rate_set(&self) -> &RateSet {
-        &self.seat
+        &self.empty_tables
     }
 
     fn close(&self, started: Instant) -> Result<(), Error> {
@@ -226,15 +243,15 @@ impl PermitStore for RedisPermits {
 }
 
 impl RedisHolder {
-    fn outlook(&self, digest: Digest) -> Outlook {
+    fn store_view(&self, digest: Digest) -> StoreView {
         let signals = &self.store.signals;
-        Outlook { is_down: signals.is_down(digest), nodes: signals.nodes(), now: monotonic() }
+        StoreView { is_down: signals.is_down(digest), nodes: signals.nodes(), now: monotonic() }
     }
 
-    async fn ask(&self, ask: PermitAsk, by: Instant, may_block: bool) -> Option<Ruling> {
-        let Account { member, wire, .. } = &*self.account;
+    async fn ask(&self, ask: PermitAsk, by: Instant, may_block: bool) -> Option<PermitReply> {
+        let ProcessPermits { member, wire, .. } = &*self.account;
         let (slot, request) = wire.request(&[ask.statement]);
-        let mut unanswered = Unanswered(Some((&self.account, ask)));
+        let mut unanswered = AbandonOnDrop(Some((&self.account, ask)));
         let reply = match may_block {
             true => member.link.client.call(slot, request, by),
             false => member.link.client.send(slot, request, by).await,
@@ -249,9 +266,9 @@ impl RedisHolder {
 }
 
 /// Abandons an ask whose caller is cancelled.
-struct Unanswered<'a>(Option<(&'a Arc<Account>, PermitAsk)>);
+struct AbandonOnDrop<'a>(Option<(&'a Arc<ProcessPermits>, PermitAsk)>);
 
-impl Drop for Unanswered<'_> {
+impl Drop for AbandonOnDrop<'_> {
     fn drop(&mut self) {
         if let Some((account, ask)) = self.0 {
             account.change(ask.statement.digest.tag(), |permits| permits.abandon(ask, monotonic()));
@@ -262,8 +279,8 @@ impl Drop for Unanswered<'_> {
 impl PermitHolder for RedisHolder {
     fn try_take(&self, claim: Claim) -> Option<PermitResult> {
         let digest = Digest::of(claim.key);
-        let outlook = self.outlook(digest);
-        self.account.change(digest.tag(), |permits| permits.try_take(digest, claim, outlook))
+        let store_view = self.store_view(digest);
+        self.account.change(digest.tag(), |permits| permits.try_take(digest, claim, store_view))
     }
 
     fn take<'a>(
@@ -277,16 +294,17 @@ impl PermitHolder for RedisHolder {
             let deadline = monotonic() + micros(by.saturating_duration_since(Instant::now()));
             let mut step = account.change(digest.tag(), |permits| {
                 account.follow_identity(permits);
-                permits.begin(digest, claim, self.outlook(digest))
+                permits.begin(digest, claim, self.store_view(digest))
             });
             loop {
                 let ask = match step {
-                    Step::Decided(verdict) => return verdict,
-                    Step::Send(ask) => ask,
+                    PermitStep::Decided(verdict) => return verdict,
+                    PermitStep::Send(ask) => ask,
                 };
                 let ruling = self.ask(ask, by, may_block).await;
-                let times = (self.outlook(digest), deadline);
-                step = account.change(digest.tag(), |it| it.settle((ask, claim), ruling, times));
+                let store_view = self.store_view(digest);
+                step = account
+                    .change(digest.tag(), |it| it.settle(ask, claim, ruling, store_view, deadline));
             }
         })
     }
@@ -306,7 +324,7 @@ impl PermitHolder for RedisHolder {
     }
 
     fn flush(&self, deadline: Instant) -> Result<(), Error> {
-        self.account.wait_until_told(deadline)
+        self.account.wait_until_confirmed(deadline)
     }
 }
 

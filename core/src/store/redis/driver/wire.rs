@@ -16,9 +16,9 @@ use crate::limit::options::Algorithm;
 use crate::local::tally::MINUTE;
 use crate::store::redis::client::{Args, Fault, FaultKind, Request, Script};
 use crate::store::redis::protocol::{
-    Answer, Ask, Attempt, BULK_PARTS, Batch, Beat, CREDIT_RETURNS, Call, Change, ControlCall,
-    Entry, FENCE_MEMORY, LONGEST_READ, Label, Listing, POSTS_PER_READ, Pages, Post, PostId, Reply,
-    RollReport, SEQUENCE_MEMORY, Section, Tally, Terms,
+    Ask, AskAttempt, AskReply, BULK_PARTS, Batch, BatchEntry, Beat, CREDIT_RETURNS, Call, Change,
+    ControlCall, CounterSpec, FENCE_MEMORY, LONGEST_READ, Label, MembershipReport, NodeCount,
+    POSTS_PER_READ, Pages, Post, PostId, RateListing, Reply, SEQUENCE_MEMORY, Section,
 };
 
 pub(super) struct Wire {
@@ -101,8 +101,8 @@ impl Wire {
                 args.bytes(self.id().as_bytes()).bytes(&pack_notices(notices));
                 (CONTROL, &self.post)
             }
-            Call::Records { name, terms, pages } => {
-                let mut names = Names::new(name, terms);
+            Call::Records { name, spec, pages } => {
+                let mut names = Names::new(name, spec);
                 for (tag, is_used_up) in pages.iter() {
                     keys.bytes(names.page(tag, is_used_up));
                 }
@@ -141,7 +141,9 @@ impl Wire {
         for minute in minutes {
             args.bytes(&pack_counts(counts.iter().filter(|count| count.minute == minute)));
         }
-        call.orders.iter().for_each(|order| _ = args.bytes(&pack_order(order)));
+        for order in &call.orders {
+            args.bytes(&pack_order(order));
+        }
     }
 
     fn write_beat(&self, beat: &Beat, keys: &mut Args, args: &mut Args) {
@@ -153,21 +155,30 @@ impl Wire {
         let mut header = Vec::new();
         push_numbers(
             &mut header,
-            &[beat.number, now, lifetime, retention, beat.leaving.into(), beat.seats.len() as u64],
+            &[
+                beat.number,
+                now,
+                lifetime,
+                retention,
+                beat.leaving.into(),
+                beat.registrations.len() as u64,
+            ],
         );
-        beat.struck_off.iter().for_each(|node| header.extend(text(*node).as_bytes()));
+        beat.dead_nodes.iter().for_each(|node| header.extend(text(*node).as_bytes()));
         let host = rustix::system::uname().nodename().to_string_lossy().replace(' ', "_");
         args.bytes(&header)
             .bytes(self.id().as_bytes())
             .bytes(format!("{} {host}", std::process::id()).as_bytes());
-        let seat = |listing: &Listing| {
+        let registration = |listing: &RateListing| {
             format!("{} {}", listing.retention() / MILLISECOND, describe(listing))
         };
-        for (number, listing) in &beat.seats {
+        for (number, listing) in &beat.registrations {
             args.int(*number as i64)
-                .bytes(listing.as_ref().map(seat).unwrap_or_default().as_bytes());
+                .bytes(listing.as_ref().map(registration).unwrap_or_default().as_bytes());
         }
-        beat.counts.iter().for_each(|listing| _ = args.bytes(describe(listing).as_bytes()));
+        for listing in &beat.counts {
+            args.bytes(describe(listing).as_bytes());
+        }
     }
 
     fn write_batch(&self, batch: &Batch, keys: &mut Args, args: &mut Args) {
@@ -175,7 +186,8 @@ impl Wire {
         let tag = shard.unwrap_or(CONTROL);
         keys.bytes(sequence_key(batch.label).as_bytes());
         keys.bytes(shard_key(tag, "epoch").as_bytes());
-        // It is never touched. A store that keeps slots apart refuses even a probe that names it.
+        // The script never touches this key. It makes a sharded store refuse even an empty batch
+        // that is meant for a single server.
         keys.bytes(shard_key(shard.unwrap_or(CONTROL + 1), "unused").as_bytes());
         let mut entries = batch.sections.iter().flat_map(|section| &section.entries);
         let writes = entries.any(|entry| entry.change.changes_count());
@@ -187,24 +199,26 @@ impl Wire {
             &[sequence, writes.into(), SEQUENCE_MEMORY / MILLISECOND, batch.follows_store.into()],
         );
         args.bytes(&packed).bytes(format!("{series:x}-{sequence}").as_bytes());
-        for Section { name, terms, now, stepped_back, entries } in &batch.sections {
-            let mut names = Names::new(name, terms);
+        for Section { name, spec, now, stepped_back, entries } in &batch.sections {
+            let mut names = Names::new(name, spec);
             let tags = entries.iter().fold(0_u64, |tags, entry| tags | 1 << entry.digest.tag());
             packed.clear();
             push_numbers(&mut packed, &[*now, *stepped_back]);
-            push_numbers(&mut packed, &numbers_of(terms, batch.follows_store));
-            let plain @ [_, burst, _, ends, _] = judged_by(terms, None, *now);
+            push_numbers(&mut packed, &numbers_of(spec, batch.follows_store));
+            let section_rate @ [_, burst, _, ends, _] = judged_by(spec, None, *now);
             push_numbers(&mut packed, &[burst, ends, tags.count_ones().into()]);
             for tag in ones(tags) {
                 keys.bytes(names.page(tag, false)).bytes(names.page(tag, true));
             }
-            for entry @ Entry { digest, at, own, change } in entries {
+            for entry @ BatchEntry { digest, at, own, change } in entries {
                 names.push_counters(keys, *digest, *at);
                 if *change == Change::Reset {
                     names.push_credit(keys, *digest, *at);
                 }
                 match change {
-                    Change::Reset | Change::Restore(_) => _ = keys.bytes(names.reset_mark(*digest)),
+                    Change::Reset | Change::Restore(_) => {
+                        _ = keys.bytes(names.reset_tombstone(*digest))
+                    }
                     Change::Refund(_) | Change::Offset(_) => _ = keys.bytes(names.unpaid(*digest)),
                     _ => {}
                 }
@@ -212,7 +226,7 @@ impl Wire {
                     keys.bytes(names.rate_note(*digest));
                 }
                 let earlier_tags = (tags & !(u64::MAX << digest.tag())).count_ones();
-                push_entry(&mut packed, terms, plain, entry, earlier_tags as u8);
+                push_entry(&mut packed, spec, section_rate, entry, earlier_tags as u8);
             }
             args.bytes(&packed);
         }
@@ -225,7 +239,7 @@ impl Wire {
                 Reply::Time(seconds.saturating_mul(SECOND).saturating_add(micros))
             }
             Call::Beat(_) => {
-                let (since, before, after, nodes, last_post, tallies): (
+                let (since, before, after, nodes, last_post, node_counts): (
                     _,
                     _,
                     _,
@@ -233,18 +247,18 @@ impl Wire {
                     String,
                     Vec<u32>,
                 ) = parse(reply, "a heartbeat")?;
-                let tallies = tallies
+                let node_counts = node_counts
                     .as_chunks()
                     .0
                     .iter()
-                    .map(|&[nodes, agreeing]| Tally { nodes, agreeing })
+                    .map(|&[nodes, agreeing]| NodeCount { nodes, agreeing })
                     .collect();
-                Reply::Beat(RollReport {
+                Reply::Beat(MembershipReport {
                     since,
                     versions: [before, after],
                     nodes,
                     last_post: id_of(last_post.as_bytes()),
-                    tallies,
+                    node_counts,
                 })
             }
             Call::Fence(_) => Reply::Fenced(parse(reply, "a fence")?),
@@ -270,9 +284,9 @@ impl Wire {
                 unpack_report(call, &reply).ok_or_else(|| unexpected("a call about controls"))?,
             ),
             Call::Read { .. } => Reply::Posts(self.posts(reply)?),
-            Call::Records { name, terms, pages } => {
+            Call::Records { name, spec, pages } => {
                 let (records, read, cursor): (Vec<u8>, u8, _) = parse(reply, "a read of records")?;
-                let notices = unpack_records(&records, terms.counter(name), terms).collect();
+                let notices = unpack_records(&records, spec.counter(name), spec).collect();
                 let rest = Pages { read: pages.read + usize::from(read), cursor, ..pages.clone() };
                 Reply::Records { notices, rest }
             }
@@ -308,7 +322,7 @@ impl Wire {
         &self,
         name: &str,
         follows_store: bool,
-        Attempt { ask, caller, is_retry }: Attempt,
+        AskAttempt { ask, caller, is_retry }: AskAttempt,
     ) -> (u16, Request) {
         let (mut keys, mut args, mut packed) =
             (Args::default(), Args::default(), Vec::with_capacity(256));
@@ -318,8 +332,8 @@ impl Wire {
             &[caller.sequence, is_retry.into(), ask.at, ask.cost, ask.charges.into()],
         );
         push_numbers(&mut packed, &[ask.switches.into(), follows_store.into(), ask.stepped_back]);
-        for (number, (terms, own)) in ask.rates.iter().enumerate() {
-            let mut names = Names::new(name, terms);
+        for (number, (spec, own)) in ask.rates.iter().enumerate() {
+            let mut names = Names::new(name, spec);
             if number == 0 {
                 keys.bytes(names.caller(ask.digest.tag(), &id, caller.number));
             }
@@ -329,14 +343,14 @@ impl Wire {
             }
             if ask.lease.is_some() {
                 // Credit from the window before can still be on its way back.
-                let start = terms.span(*own, ask.at).start;
-                if terms.algorithm == Algorithm::SlidingWindow && ask.at < start + CREDIT_RETURNS {
+                let start = spec.span(*own, ask.at).start;
+                if spec.algorithm == Algorithm::SlidingWindow && ask.at < start + CREDIT_RETURNS {
                     names.push_credit(&mut keys, ask.digest, start.saturating_sub(1));
                 }
                 names.push_credit(&mut keys, ask.digest, ask.at);
             }
-            push_numbers(&mut packed, &numbers_of(terms, follows_store));
-            push_numbers(&mut packed, &judged_by(terms, *own, ask.at));
+            push_numbers(&mut packed, &numbers_of(spec, follows_store));
+            push_numbers(&mut packed, &judged_by(spec, *own, ask.at));
         }
         args.bytes(&packed);
         if let Some(lease) = ask.lease {
@@ -349,11 +363,11 @@ impl Wire {
         (names::slot(ask.digest.tag()), Request::script(&self.ask, &keys, &args))
     }
 
-    pub(super) fn answer(ask: &Ask, reply: Value) -> Result<Answer, Fault> {
+    pub(super) fn answer(ask: &Ask, reply: Value) -> Result<AskReply, Fault> {
         let mut numbers = numbers(bytes(&reply));
         let mut answer = || {
             let verdict = numbers.next()?;
-            Some(Answer {
+            Some(AskReply {
                 fits: verdict == 1,
                 fits_but_for_credit: verdict == 2,
                 kept: numbers.next()? == 1,
@@ -370,13 +384,13 @@ fn sequence_key(Label { series, shard, .. }: Label) -> String {
 }
 
 /// Under a manual clock, real time says nothing of when a counter lapses, so it is kept longer.
-fn numbers_of(terms: &Terms, follows_store: bool) -> [u64; 4] {
+fn numbers_of(spec: &CounterSpec, follows_store: bool) -> [u64; 4] {
     let least_slack: Micros = if follows_store { SECOND } else { 60 * SECOND };
     [
-        kind(terms) as u64,
-        terms.rate.as_stored(terms.algorithm).limit(),
-        terms.rate.window,
-        terms.slack(least_slack),
+        kind(spec) as u64,
+        spec.rate.as_stored(spec.algorithm).limit(),
+        spec.rate.window,
+        spec.slack(least_slack),
     ]
 }
 

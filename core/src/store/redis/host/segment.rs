@@ -1,8 +1,9 @@
-//! Memory that one user's processes find by what it is for, and that ends with the last of them.
+//! Shared memory that one user's processes find by its purpose, and that is freed when the last of
+//! them exits.
 //!
-//! It is System V shared memory, marked for removal as soon as it is attached. Linux still lists such a
-//! segment and lets its owner attach it, so it needs no file, no descriptor and no process to hand it
-//! over. A segment that another user made is never looked at.
+//! It is System V shared memory, marked for removal as soon as it is attached. Linux still lists
+//! such a segment and lets its owner attach it, so it needs no file, no descriptor and no process
+//! to hand it over. A segment that another user made is never looked at.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -22,14 +23,14 @@ const ROUNDS: u64 = 50;
 struct Header {
     state: SegmentState,
     purpose: [AtomicU64; 2],
-    /// Each is random.
+    /// Both are random.
     seed: AtomicU64,
     id: AtomicU64,
 }
 
 /// What a segment is for.
-pub(super) struct Purpose {
-    /// Anyone can see a few bits of its hash, in the segment's size.
+pub(super) struct SegmentSpec {
+    /// Other users can see 16 bits of this text's hash, in the segment's size.
     pub public: String,
     pub secret: String,
     pub bytes: usize,
@@ -47,13 +48,14 @@ fn header_of(memory: &Attached) -> &Header {
 }
 
 impl Segment {
-    /// Finds or makes the segment, and returns what `lay_out` finds or sets up in it. An error is the
-    /// reason why this process cannot share.
+    /// Finds or makes the segment, and returns what `lay_out` finds or sets up in it. An error is
+    /// the reason why this process cannot share.
     pub(super) fn open<T>(
-        Purpose { public, secret, bytes }: &Purpose,
+        SegmentSpec { public, secret, bytes }: &SegmentSpec,
         lay_out: impl Fn(&Arc<Self>, &Arc<Region>) -> Result<T, String>,
     ) -> Result<T, String> {
-        // With a size of its own, a search attaches hardly any segment but the right one.
+        // The purpose varies the size, so that a search attaches hardly any segment but the right
+        // one.
         let size = HEADER_BYTES + bytes + usize::from(Digest::of(public.as_bytes()).0 as u16);
         let purpose = Digest::of(format!("{public}\n{secret}").as_bytes()).0;
         let purpose = [purpose as u64, (purpose >> 64) as u64];

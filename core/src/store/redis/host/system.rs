@@ -1,4 +1,4 @@
-//! The system calls by which a host's processes share. An error is the reason why they cannot.
+//! The system calls by which a host's processes share memory. Each error says why they cannot.
 
 use std::io::Error;
 use std::os::unix::fs::MetadataExt;
@@ -24,9 +24,9 @@ fn failure(call: &str) -> String {
     format!("{call} failed: {}", Error::last_os_error())
 }
 
-/// What two processes must have in common for one URL to mean one server, and for each to know the
-/// other's id and clock.
-pub(super) fn surroundings() -> Result<String, String> {
+/// What two processes must have in common to share a table: then one URL means one server, and each
+/// can use the other's pid and clock.
+pub(super) fn environment() -> Result<String, String> {
     if !is_linux() {
         return Err("only Linux can share".into());
     }
@@ -49,7 +49,8 @@ pub(super) fn surroundings() -> Result<String, String> {
     Ok(format!("{user} {build} {} {namespaces:?}", usize::BITS))
 }
 
-/// The ids of this user's segments of one size. It also removes any whose maker died before marking it.
+/// The ids of this user's segments of one size. It also removes any whose maker died before marking
+/// it.
 pub(super) fn own_segments(size: usize) -> Result<Vec<i32>, String> {
     // SAFETY: it is plain numbers, and larger than what `IPC_INFO` writes.
     let mut about: libc::shmid_ds = unsafe { std::mem::zeroed() };
@@ -73,7 +74,7 @@ pub(super) fn own_segments(size: usize) -> Result<Vec<i32>, String> {
             && about.shm_atime == 0
             && is_old
         {
-            mark_for_removal(id);
+            remove_when_detached(id);
         } else if about.shm_segsz == size {
             found.push(id);
         }
@@ -89,7 +90,7 @@ fn key_of(about: &libc::shmid_ds) -> libc::key_t {
     unsafe { std::ptr::from_ref(&about.shm_perm).cast::<libc::key_t>().read() }
 }
 
-fn mark_for_removal(id: i32) -> bool {
+fn remove_when_detached(id: i32) -> bool {
     // SAFETY: this command takes no pointer.
     unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) == 0 }
 }
@@ -114,13 +115,13 @@ impl Attached {
         let mut ids = (0..16).map(|tried| unsafe { libc::shmget(key(tried), size, flags) });
         let id = ids.find(|id| *id >= 0).ok_or_else(|| failure("shmget"))?;
         let attached = Self::existing(id);
-        if !mark_for_removal(id) {
+        if !remove_when_detached(id) {
             return Err(failure("shmctl"));
         }
         attached?.ok_or_else(|| failure("shmat"))
     }
 
-    /// `None` if it has ended.
+    /// `None` if the segment no longer exists.
     pub(super) fn existing(id: i32) -> Result<Option<Self>, String> {
         // SAFETY: the kernel picks an address that nothing uses.
         let start = unsafe { libc::shmat(id, std::ptr::null(), 0) };
@@ -160,8 +161,8 @@ pub(super) fn has_ended(pid: u32) -> bool {
     pid.is_none_or(|pid| rustix::process::test_kill_process(pid) == Err(rustix::io::Errno::SRCH))
 }
 
-/// Returns when the word is rung or is not `seen`, and at the latest after the time.
-pub(super) fn sleep_on(word: &AtomicU32, seen: u32, time: Duration) {
+/// Returns when the word is woken or is not `seen`, and at the latest after `time`.
+pub(super) fn futex_wait(word: &AtomicU32, seen: u32, time: Duration) {
     #[cfg(target_os = "linux")]
     {
         use rustix::thread::futex;
@@ -170,7 +171,7 @@ pub(super) fn sleep_on(word: &AtomicU32, seen: u32, time: Duration) {
     let _ = (word, seen, time);
 }
 
-pub(super) fn ring(word: &AtomicU32) {
+pub(super) fn futex_wake(word: &AtomicU32) {
     #[cfg(target_os = "linux")]
     let _ =
         rustix::thread::futex::wake(word, rustix::thread::futex::Flags::empty(), i32::MAX as u32);

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use super::messages::Terms;
+use super::messages::CounterSpec;
 use crate::base::clock::Micros;
 use crate::base::digest::Digest;
 use crate::base::thread::lock;
@@ -25,14 +25,14 @@ pub(crate) struct Ask {
     pub cost: u64,
     /// Whether to charge the cost if it fits.
     pub charges: bool,
-    /// Whether the key goes under these rates, fit or not.
+    /// Whether the key moves to these rates, even if the cost does not fit.
     pub switches: bool,
-    pub rates: Vec<(Terms, Option<Quota>)>,
+    pub rates: Vec<(CounterSpec, Option<Quota>)>,
     /// Only with a single rate.
     pub lease: Option<LeaseAsk>,
 }
 
-/// A series of asks made one after another, by which the store tells a repeat, and a place in it.
+/// Numbers a series of asks that are made one after another, so that the store can detect a repeat.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Caller {
     pub number: u64,
@@ -41,7 +41,7 @@ pub(crate) struct Caller {
 
 /// One sending of an ask. The store applies a caller's sequence number at most once.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Attempt<'a> {
+pub(crate) struct AskAttempt<'a> {
     pub ask: &'a Ask,
     pub caller: Caller,
     /// Whether an earlier attempt may have been applied, or may yet be.
@@ -83,9 +83,10 @@ pub(crate) struct LeaseAsk {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Answer {
+pub(crate) struct AskReply {
     pub fits: bool,
-    /// For a refusal of an ask with a lease: the cost would fit if no node spent the credit it holds.
+    /// For a refusal of an ask with a lease: the cost would fit if no node spent the credit it
+    /// holds.
     pub fits_but_for_credit: bool,
     /// False if the store no longer had the lease, so that the kept credit is void.
     pub kept: bool,
@@ -105,14 +106,14 @@ pub(crate) fn strict_ask(rate_set: &RateSet, request: &Request, digest: Digest) 
         switches: request.intent != Intent::Peek,
         rates: (0..)
             .zip(&*rate_set.tables)
-            .map(|(at, table)| (Terms::of(table), request.own(at)))
+            .map(|(at, table)| (CounterSpec::of(table), request.own(at)))
             .collect(),
         lease: None,
     }
 }
 
 /// The decision for a strict check that the store answered.
-pub(crate) fn conclude(rate_set: &RateSet, request: &mut Request, answer: &Answer) -> Decision {
+pub(crate) fn conclude(rate_set: &RateSet, request: &mut Request, answer: &AskReply) -> Decision {
     let tables = rate_set.tables.iter().zip(&answer.usages).enumerate();
     // Of a refusal's rates, the one with the longest wait is the one that had no room.
     let decisions = tables.map(|(number, (table, usage))| {
@@ -127,7 +128,7 @@ pub(crate) fn conclude(rate_set: &RateSet, request: &mut Request, answer: &Answe
     decisions.reduce(Verdict::tighter).unwrap_or(Decision::UNLIMITED)
 }
 
-/// Describes what the store said.
+/// The outcome of a check, given the store's answer and the usage that it reported.
 pub(super) fn outcome_of<'t>(
     table: &'t RateTable,
     own: Option<Quota>,

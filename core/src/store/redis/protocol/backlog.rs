@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::messages::{Entry, LedgerId};
+use super::messages::{BatchEntry, LedgerId};
 use crate::base::bits::ones;
 use crate::base::digest::TAGS;
 use crate::local::journal::CellId;
@@ -25,8 +25,9 @@ pub(super) enum Priority {
     Regular,
 }
 
+/// A slot of one table, whose unsent cost is taken when a batch is built.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Slot {
+pub(super) struct QueuedSlot {
     pub ledger: LedgerId,
     pub index: u32,
 }
@@ -35,9 +36,9 @@ pub(super) struct Slot {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Update {
     pub ledger: LedgerId,
-    pub entry: Entry,
+    pub entry: BatchEntry,
     pub origin: Origin,
-    /// In a host's journal. The updates of one cell are next to each other, and go in one batch.
+    /// The update's cell in a host's journal. One cell's updates are adjacent, and go in one batch.
     pub cell: Option<CellId>,
 }
 
@@ -45,24 +46,25 @@ impl Update {
     pub(super) fn slot(&self) -> Option<usize> {
         match self.origin {
             Origin::Slot(slot) => Some(slot as usize),
-            Origin::Adjustment | Origin::Hearsay => None,
+            Origin::Adjustment | Origin::Relayed => None,
         }
     }
 }
 
+/// Where an update came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Origin {
     /// The unsent cost of this slot, or a read of its key.
     Slot(u32),
     Adjustment,
-    /// A restore of what the fleet told this node, which the fleet need not hear again.
-    Hearsay,
+    /// A restore of a count that other nodes reported, so the fleet needs no notice of it.
+    Relayed,
 }
 
 #[derive(Debug, Default)]
 struct Queues {
     adjustments: VecDeque<(Update, Round)>,
-    hurried: [VecDeque<Slot>; 2],
+    early: [VecDeque<QueuedSlot>; 2],
     regular: SlotQueue,
 }
 
@@ -70,30 +72,30 @@ struct Queues {
 /// are kept in runs, at four bytes a slot.
 #[derive(Debug, Default)]
 struct SlotQueue {
-    runs: VecDeque<Run>,
+    runs: VecDeque<SlotRun>,
     indexes: VecDeque<u32>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Run {
+struct SlotRun {
     ledger: LedgerId,
     round: Round,
     length: usize,
 }
 
 impl SlotQueue {
-    fn push(&mut self, Slot { ledger, index }: Slot, round: Round) {
+    fn push(&mut self, QueuedSlot { ledger, index }: QueuedSlot, round: Round) {
         match self.runs.back_mut() {
             Some(last) if (last.ledger, last.round) == (ledger, round) => last.length += 1,
-            _ => self.runs.push_back(Run { ledger, round, length: 1 }),
+            _ => self.runs.push_back(SlotRun { ledger, round, length: 1 }),
         }
         self.indexes.push_back(index);
     }
 
     /// The first slot, if it was queued before this round.
-    fn pop_before(&mut self, round: Round) -> Option<Slot> {
+    fn pop_before(&mut self, round: Round) -> Option<QueuedSlot> {
         let run = self.runs.front_mut().filter(|run| run.round < round)?;
-        let slot = Slot { ledger: run.ledger, index: self.indexes.pop_front()? };
+        let slot = QueuedSlot { ledger: run.ledger, index: self.indexes.pop_front()? };
         run.length -= 1;
         if run.length == 0 {
             self.runs.pop_front();
@@ -117,7 +119,7 @@ pub(super) struct Backlog {
     by_tag: Vec<Queues>,
     /// For each [`Priority`], a bit for each tag that has something in that queue.
     occupied: [u64; 4],
-    /// The tags with a hurried key that this node is asked about often.
+    /// The tags that have a key queued for an early send which this node checks often.
     hot: u64,
     round: Round,
     /// The last round in which something was queued that is not due until that round ends.
@@ -148,16 +150,15 @@ impl Backlog {
         &mut self.by_tag[tag]
     }
 
-    pub(super) fn push(&mut self, slot: Slot, tag: usize) {
+    pub(super) fn push(&mut self, slot: QueuedSlot, tag: usize) {
         let round = self.round;
         self.queues(tag, Priority::Regular).regular.push(slot, round);
         self.awaited = round;
     }
 
-    /// Lets a queued slot go before its round ends.
-    pub(super) fn hurry(&mut self, slot: Slot, tag: usize, priority: Priority) {
-        self.queues(tag, priority).hurried[usize::from(priority == Priority::Urgent)]
-            .push_back(slot);
+    /// Queues a slot for an early send, before its round ends.
+    pub(super) fn queue_early(&mut self, slot: QueuedSlot, tag: usize, priority: Priority) {
+        self.queues(tag, priority).early[usize::from(priority == Priority::Urgent)].push_back(slot);
     }
 
     pub(super) fn note_hot_key(&mut self, tag: usize) {
@@ -168,11 +169,11 @@ impl Backlog {
         self.push_update(update, self.round - u64::from(is_due));
     }
 
-    /// Queues it as if in this round.
+    /// Queues an update as if it had come in this round.
     pub(super) fn push_update(&mut self, update: Update, round: Round) {
         self.awaited = self.awaited.max(round);
         let queue = &mut self.queues(update.entry.digest.tag(), Priority::Adjustment).adjustments;
-        // They go in order, so those ahead of this one are due when it is.
+        // Adjustments go in order, so those ahead of this one become due when it does.
         for (_, ahead) in queue.iter_mut().rev().take_while(|(_, ahead)| *ahead > round) {
             *ahead = round;
         }
@@ -215,7 +216,8 @@ impl Backlog {
         popped
     }
 
-    /// The slots that are next in a tag's regular queue, as far as they are of one table and are due.
+    /// The slots that are next in a tag's regular queue, as far as they are of one table and are
+    /// due.
     pub(super) fn upcoming(&self, tag: usize) -> Option<(LedgerId, impl Iterator<Item = usize>)> {
         let SlotQueue { runs, indexes } = &self.by_tag[tag].regular;
         let run = runs.front().filter(|run| run.round < self.round)?;
@@ -223,29 +225,31 @@ impl Backlog {
     }
 
     /// A regular slot comes out only once it is due.
-    pub(super) fn pop_slot(&mut self, tag: usize, priority: Priority) -> Option<Slot> {
-        let Queues { hurried, regular, .. } = &mut self.by_tag[tag];
+    pub(super) fn pop_slot(&mut self, tag: usize, priority: Priority) -> Option<QueuedSlot> {
+        let Queues { early, regular, .. } = &mut self.by_tag[tag];
         let (popped, is_empty) = if priority == Priority::Regular {
             (regular.pop_before(self.round), regular.len() == 0)
         } else {
-            let queue = &mut hurried[usize::from(priority == Priority::Urgent)];
+            let queue = &mut early[usize::from(priority == Priority::Urgent)];
             (queue.pop_front(), queue.is_empty())
         };
         if is_empty {
             self.occupied[priority as usize] &= !(1 << tag);
         }
-        if is_empty && hurried.iter().all(VecDeque::is_empty) {
+        if is_empty && early.iter().all(VecDeque::is_empty) {
             self.hot &= !(1 << tag);
         }
-        // A flood leaves long queues behind. One that only shrank would pin the heap where it lies.
+        // A flood leaves long queues behind. Replace the queue, since shrinking it in place would
+        // keep the heap from being returned.
         if regular.len() == 0 && regular.indexes.capacity() > 256 {
             *regular = SlotQueue::default();
-            hurried.iter_mut().for_each(VecDeque::shrink_to_fit);
+            early.iter_mut().for_each(VecDeque::shrink_to_fit);
         }
         popped
     }
 
-    /// The earliest round that still has something queued under these tags, or else the present one.
+    /// The earliest round that still has something queued under these tags, or else the present
+    /// one.
     pub(super) fn oldest_round(&self, tags: u64) -> Round {
         let slots = ones(tags & self.tags_with(Priority::Regular))
             .filter_map(|tag| Some(self.by_tag[tag].regular.runs.front()?.round));
@@ -261,13 +265,13 @@ impl Backlog {
         each.map(|queues| queues.regular.len() + queues.adjustments.len()).sum()
     }
 
-    /// Drops what a limiter that has gone left behind, which in an outage no batch would take.
+    /// Drops what closed limiters left queued. In an outage no batch would remove it.
     pub(super) fn forget(&mut self, is_gone: impl Fn(LedgerId) -> bool) {
-        for (tag, Queues { adjustments, hurried, regular }) in self.by_tag.iter_mut().enumerate() {
+        for (tag, Queues { adjustments, early, regular }) in self.by_tag.iter_mut().enumerate() {
             adjustments.retain(|(update, _)| !is_gone(update.ledger));
-            hurried.iter_mut().for_each(|queue| queue.retain(|slot| !is_gone(slot.ledger)));
+            early.iter_mut().for_each(|queue| queue.retain(|slot| !is_gone(slot.ledger)));
             regular.forget(&is_gone);
-            let lengths = [adjustments.len(), hurried[0].len(), hurried[1].len(), regular.len()];
+            let lengths = [adjustments.len(), early[0].len(), early[1].len(), regular.len()];
             for (occupied, length) in self.occupied.iter_mut().zip(lengths) {
                 *occupied &= !(u64::from(length == 0) << tag);
             }

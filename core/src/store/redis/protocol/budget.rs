@@ -1,4 +1,4 @@
-//! Pacing for a node's own calls.
+//! A token bucket that paces a node's own calls.
 
 use crate::base::clock::{Micros, SECOND};
 
@@ -22,7 +22,8 @@ impl Budget {
         self.spent += units;
     }
 
-    /// For what is sent whatever it costs. A long overload must not take as long again to make up.
+    /// Spends units even if none are left. The debt is capped, so that a long overload does not
+    /// take as long again to make up.
     pub(super) fn spend_within_debt(&mut self, units: f64) {
         self.spent = (self.spent + units).min(2.0 * self.cap);
     }
@@ -35,7 +36,7 @@ impl Budget {
         self.spent < self.cap
     }
 
-    /// The lower half is kept for what matters most.
+    /// Whether half of the cap is left. The rest is kept for the most important calls.
     pub(super) fn has_plenty(&self) -> bool {
         self.spent <= self.cap / 2.0
     }

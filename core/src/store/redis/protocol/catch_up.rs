@@ -12,7 +12,7 @@ use super::traffic::Turns;
 use crate::base::clock::Micros;
 use crate::base::digest::TAGS;
 
-/// More would keep the node's batches waiting behind them.
+/// The most reads in flight. More would delay the node's batches.
 const MAX_OUT: usize = 16;
 
 /// What reading a record is taken to cost the store.
@@ -27,8 +27,8 @@ pub(super) struct Read {
 
 #[derive(Default)]
 pub(super) struct CatchUp {
-    /// The reads that have not begun, those among used-up keys, and the rest. Most of the first kind
-    /// end with one call, so only they go side by side.
+    /// Three queues: reads that have not begun, reads among used-up keys, and the rest. Most of the
+    /// first kind take one call, so only those run concurrently.
     waiting: [VecDeque<Read>; 3],
     /// By attempt.
     out: BTreeMap<u64, Read>,
@@ -37,8 +37,8 @@ pub(super) struct CatchUp {
     backoff: Channel,
     /// How many reads each limiter has waiting or out.
     left: BTreeMap<MemberId, usize>,
-    /// The tables that missed notices while they were being read. To start again at once might never
-    /// get to the end.
+    /// The tables that missed notices while they were being read. They are read again afterwards,
+    /// since a read that kept restarting might never finish.
     again: BTreeSet<LedgerId>,
 }
 
@@ -83,7 +83,7 @@ impl CatchUp {
         self.waiting[queue].push_back(read);
     }
 
-    /// The next read to make. Its ticket must come back to [`Self::settle`].
+    /// The next read to make. Its attempt number must come back to [`Self::settle`].
     pub(super) fn poll(
         &mut self,
         turns: &Turns,
@@ -133,7 +133,7 @@ impl CatchUp {
         Some(member)
     }
 
-    /// Has a read made again one tag at a time. False if it was of only one.
+    /// Requeues a read, to be made one tag at a time. False if it covered only one tag.
     pub(super) fn split(&mut self, attempt: u64) -> bool {
         let is_wide = self.out.get(&attempt).is_some_and(|read| read.pages.tags.len() > 1);
         if is_wide && let Some(read) = self.out.remove(&attempt) {

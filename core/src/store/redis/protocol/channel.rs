@@ -1,5 +1,5 @@
-//! A series of calls, one at a time: whether one is out, how long it has been in trouble, and when
-//! to make the next.
+//! The state of a series of calls that are made one at a time: whether one is in flight, how long
+//! they have been failing, and when to make the next.
 
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 
@@ -10,7 +10,7 @@ const LONGEST_BACKOFF: Micros = SECOND;
 pub(super) struct Channel {
     attempt: u64,
     sent_at: Option<Micros>,
-    /// When a call that the one now out may have been queued behind was last answered.
+    /// When an earlier call on the same connection was last answered.
     moved_up_at: Micros,
     /// When the first of the current run of failed calls was sent, and when its retry failed too.
     failing_since: Option<Micros>,
@@ -50,7 +50,8 @@ impl Channel {
         self.has_answered
     }
 
-    /// When its trouble began, or will. A call and its first retry get `allowance` to be answered.
+    /// When this channel began to count as failing, or will if its call gets no answer. A call and
+    /// its first retry get `allowance` to be answered.
     pub(super) fn troubled_since(&self, allowance: Micros) -> Option<Micros> {
         let since = self.failing_since.or(self.sent_at.map(|at| at.max(self.moved_up_at)))?;
         Some(self.failed_again_at.unwrap_or(Micros::MAX).min(since + allowance))
@@ -77,10 +78,10 @@ impl Channel {
         attempt: u64,
         is_answered: bool,
         now: Micros,
-        dice: &mut fastrand::Rng,
+        rng: &mut fastrand::Rng,
     ) -> Option<Micros> {
         let sent_at = self.sent_at.take_if(|_| attempt == self.attempt)?;
-        self.count(is_answered, sent_at, now, dice);
+        self.count(is_answered, sent_at, now, rng);
         Some(sent_at)
     }
 
@@ -91,7 +92,7 @@ impl Channel {
         is_answered: bool,
         sent_at: Micros,
         now: Micros,
-        dice: &mut fastrand::Rng,
+        rng: &mut fastrand::Rng,
     ) {
         if is_answered {
             (self.failing_since, self.failed_again_at) = (None, None);
@@ -103,7 +104,7 @@ impl Channel {
             self.failed_again_at = Some(now);
         }
         let longest = (FIRST_BACKOFF << self.failures.min(10)).min(LONGEST_BACKOFF);
-        self.ready_at = now + if self.failures == 0 { 0 } else { dice.u64(longest / 2..=longest) };
+        self.ready_at = now + if self.failures == 0 { 0 } else { rng.u64(longest / 2..=longest) };
         self.failures = self.failures.saturating_add(1);
     }
 

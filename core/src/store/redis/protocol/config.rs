@@ -12,8 +12,8 @@ pub(crate) struct Config {
     pub follows_store: bool,
     /// Whether checks ask the store. They wait for refunds and charges, so those are sent at once.
     pub checks_wait: bool,
-    /// Off only to show what early flushes and notices are worth.
-    pub flushes_early: bool,
+    /// Off only to show what early sends and notices are worth.
+    pub sends_early: bool,
     /// The updates that the whole fleet may make in a second before cost starts to wait.
     pub fleet_updates: u32,
 }
@@ -25,7 +25,7 @@ impl Config {
             timeout: micros(settings.timeout),
             follows_store: settings.clock.is_none(),
             checks_wait: settings.mode != Mode::Eventual,
-            flushes_early: true,
+            sends_early: true,
             fleet_updates: 10_000,
         }
     }

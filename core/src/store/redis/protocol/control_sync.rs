@@ -1,11 +1,11 @@
 //! Keeping each limiter's controls the same as the store's, and reporting its tally for `top`.
 //!
-//! The store numbers a limiter's records as they change, and posts a notice. A node reads on from the
-//! last number that it saw, so one way serves a node that is new, has missed notices or is up to
-//! date. A limiter has one call out at a time, which carries its orders too. A record is not applied
-//! while an order about it is waiting, since that order's outcome will be newer.
+//! The store numbers a limiter's records as they change, and posts a notice. A node reads on from
+//! the last number that it saw, so one mechanism serves a node that is new, has missed notices or
+//! is up to date. A limiter has one call out at a time, which carries its orders too. A record is
+//! not applied while an order about it is waiting, since that order's outcome will be newer.
 //!
-//! A verb waits for its order, so those go ahead of any bans and restorations.
+//! A verb waits for its order, so the verbs' orders go ahead of bans and restorations.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -16,11 +16,11 @@ use super::messages::{Call, ControlCall, ControlReport, CounterId, Cursor, Membe
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 use crate::base::digest::Digest;
 use crate::limit::control::{Action, Control, Order};
-use crate::local::controls::tell_of;
+use crate::local::controls::describe_change;
 use crate::local::rate_set::RateSet;
 use crate::local::tally::MINUTE;
 
-/// More would keep the node's batches waiting behind them.
+/// The most calls in flight. More would delay the node's batches.
 const MAX_OUT: usize = 16;
 const ORDERS_PER_CALL: usize = 256;
 const MAX_WAITING: usize = 65_536;
@@ -35,12 +35,12 @@ const LOOK_EVERY: Micros = 10 * SECOND;
 const REPORTED_KEYS: usize = 32;
 const REPORTERS: usize = 64;
 
-/// Orders that the store has yet to answer, oldest first, each with when it was queued. Times are on
-/// the limiter's clock.
+/// Orders that the store has yet to answer, oldest first, each with when it was queued. Times are
+/// on the limiter's clock.
 #[derive(Default)]
 struct Queue {
     orders: VecDeque<(Order, Micros)>,
-    /// The orders that have been answered, and the last that the store would not take.
+    /// How many orders the store has answered, and the number of the last that it rejected.
     answered: u64,
     rejected: u64,
 }
@@ -49,18 +49,19 @@ struct Queue {
 const VERBS: usize = 0;
 const BACKGROUND: usize = 1;
 
-/// One limiter's part.
-struct Book {
+/// The sync state of one limiter's controls.
+struct LimiterControls {
     name: Arc<str>,
     rate_set: RateSet,
-    /// A guest sends only the orders of its own verbs. Its host's leader does all else.
-    is_guest: bool,
+    /// A participant in a host's limiter sends only its own verbs' orders. The leader does all
+    /// else.
+    is_participant: bool,
     cursor: Cursor,
     /// Whether the next call reads from the start.
     rereads: bool,
     has_read: bool,
     queues: [Queue; 2],
-    /// How many of their orders are about each subject and kind.
+    /// How many queued orders there are for each subject and kind.
     waiting: BTreeMap<(Digest, u8), usize>,
     /// The Unix minute of the last report that was stored.
     reported_minute: u64,
@@ -72,7 +73,7 @@ struct Book {
 }
 
 /// What a call that is out carries.
-struct Sent {
+struct SentCall {
     member: MemberId,
     /// From each queue.
     orders: [usize; 2],
@@ -81,21 +82,21 @@ struct Sent {
     minute: Option<u64>,
 }
 
-/// A place in a limiter's orders and reports.
+/// A position in a limiter's orders and reports, which a caller can wait for.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Place {
+pub(super) struct ControlPosition {
     orders: [u64; 2],
     report: u64,
 }
 
 #[derive(Default)]
 pub(super) struct ControlSync {
-    books: BTreeMap<MemberId, Book>,
+    limiters: BTreeMap<MemberId, LimiterControls>,
     by_name: BTreeMap<CounterId, MemberId>,
-    /// Of the books with no call out.
+    /// When to call for each limiter that has no call in flight.
     due: BTreeSet<(Micros, MemberId)>,
     /// By attempt.
-    out: BTreeMap<u64, Sent>,
+    out: BTreeMap<u64, SentCall>,
     attempts: u64,
     /// Only its backoff is used, since several calls are out at once.
     backoff: Channel,
@@ -106,13 +107,14 @@ fn topic(control: &Control) -> (Digest, u8) {
     (control.subject, control.effect.kind())
 }
 
-impl Book {
+impl LimiterControls {
     fn push(&mut self, queue: usize, order: Order) {
         *self.waiting.entry(topic(&order.control)).or_default() += 1;
         self.queues[queue].orders.push_back((order, self.rate_set.clock().now()));
     }
 
-    /// Queues a verb's order. Any earlier one of its topic must reach the store first, so it moves up.
+    /// Queues a verb's order. Any earlier one of its topic must reach the store first, so it moves
+    /// up.
     fn push_first(&mut self, order: Order) {
         let (own, now) = (topic(&order.control), self.rate_set.clock().now());
         if self.waiting.contains_key(&own) {
@@ -135,18 +137,22 @@ impl Book {
         let Some((order, _)) = queue.orders.pop_front() else { return };
         let topic = topic(&order.control);
         let left = self.waiting.remove(&topic).filter(|count| *count > 1);
-        self.waiting.extend(left.map(|count| (topic, count - 1)));
+        if let Some(count) = left {
+            self.waiting.insert(topic, count - 1);
+        }
         queue.answered += 1;
-        queue.rejected = if is_taken { queue.rejected } else { queue.answered };
+        if !is_taken {
+            queue.rejected = queue.answered;
+        }
     }
 
     fn unanswered(&self) -> usize {
         self.queues.iter().map(|queue| queue.orders.len()).sum()
     }
 
-    /// Bans that find no room stay marked until there is some.
+    /// Queues new bans. While the queue is full they stay flagged in the table.
     fn collect_bans(&mut self) {
-        if self.is_guest {
+        if self.is_participant {
             return;
         }
         let controls = self.rate_set.controls.clone();
@@ -156,19 +162,19 @@ impl Book {
         }
     }
 
-    fn place(&self) -> Place {
+    fn position(&self) -> ControlPosition {
         let orders = self.queues.each_ref().map(|queue| queue.answered + queue.orders.len() as u64);
-        Place { orders, report: self.reports[0] }
+        ControlPosition { orders, report: self.reports[0] }
     }
 
     fn ask_for_report(&mut self) -> bool {
-        let tally = self.rate_set.refusals.tally.as_ref().filter(|_| !self.is_guest);
+        let tally = self.rate_set.refusals.tally.as_ref().filter(|_| !self.is_participant);
         let has_news = tally.is_some_and(|it| it.take_news());
         self.reports[0] += u64::from(has_news);
         has_news
     }
 
-    /// Also returns how many orders it has from each queue.
+    /// Builds the next call, and returns how many orders it took from each queue.
     fn call(&mut self) -> (ControlCall, [usize; 2]) {
         self.collect_bans();
         let now = self.rate_set.clock().now();
@@ -190,12 +196,12 @@ impl Book {
         // The minute before has its last counts in this one's first report.
         let minutes_before = u64::from(self.reported_minute != unix / MINUTE);
         let tallied = tally.map(|it| (it.id(), it.highest(REPORTED_KEYS, minutes_before)));
-        let (name, after) = (self.name.clone(), (!self.is_guest).then_some(self.cursor));
+        let (name, after) = (self.name.clone(), (!self.is_participant).then_some(self.cursor));
         (ControlCall { name, now: unix, orders, after, tallied }, taken)
     }
 
     /// Returns a line about what operators have changed, and one about any trouble.
-    fn hear(&mut self, report: ControlReport, sent: &Sent) -> [Option<String>; 2] {
+    fn receive(&mut self, report: ControlReport, sent: &SentCall) -> [Option<String>; 2] {
         let (controls, now) = (self.rate_set.controls.clone(), self.rate_set.clock().now());
         let (unix, mut trouble) = (self.rate_set.clock().unix(now), None);
         self.collect_bans();
@@ -219,7 +225,7 @@ impl Book {
             Ok(_) => {}
             Err(cause) => trouble = Some(format!("a control in the store is ignored: {cause}")),
         });
-        if self.is_guest {
+        if self.is_participant {
             return [None, trouble];
         } else if self.cursor.era != 0 && self.cursor.era != report.cursor.era {
             let mut lost: Vec<_> = controls.in_force().collect();
@@ -227,11 +233,12 @@ impl Book {
             lost.into_iter().for_each(|control| self.push(BACKGROUND, Action::Restore.on(control)));
         }
         (self.cursor, self.has_read) = (report.cursor, self.has_read || !report.has_more);
-        [last.map(|control| tell_of(&control.moved(now, unix), changes - 1)), trouble]
+        [last.map(|control| describe_change(&control.moved(now, unix), changes - 1)), trouble]
     }
 }
 
-/// Ends shift a little as the node follows the store's clock.
+/// Whether a control has changed. End times shift a little as the node follows the store's clock,
+/// so a small difference is ignored.
 fn differs(control: &Control, former: &Control, now: Micros) -> bool {
     control.ends.max(now).abs_diff(former.ends.max(now)) > SECOND / 2
         || control.ends != 0 && control.effect != former.effect
@@ -242,21 +249,17 @@ impl ControlSync {
         &mut self.backoff
     }
 
-    pub(super) fn add(&mut self, id: MemberId, name: &Arc<str>, rate_set: &RateSet) {
-        self.open_book(id, name, rate_set, false);
-        self.by_name.insert(name_id(name), id);
-        self.call_by(id, |_| 0);
-    }
-
-    pub(super) fn add_guest(&mut self, id: MemberId, name: &Arc<str>, rate_set: &RateSet) {
-        self.open_book(id, name, rate_set, true);
-    }
-
-    fn open_book(&mut self, id: MemberId, name: &Arc<str>, rate_set: &RateSet, is_guest: bool) {
-        let book = Book {
+    pub(super) fn add(
+        &mut self,
+        id: MemberId,
+        name: &Arc<str>,
+        rate_set: &RateSet,
+        is_participant: bool,
+    ) {
+        let limiter = LimiterControls {
             name: name.clone(),
             rate_set: rate_set.clone(),
-            is_guest,
+            is_participant,
             cursor: Cursor::default(),
             rereads: false,
             has_read: false,
@@ -268,57 +271,74 @@ impl ControlSync {
             due_at: None,
             sent_at: 0,
         };
-        self.books.insert(id, book);
+        self.limiters.insert(id, limiter);
+        if !is_participant {
+            self.by_name.insert(name_id(name), id);
+            self.call_by(id, |_| 0);
+        }
     }
 
     pub(super) fn remove(&mut self, id: MemberId) {
-        if let Some(book) = self.books.remove(&id) {
-            if !book.is_guest {
-                self.by_name.remove(&name_id(&book.name));
+        if let Some(limiter) = self.limiters.remove(&id) {
+            if !limiter.is_participant {
+                self.by_name.remove(&name_id(&limiter.name));
             }
-            book.due_at.inspect(|at| _ = self.due.remove(&(*at, id)));
+            if let Some(at) = limiter.due_at {
+                self.due.remove(&(at, id));
+            }
         }
     }
 
-    fn call_by(&mut self, id: MemberId, time: impl FnOnce(&Book) -> Micros) {
-        let Some(book) = self.books.get_mut(&id) else { return };
-        let at = time(book).min(book.due_at.unwrap_or(Micros::MAX));
-        book.due_at.replace(at).inspect(|former| _ = self.due.remove(&(*former, id)));
-        self.due.extend((!book.is_out).then_some((at, id)));
-    }
-
-    /// A check may have started a ban.
-    pub(super) fn heed(&mut self, id: MemberId) {
-        if self.books.get(&id).is_some_and(|book| book.rate_set.controls.notify.has_woken()) {
-            self.call_by(id, |book| book.sent_at + PAUSE);
+    fn call_by(&mut self, id: MemberId, time: impl FnOnce(&LimiterControls) -> Micros) {
+        let Some(limiter) = self.limiters.get_mut(&id) else { return };
+        let at = time(limiter).min(limiter.due_at.unwrap_or(Micros::MAX));
+        if let Some(former) = limiter.due_at.replace(at) {
+            self.due.remove(&(former, id));
+        }
+        if !limiter.is_out {
+            self.due.insert((at, id));
         }
     }
 
-    pub(super) fn hear_of_change(&mut self, name: CounterId) {
+    /// Schedules a call if a check of this limiter has started a ban.
+    pub(super) fn handle_wakeup(&mut self, id: MemberId) {
+        if self
+            .limiters
+            .get(&id)
+            .is_some_and(|limiter| limiter.rate_set.controls.notify.has_woken())
+        {
+            self.call_by(id, |limiter| limiter.sent_at + PAUSE);
+        }
+    }
+
+    pub(super) fn note_change(&mut self, name: CounterId) {
         if let Some(&id) = self.by_name.get(&name) {
-            self.call_by(id, |book| book.sent_at + PAUSE);
+            self.call_by(id, |limiter| limiter.sent_at + PAUSE);
         }
     }
 
-    /// For when notices may have been missed.
+    /// Has every limiter read on from its cursor, because notices may have been missed.
     pub(super) fn read_on(&mut self) {
         for id in self.by_name.values().copied().collect::<Vec<_>>() {
-            self.call_by(id, |book| book.sent_at + PAUSE);
+            self.call_by(id, |limiter| limiter.sent_at + PAUSE);
         }
     }
 
-    /// For when the store may have lost writes, and given their numbers to others.
+    /// Has every limiter read from the start, because the store may have lost writes and reused
+    /// their numbers.
     pub(super) fn read_afresh(&mut self) {
-        self.books.values_mut().for_each(|book| book.rereads = true);
+        self.limiters.values_mut().for_each(|limiter| limiter.rereads = true);
         self.read_on();
     }
 
-    /// Once a period. Limiters take turns if there are many.
+    /// Schedules the reports for `top`, once in each heartbeat period. Limiters take turns if there
+    /// are many.
     pub(super) fn report_refusals(&mut self) {
         let mut reporters = Vec::new();
         for range in [self.next_reporter..MemberId::MAX, 0..self.next_reporter] {
-            let books = self.books.range_mut(range);
-            let with_news = books.filter_map(|(id, book)| book.ask_for_report().then_some(*id));
+            let limiters = self.limiters.range_mut(range);
+            let with_news =
+                limiters.filter_map(|(id, limiter)| limiter.ask_for_report().then_some(*id));
             reporters.extend(with_news.take(REPORTERS - reporters.len()));
         }
         for id in reporters {
@@ -328,58 +348,59 @@ impl ControlSync {
     }
 
     /// Carries out an order here, and queues it for the store.
-    pub(super) fn order(&mut self, id: MemberId, order: Order) -> Result<Place, String> {
-        let book = self.books.get_mut(&id).ok_or("the limiter was closed")?;
+    pub(super) fn order(&mut self, id: MemberId, order: Order) -> Result<ControlPosition, String> {
+        let limiter = self.limiters.get_mut(&id).ok_or("the limiter was closed")?;
         // A ban that came first must reach the store first.
-        book.collect_bans();
-        let forgetting = book.rate_set.controls.forgetting_of_bans(&order);
+        limiter.collect_bans();
+        let forgetting = limiter.rate_set.controls.forgetting_of_bans(&order);
         let orders: Vec<_> = forgetting.into_iter().chain([order]).collect();
-        orders.iter().try_for_each(|order| book.rate_set.controls.apply(order))?;
-        if book.queues[VERBS].orders.len() >= MAX_WAITING {
+        orders.iter().try_for_each(|order| limiter.rate_set.controls.apply(order))?;
+        if limiter.queues[VERBS].orders.len() >= MAX_WAITING {
             return Err("too many blocks are waiting for the store, so this holds only here".into());
         }
-        orders.into_iter().for_each(|order| book.push_first(order));
-        let place = Place { orders: [book.place().orders[VERBS], 0], report: 0 };
+        orders.into_iter().for_each(|order| limiter.push_first(order));
+        let position = ControlPosition { orders: [limiter.position().orders[VERBS], 0], report: 0 };
         self.call_by(id, |_| 0);
-        Ok(place)
+        Ok(position)
     }
 
     /// Makes the limiter's bans and refusals so far due.
-    pub(super) fn begin_flush(&mut self, id: MemberId) -> Place {
-        let Some(book) = self.books.get_mut(&id) else { return Place::default() };
-        book.collect_bans();
-        book.ask_for_report();
-        let place = book.place();
-        if self.has_reached(id, place).is_none() {
+    pub(super) fn begin_flush(&mut self, id: MemberId) -> ControlPosition {
+        let Some(limiter) = self.limiters.get_mut(&id) else { return ControlPosition::default() };
+        limiter.collect_bans();
+        limiter.ask_for_report();
+        let position = limiter.position();
+        if self.has_reached(id, position).is_none() {
             self.call_by(id, |_| 0);
         }
-        place
+        position
     }
 
-    /// Once the store has answered all up to this place, whether it took the last order of a verb.
-    pub(super) fn has_reached(&self, id: MemberId, place: Place) -> Option<bool> {
-        let Some(book) = self.books.get(&id) else { return Some(false) };
+    /// `None` until the store has answered everything up to this position. Then, whether it
+    /// accepted the verb's order.
+    pub(super) fn has_reached(&self, id: MemberId, position: ControlPosition) -> Option<bool> {
+        let Some(limiter) = self.limiters.get(&id) else { return Some(false) };
         let is_answered =
-            book.queues.iter().zip(place.orders).all(|(it, last)| it.answered >= last);
-        (is_answered && book.reports[1] >= place.report)
-            .then_some(book.queues[VERBS].rejected < place.orders[VERBS])
+            limiter.queues.iter().zip(position.orders).all(|(it, last)| it.answered >= last);
+        (is_answered && limiter.reports[1] >= position.report)
+            .then_some(limiter.queues[VERBS].rejected < position.orders[VERBS])
     }
 
     pub(super) fn has_read(&self, id: MemberId) -> bool {
-        self.books.get(&id).is_some_and(|book| book.has_read)
+        self.limiters.get(&id).is_some_and(|limiter| limiter.has_read)
     }
 
-    /// The next call to make. Its ticket must come back to [`Self::settle`].
+    /// The next call to make. Its attempt number must come back to [`Self::settle`].
     pub(super) fn poll(&mut self, now: Micros) -> Option<(u64, Call)> {
         let &(_, member) =
             self.due.first().filter(|_| self.wake_at().is_some_and(|at| at <= now))?;
         self.due.pop_first();
-        let book = self.books.get_mut(&member)?;
-        (book.is_out, book.due_at, book.sent_at) = (true, None, now);
-        let (call, orders) = book.call();
+        let limiter = self.limiters.get_mut(&member)?;
+        (limiter.is_out, limiter.due_at, limiter.sent_at) = (true, None, now);
+        let (call, orders) = limiter.call();
         self.attempts += 1;
         let minute = call.tallied.as_ref().map(|_| call.now / MINUTE);
-        let sent = Sent { member, orders, report: book.reports[0], minute };
+        let sent = SentCall { member, orders, report: limiter.reports[0], minute };
         self.out.insert(self.attempts, sent);
         Some((self.attempts, Call::Controls(call)))
     }
@@ -393,32 +414,37 @@ impl ControlSync {
         now: Micros,
     ) -> Option<MemberId> {
         let sent = self.out.remove(&attempt)?;
-        let (id, book) = (sent.member, self.books.get_mut(&sent.member)?);
+        let (id, limiter) = (sent.member, self.limiters.get_mut(&sent.member)?);
         let goes_on = report.as_ref().is_none_or(|report| report.has_more);
-        let [news, trouble] = report.map_or([None, None], |report| book.hear(report, &sent));
-        members.announce([id], |_| news.clone());
-        trouble.inspect(|trouble| members.complain([id], trouble, now));
-        book.is_out = false;
+        let [news, trouble] = report.map_or([None, None], |report| limiter.receive(report, &sent));
+        members.log_each([id], |_| news.clone());
+        if let Some(trouble) = trouble {
+            members.record_error([id], &trouble, now);
+        }
+        limiter.is_out = false;
         // A node does not hear its own notices.
-        let led_here = self.by_name.get(&name_id(&book.name)).copied().filter(|_| book.is_guest);
-        let is_behind = goes_on || book.unanswered() >= ORDERS_PER_CALL;
-        let for_orders = (book.unanswered() > 0).then_some(book.sent_at + PAUSE);
-        let to_look = (book.cursor.era != 0).then_some(now + LOOK_EVERY);
-        let due_at = [is_behind.then_some(now), for_orders, to_look, book.due_at]
+        let led_here =
+            self.by_name.get(&name_id(&limiter.name)).copied().filter(|_| limiter.is_participant);
+        let is_behind = goes_on || limiter.unanswered() >= ORDERS_PER_CALL;
+        let for_orders = (limiter.unanswered() > 0).then_some(limiter.sent_at + PAUSE);
+        let to_look = (limiter.cursor.era != 0).then_some(now + LOOK_EVERY);
+        let due_at = [is_behind.then_some(now), for_orders, to_look, limiter.due_at]
             .into_iter()
             .flatten()
             .min();
-        due_at.inspect(|at| self.call_by(id, |_| *at));
+        if let Some(at) = due_at {
+            self.call_by(id, |_| at);
+        }
         if let Some(led) = led_here {
-            self.call_by(led, |book| book.sent_at + PAUSE);
+            self.call_by(led, |limiter| limiter.sent_at + PAUSE);
         }
         Some(id)
     }
 
     pub(super) fn abandon(&mut self) {
         self.out.clear();
-        for id in self.books.keys().copied().collect::<Vec<_>>() {
-            self.books.entry(id).and_modify(|book| book.is_out = false);
+        for id in self.limiters.keys().copied().collect::<Vec<_>>() {
+            self.limiters.entry(id).and_modify(|limiter| limiter.is_out = false);
             self.call_by(id, |_| 0);
         }
         self.read_afresh();

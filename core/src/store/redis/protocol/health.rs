@@ -1,4 +1,4 @@
-//! Judging whether the store is out, and telling the operator.
+//! Detecting outages of the store, and logging them.
 
 use super::channel::Channel;
 use super::config::Config;
@@ -9,7 +9,7 @@ use crate::base::clock::{MILLISECOND, Micros, SECOND};
 
 pub(super) struct Health {
     config: Config,
-    /// The tags that are out.
+    /// The tags that are in an outage.
     down: u64,
     /// When the outage began, and when the operator was last told of it.
     outage: Option<(Micros, Micros)>,
@@ -17,13 +17,20 @@ pub(super) struct Health {
     grace_until: Micros,
     /// Whether updates have been due for long, and when the operator was last told of that.
     is_behind: bool,
-    told_behind: Option<Micros>,
+    behind_logged_at: Option<Micros>,
 }
 
 impl Health {
     /// A forked child inherits its parent's outage.
     pub(super) fn new(config: Config, down: u64) -> Self {
-        Self { config, down, outage: None, grace_until: 0, is_behind: false, told_behind: None }
+        Self {
+            config,
+            down,
+            outage: None,
+            grace_until: 0,
+            is_behind: false,
+            behind_logged_at: None,
+        }
     }
 
     pub(super) fn down(&self) -> u64 {
@@ -42,17 +49,19 @@ impl Health {
         now: Micros,
     ) -> Option<String> {
         self.is_behind = is_behind;
-        let is_news = is_behind && self.told_behind.is_none_or(|told| now - told >= REMIND_EVERY);
-        is_news.then(|| {
-            self.told_behind = Some(now);
-            format!(
-                "this node is behind, with {updates} updates that the store has yet to take; keys \
+        let is_news =
+            is_behind && self.behind_logged_at.is_none_or(|told| now - told >= REMIND_EVERY);
+        if !is_news {
+            return None;
+        }
+        self.behind_logged_at = Some(now);
+        Some(format!(
+            "this node is behind, with {updates} updates that the store has yet to take; keys \
                  near their limit go first"
-            )
-        })
+        ))
     }
 
-    /// The node was due to be polled at `due`.
+    /// Allows for a pause of this process, if the poll that was `due` has come late.
     pub(super) fn notice_pause(&mut self, due: Micros, now: Micros) {
         if now.saturating_sub(due) > self.config.patience() / 2 {
             self.grace_until = now + self.config.patience() / 2;
@@ -67,7 +76,8 @@ impl Health {
         now: Micros,
     ) -> Option<Micros> {
         let (was_down, is_whole) = (std::mem::take(&mut self.down), shards.len() == 1);
-        // An outage ends the asking, and a check that asks may have its answer until the timeout.
+        // In an outage checks stop asking the store, so a slow reply gets the whole timeout before
+        // it starts one.
         let allowance = if self.config.checks_wait { self.config.timeout } else { 0 };
         let mut next_verdict = None::<Micros>;
         for shard in shards {
@@ -99,7 +109,7 @@ impl Health {
 
     /// Logs an outage when it starts, once a minute, and when it ends. `is_failing` is false if
     /// the store is only silent.
-    pub(super) fn tell(
+    pub(super) fn log_outage(
         &mut self,
         members: &mut Members,
         ids: impl Iterator<Item = MemberId>,
@@ -111,11 +121,11 @@ impl Health {
             (Some((_, told)), true) if now - told < REMIND_EVERY => {}
             (None, true) => {
                 self.outage = Some((now, now));
-                members.announce(ids, |member| self.opening_line(member, is_failing));
+                members.log_each(ids, |member| self.outage_line(member, is_failing));
             }
             (Some((since, _)), true) => {
                 self.outage = Some((since, now));
-                members.announce(ids, |member| {
+                members.log_each(ids, |member| {
                     let cause = member.last_error().map_or_else(|| self.silence(), String::from);
                     Some(format!("outage for {} s now: {cause}", (now - since) / SECOND))
                 });
@@ -123,15 +133,17 @@ impl Health {
             (Some((since, _)), false) => {
                 self.outage = None;
                 let seconds = (now - since) as f64 / SECOND as f64;
-                members.announce(ids, |_| Some(format!("the outage ended after {seconds:.1} s")));
+                members.log_each(ids, |_| Some(format!("the outage ended after {seconds:.1} s")));
             }
         }
     }
 
     /// What a limiter logs of an outage that is new to it, if there is one.
-    pub(super) fn opening_line(&self, member: &mut Member, is_failing: bool) -> Option<String> {
+    pub(super) fn outage_line(&self, member: &mut Member, is_failing: bool) -> Option<String> {
         // `build` reports a rejection itself.
-        self.outage.filter(|_| member.rejection().is_none() || member.is_counted())?;
+        if self.outage.is_none() || member.rejection().is_some() && !member.is_counted() {
+            return None;
+        }
         if !is_failing {
             member.set_error(self.silence().into());
         }

@@ -15,9 +15,10 @@ pub(super) struct Listener {
     channel: Channel,
     reads: Budget,
     /// The last post that was read. A new node starts at the stream's end.
-    place: Option<PostId>,
-    /// The place when the last heartbeat was sent, and the stream's end as the last one gave it.
-    place_at_beat: Option<PostId>,
+    position: Option<PostId>,
+    /// The position when the last heartbeat was sent, and the stream's end in the last heartbeat's
+    /// reply.
+    position_at_beat: Option<PostId>,
     end: PostId,
 }
 
@@ -26,50 +27,50 @@ impl Listener {
         &mut self.channel
     }
 
-    /// Whether it will hear of whatever is posted from now on.
+    /// Whether the listener will get whatever is posted from now on.
     pub(super) fn has_started(&self) -> bool {
-        self.place.is_some()
+        self.position.is_some()
     }
 
-    pub(super) fn place(&self) -> Option<PostId> {
-        self.place
+    pub(super) fn position(&self) -> Option<PostId> {
+        self.position
     }
 
-    /// Has it read again from this post, unless it has yet to come that far.
-    pub(super) fn go_back_to(&mut self, place: PostId) {
-        if self.place.is_none_or(|own| own > place) {
-            (self.place, self.place_at_beat) = (Some(place), None);
+    /// Rewinds to this post, unless the listener has yet to come that far.
+    pub(super) fn go_back_to(&mut self, position: PostId) {
+        if self.position.is_none_or(|own| own > position) {
+            (self.position, self.position_at_beat) = (Some(position), None);
             self.channel.abandon();
         }
     }
 
     pub(super) fn stop(&mut self) {
-        (self.place, self.place_at_beat) = (None, None);
+        (self.position, self.position_at_beat) = (None, None);
         self.channel.abandon();
     }
 
     pub(super) fn poll(&mut self, now: Micros) -> Option<(u64, Call)> {
-        let after = self.place.filter(|_| self.channel.is_ready(now))?;
+        let after = self.position.filter(|_| self.channel.is_ready(now))?;
         Some((self.channel.send(now), Call::Read { after }))
     }
 
     pub(super) fn note_beat_sent(&mut self) {
-        self.place_at_beat = self.place;
+        self.position_at_beat = self.position;
     }
 
     /// A stream that ends before a post that was read has been made afresh. Its ids start from the
     /// store's clock, which may be behind, so the read that is out might never see them.
     pub(super) fn note_end(&mut self, end: PostId) {
         let is_news = std::mem::replace(&mut self.end, end) != end;
-        if is_news && self.place_at_beat > Some(end) {
-            self.place = Some(PostId::default());
+        if is_news && self.position_at_beat > Some(end) {
+            self.position = Some(PostId::default());
             self.channel.abandon();
         }
-        self.place.get_or_insert(end);
+        self.position.get_or_insert(end);
     }
 
     /// Returns the other nodes' notices, and whether any before them were missed.
-    pub(super) fn hear(
+    pub(super) fn receive(
         &mut self,
         posts: Vec<Post>,
         nodes: u32,
@@ -83,7 +84,7 @@ impl Listener {
         }
         let (mut notices, mut has_missed) = (Vec::new(), false);
         for post in posts {
-            has_missed |= self.place.replace(post.id) != Some(post.follows);
+            has_missed |= self.position.replace(post.id) != Some(post.follows);
             notices.extend(post.notices);
         }
         (notices, has_missed)

@@ -1,11 +1,11 @@
-//! The node's limiters, and what each has to tell its operator.
+//! A node's limiters, called its members, with their errors and log lines.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::leases::Leases;
 use super::ledger::{Ledger, Totals};
-use super::messages::{LedgerId, Listing, MemberId, Tally, Terms};
+use super::messages::{CounterSpec, LedgerId, MemberId, NodeCount, RateListing};
 use crate::base::clock::{Micros, SECOND};
 use crate::local::rate_set::RateSet;
 use crate::local::signals::Signals;
@@ -14,12 +14,12 @@ use crate::store::stats::Stats;
 
 /// How often the operator is told of a trouble that goes on.
 pub(super) const REMIND_EVERY: Micros = 60 * SECOND;
-/// The most limiters that each log one event.
-const MAX_VOICES: usize = 16;
+/// The most limiters that log a line about one event.
+const MAX_LINES_PER_EVENT: usize = 16;
 
 /// A line for the log of one limiter.
 #[derive(Debug)]
-pub(crate) struct Line {
+pub(crate) struct LogLine {
     pub member: MemberId,
     pub text: String,
 }
@@ -27,49 +27,50 @@ pub(crate) struct Line {
 pub(super) struct Member {
     name: Arc<str>,
     rate_set: RateSet,
-    /// The number of its syncer. A guest has none, and no ledgers.
+    /// The number of its syncer. A participant in a host's limiter has no syncer and no ledgers.
     syncer: u32,
     ledgers: Vec<Ledger>,
     leases: Vec<Arc<Leases>>,
     /// The nodes with its name, once the store has counted them.
-    tally: Option<Tally>,
+    node_count: Option<NodeCount>,
     last_error: Option<Arc<str>>,
-    /// The first refusal that waiting will not mend.
+    /// The first error that waiting will not mend, such as a wrong password.
     rejection: Option<Arc<str>>,
     /// Whether a call has failed.
     has_failed: bool,
-    last_complaint: Option<Micros>,
-    /// Its losses, as far as a flush has told of them.
-    losses_told: u64,
+    error_logged_at: Option<Micros>,
+    /// How many of its losses a flush has already reported.
+    losses_reported: u64,
 }
 
 impl Member {
     pub(super) fn new(
-        (name, rate_set): (Arc<str>, &RateSet),
+        name: Arc<str>,
+        rate_set: &RateSet,
         syncer: u32,
         ledgers: Vec<Ledger>,
         leases: Vec<Arc<Leases>>,
     ) -> Self {
-        let (tally, last_error, rejection, last_complaint) = (None, None, None, None);
+        let (node_count, last_error, rejection, error_logged_at) = (None, None, None, None);
         Self {
             name,
             rate_set: rate_set.clone(),
             syncer,
             ledgers,
             leases,
-            tally,
+            node_count,
             last_error,
             rejection,
-            last_complaint,
+            error_logged_at,
             has_failed: false,
-            losses_told: 0,
+            losses_reported: 0,
         }
     }
 
-    pub(super) fn guest(name: Arc<str>, rate_set: &RateSet) -> Self {
-        let mut guest = Self::new((name, rate_set), 0, Vec::new(), Vec::new());
-        guest.tell_losses();
-        guest
+    pub(super) fn participant(name: Arc<str>, rate_set: &RateSet) -> Self {
+        let mut participant = Self::new(name, rate_set, 0, Vec::new(), Vec::new());
+        participant.note_losses_reported();
+        participant
     }
 
     pub(super) fn rate_set(&self) -> &RateSet {
@@ -101,19 +102,19 @@ impl Member {
         &self.leases
     }
 
-    pub(super) fn listing(&self) -> Listing {
-        let terms = self.ledgers.iter().map(|ledger| Terms::of(ledger.table())).collect();
-        Listing { name: self.name.clone(), terms }
+    pub(super) fn listing(&self) -> RateListing {
+        let spec = self.ledgers.iter().map(|ledger| CounterSpec::of(ledger.table())).collect();
+        RateListing { name: self.name.clone(), spec }
     }
 
     pub(super) fn is_counted(&self) -> bool {
-        self.tally.is_some()
+        self.node_count.is_some()
     }
 
     /// Returns whether this is its first count.
-    pub(super) fn count(&mut self, tally: Tally) -> bool {
-        self.signals().set_nodes(tally.nodes);
-        self.tally.replace(tally).is_none()
+    pub(super) fn count(&mut self, node_count: NodeCount) -> bool {
+        self.signals().set_nodes(node_count.nodes);
+        self.node_count.replace(node_count).is_none()
     }
 
     pub(super) fn last_error(&self) -> Option<&str> {
@@ -139,12 +140,12 @@ impl Member {
         own.chain(on_host).fold(0, u64::wrapping_add)
     }
 
-    pub(super) fn losses_told(&self) -> u64 {
-        self.losses_told
+    pub(super) fn losses_reported(&self) -> u64 {
+        self.losses_reported
     }
 
-    pub(super) fn tell_losses(&mut self) {
-        self.losses_told = self.losses();
+    pub(super) fn note_losses_reported(&mut self) {
+        self.losses_reported = self.losses();
     }
 
     /// Every table counts the same admissions, so these are the largest and not the sum.
@@ -162,7 +163,7 @@ impl Member {
         stats.overshoot = self.own_totals().overshoot;
         stats.nodes = self.signals().nodes().into();
         stats.disagreeing_nodes =
-            self.tally.map_or(0, |it| it.nodes.saturating_sub(it.agreeing)).into();
+            self.node_count.map_or(0, |it| it.nodes.saturating_sub(it.agreeing)).into();
         stats.last_error = self.last_error().map(String::from);
     }
 }
@@ -170,7 +171,7 @@ impl Member {
 #[derive(Default)]
 pub(super) struct Members {
     by_id: BTreeMap<MemberId, Member>,
-    lines: Vec<Line>,
+    lines: Vec<LogLine>,
 }
 
 impl Members {
@@ -194,7 +195,7 @@ impl Members {
         self.by_id.keys().copied().collect()
     }
 
-    /// Those of a limiter, or none if it has closed.
+    /// A limiter's ledgers, or none if it has closed.
     pub(super) fn ledgers(&mut self, id: MemberId) -> &mut [Ledger] {
         self.get_mut(id).map_or(&mut [], Member::ledgers_mut)
     }
@@ -215,38 +216,39 @@ impl Members {
     }
 
     /// Records a fault that is no outage, and logs at most one a minute for each limiter.
-    pub(super) fn complain(
+    pub(super) fn record_error(
         &mut self,
         ids: impl IntoIterator<Item = MemberId>,
         message: &str,
         now: Micros,
     ) {
         let message = Arc::<str>::from(message);
-        self.announce(ids, |member| {
+        self.log_each(ids, |member| {
             member.last_error = Some(message.clone());
-            member.last_complaint.take_if(|last| now - *last >= REMIND_EVERY);
-            member.last_complaint.is_none().then(|| {
-                member.last_complaint = Some(now);
-                message.to_string()
-            })
+            if member.error_logged_at.is_some_and(|last| now - last < REMIND_EVERY) {
+                return None;
+            }
+            member.error_logged_at = Some(now);
+            Some(message.to_string())
         });
     }
 
-    /// Logs what each limiter has to say. Of very many, the last line speaks for the rest.
-    pub(super) fn announce(
+    /// Logs the line that `say` gives for each limiter. Past [`MAX_LINES_PER_EVENT`], the last line
+    /// says how many more there were.
+    pub(super) fn log_each(
         &mut self,
         ids: impl IntoIterator<Item = MemberId>,
         mut say: impl FnMut(&mut Member) -> Option<String>,
     ) {
-        let line = |member| Some(Line { member, text: say(self.by_id.get_mut(&member)?)? });
+        let line = |member| Some(LogLine { member, text: say(self.by_id.get_mut(&member)?)? });
         let mut lines = ids.into_iter().filter_map(line);
-        self.lines.extend(lines.by_ref().take(MAX_VOICES));
+        self.lines.extend(lines.by_ref().take(MAX_LINES_PER_EVENT));
         if let (more @ 1.., Some(last)) = (lines.count(), self.lines.last_mut()) {
             last.text += &format!(" (and likewise {more} more limiters)");
         }
     }
 
-    pub(super) fn take_lines(&mut self) -> Vec<Line> {
+    pub(super) fn take_lines(&mut self) -> Vec<LogLine> {
         std::mem::take(&mut self.lines)
     }
 }

@@ -18,8 +18,8 @@ use crate::local::tally::Count;
 /// How long the store remembers a node's last sequence number.
 pub(crate) const SEQUENCE_MEMORY: Micros = 600 * SECOND;
 
-/// How long it remembers that a series was fenced. The series' sender may have been stopped just as it
-/// was about to write a batch, and will write it whenever it resumes.
+/// How long the store remembers that a series was fenced. The series' sender may have been stopped
+/// just as it was about to write a batch, and will write it whenever it resumes.
 pub(crate) const FENCE_MEMORY: Micros = 30 * DAY;
 
 /// A smaller change of the store's clock is drift, and not a step. `clock.lua` has the same figure.
@@ -36,7 +36,7 @@ pub(crate) const BULK_PARTS: u64 = 5;
 /// A limiter, within its node.
 pub(crate) type MemberId = u32;
 
-/// One of its tables.
+/// One table of a limiter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct LedgerId {
     pub member: MemberId,
@@ -50,13 +50,13 @@ pub(crate) type CounterId = u64;
 ///
 /// Wherever it appears, `own` is a key's quota from `with_rate`, and `None` means this rate.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Terms {
+pub(crate) struct CounterSpec {
     pub rate: Rate,
     pub algorithm: Algorithm,
     pub period: Period,
 }
 
-impl Terms {
+impl CounterSpec {
     pub(crate) fn of(table: &RateTable) -> Self {
         Self { rate: table.rate(), algorithm: table.algorithm, period: table.period.clone() }
     }
@@ -102,13 +102,13 @@ pub(crate) enum Change {
         age: Micros,
         undrained: Usage,
     },
-    /// Cost that waited, or that an outage held up. A bucket takes only what is left of `undrained` by its own
-    /// time, and at most one burst of debt.
+    /// Cost that waited, or that an outage held up. A bucket takes only what is left of `undrained`
+    /// by its own time, and at most one burst of debt.
     AddLate {
         cost: u64,
         undrained: Usage,
     },
-    /// What the counter lacks of it is kept for a few seconds as unpaid.
+    /// If the counter has less than the refund, the rest is kept for a few seconds as *unpaid*.
     Refund(u64),
     /// A refund of what is unpaid, up to this much: the cost that this node held when it was made.
     Offset(u64),
@@ -138,8 +138,9 @@ impl Change {
     }
 }
 
+/// One change to one key's counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Entry {
+pub(crate) struct BatchEntry {
     pub digest: Digest,
     /// A Unix time: the moment for a bucket, and any time in the window for the others.
     pub at: Micros,
@@ -147,8 +148,8 @@ pub(crate) struct Entry {
     pub change: Change,
 }
 
-impl Entry {
-    /// As it is sent for a bucket whose cost has been held up.
+impl BatchEntry {
+    /// With `is_late_bucket`, turns an `Add` into an `AddLate`.
     pub(super) fn late(self, is_late_bucket: bool) -> Self {
         match self.change {
             Change::Add { cost, undrained, .. } if is_late_bucket => {
@@ -173,14 +174,15 @@ pub(crate) struct Batch {
 #[derive(Clone, Debug)]
 pub(crate) struct Section {
     pub name: Arc<str>,
-    pub terms: Terms,
+    pub spec: CounterSpec,
     /// The Unix time of sending, from which expiries count.
     pub now: Micros,
     /// See [`Clock::stepped_back`](crate::base::clock::Clock::stepped_back).
     pub stepped_back: Micros,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<BatchEntry>,
 }
 
+/// The store's answer to one [`BatchEntry`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Report {
     pub usage: Usage,
@@ -194,59 +196,60 @@ pub(crate) struct Report {
 
 /// A limiter as a node announces it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Listing {
+pub(crate) struct RateListing {
     pub name: Arc<str>,
-    pub terms: Vec<Terms>,
+    pub spec: Vec<CounterSpec>,
 }
 
-impl Listing {
-    /// How long it outlives its nodes: as long as any of its counters can matter.
+impl RateListing {
+    /// How long the listing outlives its nodes: as long as any of its counters can matter.
     pub(crate) fn retention(&self) -> Micros {
-        let drained = |Terms { rate, .. }: &Terms| {
+        let drained = |CounterSpec { rate, .. }: &CounterSpec| {
             rate.window.saturating_mul(rate.burst().div_ceil(rate.limit().max(1)).max(1))
         };
-        2 * self.terms.iter().map(drained).max().unwrap_or(0).clamp(30 * SECOND, 1 << 47)
+        2 * self.spec.iter().map(drained).max().unwrap_or(0).clamp(30 * SECOND, 1 << 47)
     }
 }
 
-/// A node's announcement that it is alive. One that a later one has overtaken changes nothing.
+/// A node's heartbeat. The store ignores one that a later heartbeat has overtaken.
 #[derive(Clone, Debug)]
 pub(crate) struct Beat {
     pub number: u64,
     /// On the store's clock.
     pub now: Micros,
     pub lifetime: Micros,
-    /// The longest of its listings'.
+    /// The longest retention among the node's listings.
     pub retention: Micros,
     pub leaving: bool,
     /// Nodes that are known to have died or stopped.
-    pub struck_off: Vec<u64>,
-    /// Changes to the node's seats.
-    pub seats: Vec<(usize, Option<Listing>)>,
+    pub dead_nodes: Vec<u64>,
+    /// Changes to the node's registrations, by index. `None` removes one.
+    pub registrations: Vec<(usize, Option<RateListing>)>,
     /// The limiters whose nodes to count.
-    pub counts: Vec<Listing>,
+    pub counts: Vec<RateListing>,
 }
 
 /// The nodes that have a limiter's name, and those of them that have its rates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Tally {
+pub(crate) struct NodeCount {
     pub nodes: u32,
     pub agreeing: u32,
 }
 
+/// The store's answer to a heartbeat.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct RollReport {
-    /// Changes whenever this node is put on the roll.
+pub(crate) struct MembershipReport {
+    /// Changes whenever the store adds this node to its list of live nodes.
     pub since: u64,
-    /// Of the tallies, before this node's own changes and after them.
+    /// The version of the node counts, before this node's own changes and after them.
     pub versions: [u64; 2],
     /// All the nodes on the store.
     pub nodes: u32,
     pub last_post: PostId,
-    pub tallies: Vec<Tally>,
+    pub node_counts: Vec<NodeCount>,
 }
 
-/// Of two that are merged, the later in this list stands.
+/// What a notice says. When two notices are merged, the later in this list wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum News {
     /// The key has used at least this much.
@@ -254,9 +257,9 @@ pub(crate) enum News {
     /// Cost or credit was given back.
     Lowered,
     Reset,
-    /// Of no key: a node has joined, and the usage's count is how many there now are.
+    /// A node has joined, and the usage's count is how many there now are. It names no key.
     Joined,
-    /// Of no key or counter: the controls of the limiter with this [`name_id`] have changed.
+    /// The controls of the limiter with this [`name_id`] have changed. It names no key or counter.
     Controls,
     /// The key's counter had less than a refund, so nodes that hold its cost must offset that.
     Unpaid,
@@ -266,6 +269,7 @@ pub(crate) fn name_id(name: &str) -> CounterId {
     rapidhash::v3::rapidhash_v3(name.as_bytes())
 }
 
+/// News of one key or limiter, which a node posts for the whole fleet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Notice {
     pub news: News,
@@ -288,12 +292,12 @@ pub(crate) struct Post {
     pub id: PostId,
     /// The post before it, which tells a reader whether it has missed any.
     pub follows: PostId,
-    /// None, if the reader sent it.
+    /// Empty if the reader sent the post itself.
     pub notices: Vec<Notice>,
 }
 
-/// The pages of records that are left to read under some tags: first each tag's page of used-up keys,
-/// and then each one's page of the other keys near their limit.
+/// The pages of records that are left to read under some tags: first each tag's page of used-up
+/// keys, and then each one's page of the other keys near their limit.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Pages {
     pub tags: Range<usize>,
@@ -387,7 +391,7 @@ pub(crate) enum Call {
     /// Reads some of the records of the keys near their limit.
     Records {
         name: Arc<str>,
-        terms: Terms,
+        spec: CounterSpec,
         pages: Pages,
     },
     /// Books the store's time that bulk work has used.
@@ -400,7 +404,7 @@ pub(crate) enum Call {
 #[derive(Clone, Debug)]
 pub(crate) enum Reply {
     Time(Micros),
-    Beat(RollReport),
+    Beat(MembershipReport),
     /// `epoch` changes when the shard has lost its data. An entry fails alone, with its cause.
     Batch {
         epoch: u64,
@@ -420,6 +424,7 @@ pub(crate) enum Reply {
     Controls(ControlReport),
 }
 
+/// Which part of the node made a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
     Time,
@@ -432,9 +437,9 @@ pub(super) enum Purpose {
     Batch { syncer: u32, shard: usize, lane: usize },
 }
 
-/// What a call's answer must come back with.
+/// Identifies a call. The driver passes it back with the reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Ticket {
+pub(crate) struct CallId {
     pub(super) purpose: Purpose,
     pub(super) attempt: u64,
 }

@@ -10,26 +10,27 @@
 //! | `syncer` | sends counts in batches, for all the limiters with the same timing |
 //! | `backlog`, `shard` | queue a syncer's updates by priority, and carry them |
 //! | `traffic` | holds the node's share of the store, for updates, notices and bulk work |
-//! | `store_clock`, `roll` | follow the store's time, and count the fleet |
+//! | `store_clock`, `membership` | follow the store's time, and count the fleet |
 //! | `outbox`, `listener` | post and read notices of the keys that are near their limit |
 //! | `catch_up` | reads the store's records of those keys, for a limiter that missed notices |
-//! | `leading`, `board`, `posting` | sync a host's limiter for all its processes, and carry what they tell each other |
+//! | `leading`, `host_state`, `posting` | sync a host's limiter for all its processes, and carry what they tell each other |
 //! | `control_sync` | reads and writes blocks and other controls, and reports the most refused keys |
 
 mod ask;
 mod backlog;
-mod board;
 mod budget;
 mod catch_up;
 mod channel;
 mod config;
 mod control_sync;
 mod health;
+mod host_state;
 mod leading;
 mod leases;
 mod ledger;
 mod listener;
 mod member;
+mod membership;
 mod messages;
 mod node;
 mod outbox;
@@ -37,7 +38,6 @@ mod pace;
 pub(crate) mod permits;
 mod posting;
 mod quota_verbs;
-mod roll;
 mod shard;
 mod store_clock;
 mod syncer;
@@ -49,12 +49,12 @@ mod waiters;
 pub(crate) use ask::Caller;
 #[cfg(all(test, not(tidegate_loom)))]
 pub(crate) use ask::LeaseAsk;
-pub(crate) use ask::{Answer, Ask, Attempt};
-pub(crate) use board::Board;
+pub(crate) use ask::{Ask, AskAttempt, AskReply};
 pub(crate) use config::Config;
+pub(crate) use host_state::HostState;
 pub(crate) use leases::CREDIT_RETURNS;
 #[cfg(all(test, tidegate_loom))]
-pub(crate) use leases::{Begin, Leases};
+pub(crate) use leases::{LeaseStep, Leases};
 
 pub(crate) use messages::*;
 pub(crate) use node::{Handle, Node, Output};

@@ -1,4 +1,5 @@
-//! A process's place in the fleet: its inputs, its outputs, and the parts that they go to.
+//! The state machine that syncs one process's limiters with the store. It routes each input to the
+//! part that handles it, and gathers the parts' outputs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,23 +9,23 @@ use std::time::Duration;
 
 use super::ask::{Ask, Callers};
 use super::backlog::{Backlog, Round};
-use super::board::Board;
 use super::catch_up::{CatchUp, Read};
 use super::channel::Channel;
 use super::config::Config;
-use super::control_sync::{ControlSync, Place};
+use super::control_sync::{ControlPosition, ControlSync};
+use super::host_state::HostState;
 use super::leases::Leases;
-use super::ledger::{Ledger, Release, Totals};
+use super::ledger::{FlushScope, Ledger, Totals};
 use super::listener::Listener;
-use super::member::{Line, Member, Members};
+use super::member::{LogLine, Member, Members};
+use super::membership::Membership;
 use super::messages::{
-    Call, CounterId, Entry, LONGEST_READ, LedgerId, MemberId, News, Notice, Purpose, Reply,
-    RollReport, Terms, Ticket,
+    BatchEntry, Call, CallId, CounterId, CounterSpec, LONGEST_READ, LedgerId, MemberId,
+    MembershipReport, News, Notice, Purpose, Reply,
 };
 use super::outbox::Rank;
-use super::roll::Roll;
 use super::store_clock::StoreClock;
-use super::syncer::Syncer;
+use super::syncer::{BatchReply, Syncer};
 use super::traffic::{Context, PAUSE, Traffic};
 use super::waiters::{Topic, Waiters};
 use crate::base::clock::{Micros, SECOND};
@@ -45,8 +46,8 @@ pub(crate) struct Handle {
     pub name: Arc<str>,
     pub rate_set: RateSet,
     pub config: Config,
-    /// For a guest.
-    pub(super) board: Option<Arc<Placed<Board>>>,
+    /// Only for a participant in a host's limiter.
+    pub(super) host_state: Option<Arc<Placed<HostState>>>,
     /// One for each table in `leased` mode, and otherwise none.
     pub(super) leases: Vec<Arc<Leases>>,
     pub(super) callers: Arc<Callers>,
@@ -66,18 +67,18 @@ pub(crate) struct Renewal {
     pub(super) ask: Ask,
 }
 
-/// What the node wants done, once its driver has let go of it.
+/// What the driver must do, once it has unlocked the node.
 pub(crate) enum Output {
-    /// It must be answered once, with a reply or a fault, by the deadline.
+    /// The driver must answer it once, with a reply or a fault, by the deadline.
     Call {
-        ticket: Ticket,
+        call_id: CallId,
         call: Call,
         deadline: Micros,
     },
     Renew(Renewal),
-    Log(Line),
-    /// The other processes of a host must look at this limiter's board.
-    Tell(MemberId),
+    Log(LogLine),
+    /// The host's other processes must read this limiter's [`HostState`] now.
+    NotifyFollowers(MemberId),
     Wake(Waker),
 }
 
@@ -86,24 +87,18 @@ pub(crate) enum Output {
 pub(super) struct Flush {
     /// For each table, the pass that collects for it.
     passes: [u64; MAX_RATES],
-    /// Once those have ended, the round before which all was queued.
+    /// Once those passes have ended, the round before which all their cost was queued.
     round: Option<Round>,
 }
 
 /// What the node keeps for a host's limiter while it leads it.
-pub(super) struct Lead {
-    pub board: Arc<Placed<Board>>,
+pub(super) struct Leadership {
+    pub host_state: Arc<Placed<HostState>>,
     pub term: u64,
-    /// What it has added to the board's totals.
+    /// What this node has added to the host's totals.
     pub published: Totals,
-    /// Of each kind, the one under way, with the request that it will meet.
-    pub flushes: [Option<(u64, Flush, Place)>; 2],
-}
-
-impl Lead {
-    pub(super) fn new(board: Arc<Placed<Board>>, term: u64) -> Self {
-        Self { board, term, published: Totals::default(), flushes: [None, None] }
-    }
+    /// For each kind of flush, the one under way, with the request that it will meet.
+    pub flushes: [Option<(u64, Flush, ControlPosition)>; 2],
 }
 
 pub(crate) struct Node {
@@ -120,31 +115,31 @@ pub(crate) struct Node {
     lease_asks: Arc<AtomicU64>,
     pub(super) callers: Arc<Callers>,
     clock: StoreClock,
-    pub(super) roll: Roll,
+    pub(super) membership: Membership,
     pub(super) traffic: Traffic,
     pub(super) listener: Listener,
     pub(super) catch_up: CatchUp,
     pub(super) controls: ControlSync,
     pub(super) waiters: Waiters,
-    /// The host's limiters that it leads, those of them with a flush asked for, those whose boards are
-    /// to be written, and those whose other processes must then look at once.
-    pub(super) leads: BTreeMap<MemberId, Lead>,
+    /// The host's limiters that this node leads. The next three are those with a flush requested,
+    /// those whose [`HostState`] is to be written, and those whose followers must then be notified.
+    pub(super) leads: BTreeMap<MemberId, Leadership>,
     pub(super) flushing: BTreeSet<MemberId>,
     pub(super) to_publish: BTreeSet<MemberId>,
-    pub(super) to_tell: Vec<MemberId>,
+    pub(super) to_notify: Vec<MemberId>,
     is_sharded: bool,
-    /// For its own calls.
+    /// The timeout of the node's own calls, such as heartbeats.
     pub(super) timeout: Micros,
-    chores_at: Micros,
+    maintenance_at: Micros,
     wake_at: Micros,
     has_stopped: bool,
-    dice: fastrand::Rng,
+    rng: fastrand::Rng,
 }
 
 impl Node {
     /// `now`, here and in every input, is from the clock that the limiters' tables read, unless
     /// they have a user's manual one. `unix` is this machine's idea of that moment.
-    pub(crate) fn new(is_sharded: bool, (now, unix): (Micros, Micros), seed: u64) -> Self {
+    pub(crate) fn new(is_sharded: bool, now: Micros, unix: Micros, seed: u64) -> Self {
         Self {
             members: Members::default(),
             syncers: BTreeMap::new(),
@@ -157,7 +152,7 @@ impl Node {
             lease_asks: Arc::default(),
             callers: Arc::default(),
             clock: StoreClock::new(now, unix),
-            roll: Roll::default(),
+            membership: Membership::default(),
             traffic: Traffic { name: seed, ..Traffic::default() },
             listener: Listener::default(),
             catch_up: CatchUp::default(),
@@ -166,17 +161,17 @@ impl Node {
             leads: BTreeMap::new(),
             flushing: BTreeSet::new(),
             to_publish: BTreeSet::new(),
-            to_tell: Vec::new(),
+            to_notify: Vec::new(),
             is_sharded,
             timeout: 0,
-            chores_at: now + SECOND,
+            maintenance_at: now + SECOND,
             wake_at: now,
             has_stopped: false,
-            dice: fastrand::Rng::with_seed(seed),
+            rng: fastrand::Rng::with_seed(seed),
         }
     }
 
-    /// How checks call for a poll.
+    /// The flags by which checks ask for a poll.
     pub(crate) fn wakeups(&self) -> &Arc<Wakeups> {
         &self.wakeups
     }
@@ -199,7 +194,7 @@ impl Node {
         config: Config,
         now: Micros,
     ) -> Handle {
-        let handle = self.enrol(name, rate_set, config, now);
+        let handle = self.start_syncing(name, rate_set, config, now);
         let (waker, signals) = (self.wakeups.waker(handle.id), rate_set.tables[0].signals());
         self.by_flag.insert((Wakeups::flag_of(handle.id), handle.id));
         let for_leases = handle.leases.iter().map(|leases| &leases.table.credits().notify);
@@ -213,7 +208,7 @@ impl Node {
     }
 
     /// Starts syncing a limiter.
-    pub(super) fn enrol(
+    pub(super) fn start_syncing(
         &mut self,
         name: Arc<str>,
         rate_set: &RateSet,
@@ -234,16 +229,16 @@ impl Node {
         self.by_counter.extend(ledgers.iter().map(|ledger| (ledger.counter(), ledger.id())));
         let known = self.syncers.iter().find(|(_, syncer)| syncer.config() == config);
         let number = known.map_or(id, |(number, _)| *number);
-        let member = Member::new((name.clone(), rate_set), number, ledgers, leases.clone());
-        self.roll.seat(id, member.listing());
+        let member = Member::new(name.clone(), rate_set, number, ledgers, leases.clone());
+        self.membership.register(id, member.listing());
         self.members.insert(id, member);
         let is_failing = self.clock.channel().failures() > 0;
         let fresh =
-            || Syncer::new(number, config, self.is_sharded, signals.down(), self.dice.fork());
+            || Syncer::new(number, config, self.is_sharded, signals.down(), self.rng.fork());
         self.syncers.entry(number).or_insert_with(fresh).add(id, &mut self.members, is_failing);
         self.choose_timeout();
         self.align(id);
-        self.controls.add(id, &name, rate_set);
+        self.controls.add(id, &name, rate_set, false);
         // So that `build` hears how the store is now.
         self.retry_now();
         Handle {
@@ -251,28 +246,30 @@ impl Node {
             name,
             rate_set: rate_set.clone(),
             config,
-            board: None,
+            host_state: None,
             leases,
             callers: self.callers.clone(),
         }
     }
 
-    /// What the limiter has not sent is dropped, or on a host left to the next leader. With no limiter
-    /// left to sync, the node's next heartbeat is its last.
+    /// What the limiter has not sent is dropped, or on a host left to the next leader. With no
+    /// limiter left to sync, the node's next heartbeat is its last.
     pub(crate) fn remove(&mut self, id: MemberId) {
         let Some(member) = self.members.remove(id) else { return };
         if self.leads.remove(&id).is_none() {
             member.signals().set_down(ALL_TAGS);
         }
-        member.ledgers().iter().for_each(|ledger| _ = self.by_counter.remove(&ledger.counter()));
+        for ledger in member.ledgers() {
+            self.by_counter.remove(&ledger.counter());
+        }
         self.by_flag.remove(&(Wakeups::flag_of(id), id));
         self.leasing.remove(&id);
-        self.roll.unseat(id);
+        self.membership.unregister(id);
         self.catch_up.forget(id);
         self.controls.remove(id);
         self.syncers.retain(|_, syncer| syncer.remove(id));
         if self.syncers.is_empty() {
-            self.roll.leave();
+            self.membership.leave();
         }
         self.choose_timeout();
         self.waiters.wake(Topic::Progress);
@@ -287,15 +284,15 @@ impl Node {
         }
     }
 
-    /// Whether it has no part in the fleet.
+    /// Whether the node syncs no limiter and is not registered in the store.
     pub(crate) fn is_dormant(&self) -> bool {
-        self.syncers.is_empty() && self.roll.is_absent()
+        self.syncers.is_empty() && self.membership.is_absent()
     }
 
-    /// Whether it has left with every notice posted, or has no hope of that.
+    /// Whether the node has deregistered and posted every notice, or calls keep failing.
     pub(super) fn has_left(&self) -> bool {
         self.is_dormant() && self.traffic.outbox.is_empty()
-            || self.roll.keeps_failing()
+            || self.membership.keeps_failing()
             || self.clock.first_contact().is_some()
     }
 
@@ -308,24 +305,26 @@ impl Node {
     /// [`Self::wake_at`].
     pub(crate) fn poll(&mut self, now: Micros) -> Vec<Output> {
         let mut outputs = Vec::new();
-        // Until it has a limiter, it has no timeout to make a call by.
+        // Until the node has a limiter, it has no timeout for its calls.
         if self.has_stopped || self.timeout == 0 {
             self.wake_at = Micros::MAX;
             return self.waiters.take_due(Micros::MAX).into_iter().map(Output::Wake).collect();
         }
-        self.heed_checks();
-        if now >= self.chores_at {
-            self.syncers.values_mut().for_each(|syncer| syncer.do_chores(&mut self.members, now));
+        self.handle_wakeups();
+        if now >= self.maintenance_at {
+            self.syncers
+                .values_mut()
+                .for_each(|syncer| syncer.run_maintenance(&mut self.members, now));
             if self.traffic.outbox.take_overflow() {
                 let line =
                     "too many notices are waiting, so other nodes will not hear of some keys";
-                self.complain(line, now);
+                self.record_error(line, now);
             }
             for id in self.members.ids() {
-                self.members.ledgers(id).iter_mut().for_each(|ledger| ledger.do_chores(now));
+                self.members.ledgers(id).iter_mut().for_each(|ledger| ledger.run_maintenance(now));
             }
             self.controls.report_refusals();
-            self.chores_at = now + self.roll.period();
+            self.maintenance_at = now + self.membership.period();
         }
         self.review_leases(now, &mut outputs);
         let is_dormant = self.is_dormant();
@@ -337,22 +336,22 @@ impl Node {
         let syncs_at = self.poll_syncers(now, &mut outputs);
         let flushes_at = self.end_asked_flushes(now).then_some(now + 1);
         std::mem::take(&mut self.to_publish).into_iter().for_each(|id| self.publish(id, now));
-        outputs.extend(self.to_tell.drain(..).map(Output::Tell));
+        outputs.extend(self.to_notify.drain(..).map(Output::NotifyFollowers));
         let mut send = |purpose, attempt: Option<(u64, Call)>| {
             let wait = self.timeout + if purpose == Purpose::Read { LONGEST_READ } else { 0 };
-            outputs.extend(attempt.map(|(attempt, call)| Output::Call {
-                ticket: Ticket { purpose, attempt },
-                call,
-                deadline: now + wait,
-            }));
+            if let Some((attempt, call)) = attempt {
+                let call_id = CallId { purpose, attempt };
+                outputs.push(Output::Call { call_id, call, deadline: now + wait });
+            }
         };
         send(Purpose::Time, asks_the_time);
         if let Some(store_now) = self.clock.time(now) {
-            send(
-                Purpose::Beat,
-                self.roll.poll(now, store_now).inspect(|_| self.listener.note_beat_sent()),
-            );
-            send(Purpose::Post, self.traffic.outbox.poll(now, store_now, self.roll.nodes()));
+            let beat = self.membership.poll(now, store_now);
+            if beat.is_some() {
+                self.listener.note_beat_sent();
+            }
+            send(Purpose::Beat, beat);
+            send(Purpose::Post, self.traffic.outbox.poll(now, store_now, self.membership.nodes()));
             send(Purpose::Read, self.listener.poll(now));
         }
         // Whatever is recorded after a read is also posted, so the listener must come first.
@@ -366,14 +365,14 @@ impl Node {
                 self.catch_up.poll(&self.traffic.turns, self.is_sharded, now)
             && let Some(member) = self.members.get(ledger.member)
         {
-            let terms = Terms::of(member.ledgers()[usize::from(ledger.table)].table());
-            let call = Call::Records { name: member.name().clone(), terms, pages };
+            let spec = CounterSpec::of(member.ledgers()[usize::from(ledger.table)].table());
+            let call = Call::Records { name: member.name().clone(), spec, pages };
             send(Purpose::Records, Some((attempt, call)));
         }
         send(Purpose::Turn, self.traffic.turns.poll(now));
         outputs.extend(self.members.take_lines().into_iter().map(Output::Log));
         outputs.extend(self.waiters.take_due(now).into_iter().map(Output::Wake));
-        let channels = [self.clock.channel(), self.roll.channel(), self.listener.channel()];
+        let channels = [self.clock.channel(), self.membership.channel(), self.listener.channel()];
         let wakes = channels.map(|channel| channel.next_ready()).into_iter().chain([
             syncs_at,
             flushes_at,
@@ -384,8 +383,8 @@ impl Node {
             self.waiters.wake_at(),
             (!self.leasing.is_empty()).then_some(self.review_at),
         ]);
-        let chores_at = if is_dormant { Micros::MAX } else { self.chores_at };
-        self.wake_at = wakes.flatten().filter(|at| *at > now).fold(chores_at, Micros::min);
+        let maintenance_at = if is_dormant { Micros::MAX } else { self.maintenance_at };
+        self.wake_at = wakes.flatten().filter(|at| *at > now).fold(maintenance_at, Micros::min);
         outputs
     }
 
@@ -393,19 +392,19 @@ impl Node {
         self.wake_at
     }
 
-    fn heed_checks(&mut self) {
+    fn handle_wakeups(&mut self) {
         let mut woken = Vec::new();
         self.wakeups.drain(|flag| {
             woken.extend(self.by_flag.range((flag, 0)..=(flag, MemberId::MAX)).map(|(_, id)| *id));
         });
-        woken.into_iter().for_each(|id| self.heed(id));
+        woken.into_iter().for_each(|id| self.handle_wakeup(id));
     }
 
     /// A check of this limiter may have woken the node.
-    pub(super) fn heed(&mut self, id: MemberId) {
+    pub(super) fn handle_wakeup(&mut self, id: MemberId) {
         let Some(member) = self.members.get(id) else { return };
         let Some(syncer) = self.syncers.get_mut(&member.syncer()) else { return };
-        self.controls.heed(id);
+        self.controls.handle_wakeup(id);
         if member.signals().activity.has_woken() {
             syncer.activate(id);
         }
@@ -437,16 +436,17 @@ impl Node {
     }
 
     fn poll_syncers(&mut self, now: Micros, outputs: &mut Vec<Output>) -> Option<Micros> {
-        let store = (self.roll.nodes(), self.clock.first_contact());
+        let (nodes, first_contact) = (self.membership.nodes(), self.clock.first_contact());
         let poll = |(&number, syncer): (&u32, &mut Syncer)| {
             let (deadline, before) =
                 (now + syncer.config().timeout, (syncer.down(), syncer.round()));
             syncer.notice_pause(self.wake_at, now);
-            let send = |[shard, lane]: [usize; 2], attempt, call| {
+            let send = |shard, lane, attempt, call| {
                 let purpose = Purpose::Batch { syncer: number, shard, lane };
-                outputs.push(Output::Call { ticket: Ticket { purpose, attempt }, call, deadline });
+                outputs.push(Output::Call { call_id: CallId { purpose, attempt }, call, deadline });
             };
-            let wake_at = syncer.poll((&mut self.members, &mut self.traffic), store, now, send);
+            let wake_at =
+                syncer.poll(&mut self.members, &mut self.traffic, nodes, first_contact, now, send);
             if syncer.down() != before.0 {
                 self.to_publish.extend(self.leads.keys());
             }
@@ -461,7 +461,7 @@ impl Node {
     fn channel(&mut self, purpose: Purpose) -> Option<&mut Channel> {
         Some(match purpose {
             Purpose::Time => self.clock.channel(),
-            Purpose::Beat => self.roll.channel(),
+            Purpose::Beat => self.membership.channel(),
             Purpose::Post => self.traffic.outbox.channel(),
             Purpose::Read => self.listener.channel(),
             Purpose::Records => self.catch_up.backoff(),
@@ -476,7 +476,7 @@ impl Node {
     fn channels(&mut self) -> impl Iterator<Item = &mut Channel> {
         let own = [
             self.clock.channel(),
-            self.roll.channel(),
+            self.membership.channel(),
             self.traffic.outbox.channel(),
             self.listener.channel(),
             self.catch_up.backoff(),
@@ -492,11 +492,11 @@ impl Node {
 
     pub(crate) fn handle_reply(
         &mut self,
-        ticket: Ticket,
+        call_id: CallId,
         reply: Result<Reply, Fault>,
         now: Micros,
     ) {
-        let Ticket { purpose, attempt } = ticket;
+        let CallId { purpose, attempt } = call_id;
         if !matches!(purpose, Purpose::Read) {
             self.waiters.wake(Topic::Progress);
         }
@@ -506,7 +506,7 @@ impl Node {
             self.to_publish.extend(self.leads.keys());
         }
         if reply.as_ref().is_err_and(|fault| fault.kind == FaultKind::CrossSlot)
-            && self.split(ticket)
+            && self.split(call_id)
         {
             return;
         }
@@ -515,11 +515,11 @@ impl Node {
             Purpose::Controls => return self.handle_controls(attempt, reply, now),
             _ => {}
         }
-        let (is_first, mut dice) = (self.clock.first_contact().is_some(), self.dice.fork());
+        let (is_first, mut rng) = (self.clock.first_contact().is_some(), self.rng.fork());
         let Some(channel) = self.channel(purpose) else { return };
         let was_failing = channel.failures() > 0;
-        let Some(sent_at) = channel.settle(attempt, reply.is_ok(), now, &mut dice) else { return };
-        // A server that takes no writes still answers these, which is no reason to try again.
+        let Some(sent_at) = channel.settle(attempt, reply.is_ok(), now, &mut rng) else { return };
+        // A read-only server still answers reads of notices, so such an answer shows no recovery.
         let has_recovered = was_failing && reply.is_ok() && purpose != Purpose::Read;
         if has_recovered && !self.is_sharded {
             self.retry_now();
@@ -527,24 +527,21 @@ impl Node {
         match (purpose, reply) {
             (Purpose::Turn, reply) => {
                 let wait = if let Ok(Reply::Turn(wait)) = reply { Some(wait) } else { None };
-                self.traffic.turns.hear(wait, sent_at);
+                self.traffic.turns.receive(wait, sent_at);
             }
             (Purpose::Batch { syncer, shard, lane }, reply) => {
                 let Some(syncer) = self.syncers.get_mut(&syncer) else { return };
                 match reply {
                     Ok(Reply::Batch { epoch, reports }) => {
-                        if syncer.confirm(
-                            ([shard, lane], epoch, reports),
-                            (&mut self.members, &mut self.traffic),
-                            (sent_at, now),
-                        ) {
+                        let reply = BatchReply { shard, lane, epoch, reports, sent_at };
+                        if syncer.confirm(reply, &mut self.members, &mut self.traffic, now) {
                             // It may be another server, with another clock.
                             self.clock.channel().ready_at(now);
                             self.controls.read_afresh();
                         }
                     }
                     Ok(Reply::Fenced(last)) => {
-                        syncer.note_fence([shard, lane], last, &mut self.members)
+                        syncer.note_fence(shard, lane, last, &mut self.members)
                     }
                     Ok(_) => {}
                     Err(fault) => {
@@ -557,18 +554,19 @@ impl Node {
             }
             (_, Err(fault)) => self.members.note_fault(self.members.ids(), &fault),
             (_, Ok(Reply::Time(store_now))) => {
-                if self.clock.hear(store_now, (sent_at, now), is_first) {
+                if self.clock.receive(store_now, sent_at, now, is_first) {
                     self.members.ids().into_iter().for_each(|id| self.align(id));
                 }
-                self.clock.channel().ready_at(now + self.roll.period());
+                self.clock.channel().ready_at(now + self.membership.period());
             }
             (_, Ok(Reply::Beat(report))) => self.count_fleet(report, sent_at, now),
             (_, Ok(Reply::Posted)) => self.traffic.outbox.confirm(),
             (_, Ok(Reply::Posts(posts))) => {
                 let has_posts = !posts.is_empty();
-                let (notices, has_missed) = self.listener.hear(posts, self.roll.nodes(), now);
-                self.hear(&notices, now);
-                notices.iter().for_each(|notice| self.spare_repeat(notice, now));
+                let (notices, has_missed) =
+                    self.listener.receive(posts, self.membership.nodes(), now);
+                self.receive(&notices, now);
+                notices.iter().for_each(|notice| self.drop_duplicate_notice(notice, now));
                 if has_missed {
                     self.controls.read_afresh();
                     self.members.ids().into_iter().for_each(|id| self.begin_catching_up(id));
@@ -579,15 +577,16 @@ impl Node {
                 if has_missed {
                     self.to_publish.extend(self.leads.keys());
                 } else if has_posts {
-                    self.publish_place();
+                    self.publish_position();
                 }
             }
             (_, Ok(_)) => {}
         }
     }
 
-    /// A call was refused for naming several slots. False if it should have named only one.
-    fn split(&mut self, Ticket { purpose, attempt }: Ticket) -> bool {
+    /// Handles a call that was refused for naming several Cluster slots, by splitting its work by
+    /// tag. False if the call should have named only one slot.
+    fn split(&mut self, CallId { purpose, attempt }: CallId) -> bool {
         self.is_sharded = true;
         match purpose {
             // Each syncer finds out by itself, since a batch of its own may still be out.
@@ -600,10 +599,10 @@ impl Node {
     }
 
     fn handle_records(&mut self, attempt: u64, reply: Result<Reply, Fault>, now: Micros) {
-        self.catch_up.backoff().count(reply.is_ok(), now, now, &mut self.dice);
+        self.catch_up.backoff().count(reply.is_ok(), now, now, &mut self.rng);
         let (progress, fault) = match reply {
             Ok(Reply::Records { notices, rest }) => {
-                self.hear(&notices, now);
+                self.receive(&notices, now);
                 (Some((notices.len(), rest)), None)
             }
             other => (None, other.err()),
@@ -615,7 +614,7 @@ impl Node {
             // The limiter works without the records, so this is no reason for `build` to fail.
             Some(fault) if fault.kind == FaultKind::Credentials => {
                 let line = format!("cannot read which keys are near their limit: {fault}");
-                self.members.complain([id], &line, now);
+                self.members.record_error([id], &line, now);
                 self.catch_up.forget(id);
             }
             Some(fault) => self.members.note_fault([id], &fault),
@@ -628,18 +627,16 @@ impl Node {
     }
 
     fn handle_controls(&mut self, attempt: u64, reply: Result<Reply, Fault>, now: Micros) {
-        self.controls.backoff().count(reply.is_ok(), now, now, &mut self.dice);
+        self.controls.backoff().count(reply.is_ok(), now, now, &mut self.rng);
         let (report, fault) = match reply {
             Ok(Reply::Controls(report)) => (Some(report), None),
             other => (None, other.err()),
         };
         let member = self.controls.settle(attempt, report, &mut self.members, now);
-        fault.inspect(|fault| self.members.note_fault(member, fault));
+        if let Some(fault) = fault {
+            self.members.note_fault(member, &fault);
+        }
         self.to_publish.extend(member.filter(|id| self.leads.contains_key(id)));
-    }
-
-    pub(super) fn controls(&mut self) -> &mut ControlSync {
-        &mut self.controls
     }
 
     fn align(&self, id: MemberId) {
@@ -654,21 +651,21 @@ impl Node {
         let Some((member, syncer)) = self.member(id) else { return };
         // A limiter that always asks, and refuses when it cannot, has no use for what others did.
         if !syncer.config().checks_wait || member.signals().on_outage != OnOutage::Deny {
-            let Config { checks_wait, flushes_early, .. } = syncer.config();
-            member.signals().set_catching_up(flushes_early && !checks_wait);
+            let Config { checks_wait, sends_early, .. } = syncer.config();
+            member.signals().set_catching_up(sends_early && !checks_wait);
             let ledgers: Vec<_> = member.ledgers().iter().map(Ledger::id).collect();
             self.catch_up.begin(&ledgers);
         }
     }
 
-    fn count_fleet(&mut self, report: RollReport, sent_at: Micros, now: Micros) {
+    fn count_fleet(&mut self, report: MembershipReport, sent_at: Micros, now: Micros) {
         self.listener.note_end(report.last_post);
-        for (id, tally) in self.roll.hear(report, sent_at, now) {
+        for (id, node_count) in self.membership.receive(report, sent_at, now) {
             let Some(member) = self.members.get_mut(id) else { continue };
-            if member.count(tally) && tally.nodes > 1 {
+            if member.count(node_count) && node_count.nodes > 1 {
                 let usage = Usage {
                     at: self.clock.time(now).unwrap_or(0),
-                    count: tally.nodes.into(),
+                    count: node_count.nodes.into(),
                     extra: 0,
                 };
                 let (counter, digest) = (member.ledgers()[0].counter(), Digest(0));
@@ -680,12 +677,12 @@ impl Node {
         }
     }
 
-    fn hear(&mut self, notices: &[Notice], now: Micros) {
-        let (store_now, period) = (self.clock.time(now).unwrap_or(0), self.roll.period());
+    fn receive(&mut self, notices: &[Notice], now: Micros) {
+        let (store_now, period) = (self.clock.time(now).unwrap_or(0), self.membership.period());
         let mut prepared = BTreeSet::new();
         for notice in notices {
             if notice.news == News::Controls {
-                self.controls.hear_of_change(notice.counter);
+                self.controls.note_change(notice.counter);
                 continue;
             }
             let Some(&id) = self.by_counter.get(&notice.counter) else { continue };
@@ -694,8 +691,8 @@ impl Node {
             let ledger = &mut member.ledgers_mut()[usize::from(id.table)];
             if notice.news != News::Joined {
                 let cx = &mut Context::new(syncer.backlog(), &mut self.traffic, now);
-                let wants_pass = prepared.insert(id) && !ledger.prepare_to_hear(cx);
-                ledger.hear(notice, cx);
+                let wants_pass = prepared.insert(id) && !ledger.prepare_for_notices(cx);
+                ledger.receive(notice, cx);
                 if wants_pass {
                     syncer.collect_from(id.member);
                 }
@@ -706,12 +703,12 @@ impl Node {
         }
     }
 
-    /// Every node hears a post, so none needs this one to say the same. A node that is leaving has
-    /// no limiter left, so its wait for the outbox never ends here.
-    fn spare_repeat(&mut self, heard: &Notice, now: Micros) {
+    /// Drops this node's waiting notice if another node has posted the same news. A node that is
+    /// leaving has no limiter left, so its wait for the outbox never ends here.
+    fn drop_duplicate_notice(&mut self, heard: &Notice, now: Micros) {
         let id = self.by_counter.get(&heard.counter);
         if let Some(ledger) = id.and_then(|id| self.members.ledger(*id)) {
-            self.traffic.outbox.hear(heard, now, |own| ledger.is_covered_by(own, heard));
+            self.traffic.outbox.receive(heard, now, |own| ledger.is_covered_by(own, heard));
         }
     }
 
@@ -755,7 +752,7 @@ impl Node {
 
     /// All the nodes on the store, whatever their limiters.
     pub(crate) fn fleet_size(&self) -> u32 {
-        self.roll.nodes()
+        self.membership.nodes()
     }
 
     pub(crate) fn is_sharded(&self) -> bool {
@@ -779,16 +776,16 @@ impl Node {
     /// Tells the fleet of a limiter's new rates now, not at the next heartbeat.
     pub(crate) fn announce(&mut self, id: MemberId) {
         if let Some((member, _)) = self.member(id) {
-            self.roll.seat(id, member.listing());
+            self.membership.register(id, member.listing());
         }
     }
 
-    /// Has what a limiter has admitted so far collected and sent.
-    pub(super) fn begin_flush(&mut self, id: MemberId, release: Release) -> Flush {
+    /// Starts collecting and sending what a limiter has admitted so far.
+    pub(super) fn begin_flush(&mut self, id: MemberId, scope: FlushScope) -> Flush {
         let mut flush = Flush::default();
         if let Some((member, syncer)) = self.member_mut(id) {
             for (pass, ledger) in flush.passes.iter_mut().zip(member.ledgers_mut()) {
-                *pass = ledger.want_pass(release);
+                *pass = ledger.want_pass(scope);
             }
             syncer.collect_from(id);
         }
@@ -806,13 +803,13 @@ impl Node {
     }
 
     /// Bans and refusals are no counts, so a flush does not fail for them.
-    pub(super) fn has_sent_controls(&mut self, id: MemberId, place: Place) -> bool {
-        self.controls.has_reached(id, place).is_some()
+    pub(super) fn has_sent_controls(&mut self, id: MemberId, position: ControlPosition) -> bool {
+        self.controls.has_reached(id, position).is_some()
             || self.controls.backoff().failures() > 1
             || self.members.get(id).is_some_and(|member| member.signals().is_down(EVERY_KEY))
     }
 
-    /// Has a closing limiter's waiting cost sent, in the node's turns.
+    /// Starts sending a closing limiter's waiting cost, in the node's turns for bulk work.
     pub(super) fn release_waiting_cost(&mut self, id: MemberId) {
         if let Some((_, syncer)) = self.member_mut(id) {
             syncer.begin_closing(id);
@@ -831,13 +828,14 @@ impl Node {
         if self.members.get(id).is_some() && self.leasing.insert(id, true) != Some(true) {
             self.review_at = 0;
             self.retry_now();
-            self.begin_flush(id, Release::ForClosing);
+            self.begin_flush(id, FlushScope::ForClosing);
             self.controls.begin_flush(id);
         }
     }
 
-    /// When the store last took a batch of this limiter's syncer, unless part of it is out, and
-    /// whether a call and its retry have failed, so that it is not just slow.
+    /// Returns when the store last took a batch of this limiter's syncer, or `None` in an outage.
+    /// Also returns whether a call and its retry have both failed, so that the store is not just
+    /// slow.
     pub(crate) fn progress(&self, id: MemberId) -> (Option<Micros>, bool) {
         let Some((_, syncer)) = self.member(id) else { return (None, true) };
         let failures = self.clock.first_contact().map_or(syncer.failures(), Channel::failures);
@@ -849,13 +847,13 @@ impl Node {
         &mut self,
         id: LedgerId,
         number: u64,
-        returned: Option<(Entry, Usage)>,
+        returned: Option<(BatchEntry, Usage)>,
         now: Micros,
     ) {
         self.waiters.wake(Topic::Lease(id.member, number));
         let Some(ledger) = self.members.ledger(id) else { return };
         if let Some((entry, usage)) = returned {
-            ledger.spread(&mut self.traffic.outbox, &entry, (usage, false), now);
+            ledger.spread(&mut self.traffic.outbox, &entry, usage, false, now);
         }
         if *self.leasing.entry(id.member).or_default() {
             // It is closing, and waits for its credit to go back.
@@ -875,19 +873,19 @@ impl Node {
             syncer.probe(digest);
         }
         if self.members.get(id).is_some_and(|member| member.signals().down() == 0) {
-            self.members.complain([id], &format!("a check failed: {fault}"), now);
+            self.members.record_error([id], &format!("a check failed: {fault}"), now);
         }
         self.members.note_fault([id], fault);
     }
 
     /// Logs a fault that no outage accounts for, at most once a minute.
-    pub(crate) fn complain(&mut self, message: &str, now: Micros) {
-        self.members.complain(self.members.ids(), message, now);
+    pub(crate) fn record_error(&mut self, message: &str, now: Micros) {
+        self.members.record_error(self.members.ids(), message, now);
     }
 
     /// After a panic: gives up on the calls that are out, and looks at every slot again.
     pub(crate) fn recover(&mut self, cause: &str, now: Micros) {
-        self.complain(&format!("the sync thread failed and was restarted: {cause}"), now);
+        self.record_error(&format!("the sync thread failed and was restarted: {cause}"), now);
         self.channels().for_each(Channel::abandon);
         self.traffic.turns.channel().abandon();
         self.catch_up.abandon();
@@ -902,7 +900,7 @@ impl Node {
     }
 
     pub(crate) fn report(&self, id: MemberId, stats: &mut Stats, now: Micros) {
-        let is_connected = self.has_joined(id) && !self.roll.keeps_failing();
+        let is_connected = self.has_joined(id) && !self.membership.keeps_failing();
         let Some((member, syncer)) = self.member(id) else { return };
         stats.behind = syncer.is_behind();
         member.report(stats);
@@ -911,7 +909,7 @@ impl Node {
             syncer.last_synced().map(|at| Duration::from_micros(now.saturating_sub(at)));
     }
 
-    /// How many places in its backlogs are taken.
+    /// How many updates are in the node's backlogs.
     #[cfg(all(test, not(tidegate_loom)))]
     pub(crate) fn queued(&mut self) -> usize {
         self.syncers.values_mut().map(|syncer| syncer.backlog().len(ALL_TAGS)).sum()

@@ -26,7 +26,7 @@ pub(super) enum Rank {
     /// It decides whether a key is refused, and so may use the whole budget.
     Decisive,
     /// Of a key that was used up already, or that another node has just told of. As a flood uses a
-    /// key up every flush passes a mark, and waking the fleet for each would delay the next.
+    /// key up every send passes a mark, and waking the fleet for each would delay the next.
     Echo,
     /// By the sixteenths of the limit that are left.
     Nearing(u8),
@@ -35,7 +35,8 @@ pub(super) enum Rank {
     Distant(u8),
 }
 
-/// What a notice is about. That a refund is unpaid says nothing of the key's use, so it stands apart.
+/// What a notice is about. That a refund is unpaid says nothing of the key's use, so it stands
+/// apart.
 type Subject = (CounterId, Digest, bool);
 
 fn subject_of(notice: &Notice) -> Subject {
@@ -51,7 +52,7 @@ pub(super) struct Outbox {
     order: BTreeSet<((Rank, u64), Subject)>,
     pushed: u64,
     posting: Vec<(Notice, Rank)>,
-    /// When the first that waits is due, if it is of a rank that is held back.
+    /// When the first waiting notice is due, if its rank is one that is held back.
     due: Option<(Rank, Micros)>,
     /// The key that another node last told of, and when that was heard.
     heard: Option<(Subject, Micros)>,
@@ -67,12 +68,13 @@ impl Outbox {
         self.waiting.is_empty() && self.posting.is_empty()
     }
 
-    /// Whether it has dropped a notice since the last call.
+    /// Whether a notice has been dropped since the last call.
     pub(super) fn take_overflow(&mut self) -> bool {
         std::mem::take(&mut self.has_overflowed)
     }
 
-    /// A key's notice has its latest usage, and the strongest of its news.
+    /// Queues a notice. If the key has one waiting, the two are merged into the latest usage and
+    /// the strongest news.
     pub(super) fn push(&mut self, mut notice: Notice, rank: Rank) {
         self.pushed += 1;
         let (subject, mut place) = (subject_of(&notice), (rank, self.pushed));
@@ -83,7 +85,9 @@ impl Outbox {
         self.waiting.insert(subject, (notice, place));
         self.order.insert((place, subject));
         if self.order.len() > MAX_WAITING {
-            self.order.pop_last().map(|(_, least)| self.waiting.remove(&least));
+            if let Some((_, least)) = self.order.pop_last() {
+                self.waiting.remove(&least);
+            }
             self.has_overflowed = true;
         }
     }
@@ -98,7 +102,12 @@ impl Outbox {
     }
 
     /// Drops the key's waiting notice if another node's has made it needless.
-    pub(super) fn hear(&mut self, heard: &Notice, now: Micros, covers: impl Fn(&Notice) -> bool) {
+    pub(super) fn receive(
+        &mut self,
+        heard: &Notice,
+        now: Micros,
+        covers: impl Fn(&Notice) -> bool,
+    ) {
         let subject = subject_of(heard);
         self.heard = Some((subject, now));
         if let Some(&(_, place)) = self.waiting.get(&subject).filter(|(own, _)| covers(own)) {
@@ -144,10 +153,11 @@ impl Outbox {
         }
         self.due.take_if(|_| self.order.is_empty());
         let notices: Vec<_> = self.posting.iter().map(|(notice, _)| *notice).collect();
-        (!notices.is_empty()).then(|| {
-            self.budget.spend(BYTES_PER_POST);
-            (self.channel.send(now), Call::Post(notices))
-        })
+        if notices.is_empty() {
+            return None;
+        }
+        self.budget.spend(BYTES_PER_POST);
+        Some((self.channel.send(now), Call::Post(notices)))
     }
 
     pub(super) fn confirm(&mut self) {

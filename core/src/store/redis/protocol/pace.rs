@@ -1,15 +1,16 @@
-//! When a syncer may send before its interval is up.
+//! The budgets for early sends, which a syncer makes before its interval is up.
 
 use super::backlog::{Backlog, Priority};
 use super::budget::Budget;
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 
-/// Early flushes are budgeted in microseconds of the store's time.
+/// Early sends are budgeted in microseconds of the store's time.
 const FLEET_BUDGET_PER_SECOND: f64 = 250_000.0;
 const COST_PER_CALL: f64 = 30.0;
 const COST_PER_ENTRY: f64 = 4.0;
 
-/// Haste gains little for keys that come seldom, so after a burst of calls they share fewer.
+/// An early send gains little for a *cold* key, one that is seldom checked. So after a burst, such
+/// keys share a few calls a second.
 const COLD_CALLS_PER_SECOND: f64 = 50.0;
 const COLD_BURST: f64 = 64.0;
 
@@ -20,8 +21,8 @@ const SLOWEST_LOOK: Micros = 5 * MILLISECOND;
 pub(super) struct Pace {
     early: Budget,
     cold: Budget,
-    /// A round is earned each interval, and up to a second's worth can be saved. While any is left
-    /// the node is quiet, and an admission starts a round at once.
+    /// A round is earned each interval, and up to a second's worth can be saved. While one is left
+    /// the node is under light load, and an admission starts a round at once.
     rounds: Budget,
 }
 
@@ -34,7 +35,7 @@ impl Pace {
         self.rounds.earn(now, rounds, rounds);
     }
 
-    pub(super) fn is_quiet(&self) -> bool {
+    pub(super) fn has_light_load(&self) -> bool {
         self.rounds.left() >= 1.0
     }
 
@@ -42,7 +43,8 @@ impl Pace {
         self.rounds.spend(self.rounds.left().clamp(0.0, 1.0));
     }
 
-    /// Whether a check that woke the node for an urgent key might do so in vain.
+    /// Whether the budget may be too low to send an urgent key, so that waking the node would be in
+    /// vain.
     pub(super) fn is_low(&self) -> bool {
         !self.early.has_plenty() || !self.cold.has_any()
     }
@@ -52,16 +54,18 @@ impl Pace {
         self.early.time_to_earn(COST_PER_CALL).clamp(MILLISECOND, SLOWEST_LOOK)
     }
 
-    /// If tags with nothing due may have a batch, the hurried keys that go in it.
+    /// The priorities that an early send for these tags may carry, or `None` if the budget allows
+    /// no early send.
     pub(super) fn allows(
         &self,
         backlog: &Backlog,
         tags: u64,
-        flushes_early: bool,
+        sends_early: bool,
     ) -> Option<&'static [Priority]> {
-        let hurries = flushes_early && (backlog.has_hot_key(tags) || self.cold.has_any());
+        let may_send_early = sends_early && (backlog.has_hot_key(tags) || self.cold.has_any());
         let has = |priority| backlog.tags_with(priority) & tags != 0;
-        match (hurries && has(Priority::NearLimit), hurries && has(Priority::Urgent)) {
+        match (may_send_early && has(Priority::NearLimit), may_send_early && has(Priority::Urgent))
+        {
             (true, _) | (_, true) if self.early.has_plenty() => {
                 Some(&[Priority::NearLimit, Priority::Urgent])
             }

@@ -2,10 +2,10 @@
 //!
 //! For each key the store has one entry for each node: how many permits that node has, until when.
 //! Every call is a numbered [`Statement`] of what the node knows, so calls may be lost, late or out
-//! of order. From the newest the store takes the releases since the last, and keeps the entry between
-//! what the node holds and that plus its unanswered asks. So an entry is never less than the truth,
-//! and it is exact once no ask is out. An ask that the node has given up on is refused if it comes
-//! late, and taken back by the next statement if it was granted.
+//! of order. From the newest the store takes the releases since the last, and keeps the entry
+//! between what the node holds and that plus its unanswered asks. So an entry is never less than
+//! the truth, and it is exact once no ask is out. An ask that the node has given up on is refused
+//! if it comes late, and taken back by the next statement if it was granted.
 
 use std::collections::BTreeMap;
 
@@ -40,13 +40,14 @@ pub(crate) struct Statement {
     pub limit: u32,
     /// The age of the ask, by which nodes that wait are served in order.
     pub waited: Option<Micros>,
-    /// Whether the node's place among those is this ask's if it is refused, and otherwise none.
+    /// If true, a refusal gives the node this ask's place in the queue of waiting nodes, and
+    /// anything else leaves it no place.
     pub sets_place: bool,
 }
 
 /// The store's answer to an ask.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ruling {
+pub(crate) enum PermitReply {
     Granted { held: u32 },
     Refused { nodes_ahead: u32 },
 }
@@ -59,27 +60,30 @@ pub(crate) struct PermitAsk {
     is_retry: bool,
 }
 
-pub(crate) enum Step {
+/// What a caller that wants a permit must do next.
+pub(crate) enum PermitStep {
     Decided(PermitResult),
     Send(PermitAsk),
 }
 
 /// What the node knows of its store just now.
 #[derive(Clone, Copy)]
-pub(crate) struct Outlook {
+pub(crate) struct StoreView {
     pub is_down: bool,
     pub nodes: u32,
     pub now: Micros,
 }
 
+/// This node's permits and asks for one key.
 #[derive(Default)]
-struct Book {
-    /// The store may count an ask that was given up, until a statement with no ask out.
+struct KeyPermits {
+    /// The store may still count an ask that was given up, until it gets a statement with no ask in
+    /// flight.
     has_abandoned: bool,
     first: u64,
     held: u32,
     released: i64,
-    /// By number, with whether each is the first look of a waiter.
+    /// The asks in flight by number, each with whether it is a waiter's first.
     pending: BTreeMap<u64, bool>,
     /// When the last statement that the store confirmed was sent.
     stated_at: Micros,
@@ -94,7 +98,7 @@ struct Due {
 
 /// One tag's updates, which go one call at a time.
 #[derive(Default)]
-struct Lane {
+struct TagUpdates {
     due: BTreeMap<Digest, Due>,
     out: Vec<(Digest, Due)>,
     sent_at: Micros,
@@ -105,21 +109,21 @@ struct Lane {
 pub(crate) struct Permits {
     on_outage: OnOutage,
     /// Only keys with a permit or an ask out.
-    books: BTreeMap<Digest, Book>,
-    lanes: [Lane; TAGS],
+    keys: BTreeMap<Digest, KeyPermits>,
+    by_tag: [TagUpdates; TAGS],
     numbered: u64,
     review_at: Micros,
 }
 
 impl Permits {
     pub(crate) fn new(on_outage: OnOutage) -> Self {
-        let lanes = std::array::from_fn(|_| Lane::default());
-        Self { on_outage, books: BTreeMap::new(), lanes, numbered: 0, review_at: 0 }
+        let by_tag = std::array::from_fn(|_| TagUpdates::default());
+        Self { on_outage, keys: BTreeMap::new(), by_tag, numbered: 0, review_at: 0 }
     }
 
     /// Whether no permit is held and no ask is out.
     pub(crate) fn is_empty(&self) -> bool {
-        self.books.is_empty()
+        self.keys.is_empty()
     }
 
     /// Decides if the store is not needed, or is out. Otherwise it changes nothing.
@@ -127,70 +131,70 @@ impl Permits {
         &mut self,
         digest: Digest,
         claim: Claim,
-        at: Outlook,
+        at: StoreView,
     ) -> Option<PermitResult> {
         if at.is_down {
             return Some(self.take_alone(digest, claim, at));
         }
-        let own = self.books.get(&digest).map_or(0, |book| book.held + book.pending.len() as u32);
+        let own = self.keys.get(&digest).map_or(0, |key| key.held + key.pending.len() as u32);
         (own >= self.room(digest, claim)).then_some(Err(Reason::OverLimit.into()))
     }
 
     /// The limit, less a permit for each waiter ahead that the store will not count by itself.
     fn room(&self, digest: Digest, claim: Claim) -> u32 {
-        let asking = |book: &Book| book.pending.values().filter(|is_new| **is_new).count() as u32;
-        let asking = self.books.get(&digest).filter(|_| claim.ahead > 0).map_or(0, asking);
+        let asking =
+            |key: &KeyPermits| key.pending.values().filter(|is_new| **is_new).count() as u32;
+        let asking = self.keys.get(&digest).filter(|_| claim.ahead > 0).map_or(0, asking);
         claim.limit.saturating_sub(claim.ahead.saturating_sub(asking))
     }
 
-    fn take_alone(&mut self, digest: Digest, claim: Claim, at: Outlook) -> PermitResult {
+    fn take_alone(&mut self, digest: Digest, claim: Claim, at: StoreView) -> PermitResult {
         let limit = match self.on_outage {
             OnOutage::Local => claim.limit,
             OnOutage::Divide => claim.limit.div_ceil(at.nodes.max(1)),
             OnOutage::Deny => return Err(Reason::StoreUnreachable.into()),
         };
-        if self.books.get(&digest).map_or(0, |book| book.held) >= limit.saturating_sub(claim.ahead)
-        {
+        if self.keys.get(&digest).map_or(0, |key| key.held) >= limit.saturating_sub(claim.ahead) {
             return Err(Reason::OverLimit.into());
         }
-        self.mark(digest, false, at.now);
-        let book = self.open(digest);
-        book.released -= 1;
-        book.held += 1;
-        Ok(grant(digest, book.held))
+        self.schedule_update(digest, false, at.now);
+        let key = self.open(digest);
+        key.released -= 1;
+        key.held += 1;
+        Ok(grant(digest, key.held))
     }
 
-    fn open(&mut self, digest: Digest) -> &mut Book {
+    fn open(&mut self, digest: Digest) -> &mut KeyPermits {
         let first = self.numbered + 1;
-        self.books.entry(digest).or_insert_with(|| Book { first, ..Book::default() })
+        self.keys.entry(digest).or_insert_with(|| KeyPermits { first, ..KeyPermits::default() })
     }
 
     fn close_if_empty(&mut self, digest: Digest) {
-        if self.books.get(&digest).is_some_and(|book| book.held == 0 && book.pending.is_empty()) {
-            self.books.remove(&digest);
+        if self.keys.get(&digest).is_some_and(|key| key.held == 0 && key.pending.is_empty()) {
+            self.keys.remove(&digest);
         }
     }
 
     fn state(&mut self, digest: Digest) -> Statement {
         self.numbered += 1;
-        let (number, book) = (self.numbered, self.books.get(&digest));
+        let (number, key) = (self.numbered, self.keys.get(&digest));
         Statement {
             digest,
             number,
-            first: book.map_or(number, |book| book.first),
-            floor: book.and_then(|book| book.pending.keys().next().copied()).unwrap_or(number),
-            released: book.map_or(0, |book| book.released),
-            held: book.map_or(0, |book| book.held),
-            pending: book.map_or(0, |book| book.pending.len() as u32),
+            first: key.map_or(number, |key| key.first),
+            floor: key.and_then(|key| key.pending.keys().next().copied()).unwrap_or(number),
+            released: key.map_or(0, |key| key.released),
+            held: key.map_or(0, |key| key.held),
+            pending: key.map_or(0, |key| key.pending.len() as u32),
             limit: 0,
             waited: None,
             sets_place: false,
         }
     }
 
-    pub(crate) fn begin(&mut self, digest: Digest, claim: Claim, at: Outlook) -> Step {
+    pub(crate) fn begin(&mut self, digest: Digest, claim: Claim, at: StoreView) -> PermitStep {
         if let Some(verdict) = self.try_take(digest, claim, at) {
-            return Step::Decided(verdict);
+            return PermitStep::Decided(verdict);
         }
         self.open(digest);
         let statement = Statement {
@@ -200,40 +204,43 @@ impl Permits {
             ..self.state(digest)
         };
         self.open(digest).pending.insert(statement.number, statement.waited == Some(0));
-        Step::Send(PermitAsk { statement, sent_at: at.now, is_retry: false })
+        PermitStep::Send(PermitAsk { statement, sent_at: at.now, is_retry: false })
     }
 
     /// `ruling` is `None` after a fault. One retry is made if there is time for it.
     pub(crate) fn settle(
         &mut self,
-        (ask, claim): (PermitAsk, Claim),
-        ruling: Option<Ruling>,
-        (at, deadline): (Outlook, Micros),
-    ) -> Step {
+        ask: PermitAsk,
+        claim: Claim,
+        ruling: Option<PermitReply>,
+        at: StoreView,
+        deadline: Micros,
+    ) -> PermitStep {
         let digest = ask.statement.digest;
         // A process that was paused may hold a grant that has lapsed.
-        let is_good =
-            |it: &Ruling| matches!(it, Ruling::Refused { .. }) || at.now < ask.sent_at + LIFE / 2;
+        let is_good = |it: &PermitReply| {
+            matches!(it, PermitReply::Refused { .. }) || at.now < ask.sent_at + LIFE / 2
+        };
         let Some(ruling) = ruling.filter(is_good) else {
             self.abandon(ask, at.now);
             let is_down = at.is_down || ask.is_retry || at.now >= deadline;
-            return match self.begin(digest, claim, Outlook { is_down, ..at }) {
-                Step::Send(ask) => Step::Send(PermitAsk { is_retry: true, ..ask }),
+            return match self.begin(digest, claim, StoreView { is_down, ..at }) {
+                PermitStep::Send(ask) => PermitStep::Send(PermitAsk { is_retry: true, ..ask }),
                 decided => decided,
             };
         };
-        let book = self.open(digest);
-        book.pending.remove(&ask.statement.number);
-        book.stated_at = book.stated_at.max(ask.sent_at);
-        if book.has_abandoned && book.pending.is_empty() {
-            self.mark(digest, false, at.now);
+        let key = self.open(digest);
+        key.pending.remove(&ask.statement.number);
+        key.stated_at = key.stated_at.max(ask.sent_at);
+        if key.has_abandoned && key.pending.is_empty() {
+            self.schedule_update(digest, false, at.now);
         }
-        Step::Decided(match ruling {
-            Ruling::Granted { held } => {
+        PermitStep::Decided(match ruling {
+            PermitReply::Granted { held } => {
                 self.open(digest).held += 1;
                 Ok(grant(digest, held))
             }
-            Ruling::Refused { nodes_ahead } => {
+            PermitReply::Refused { nodes_ahead } => {
                 self.close_if_empty(digest);
                 Err(PermitRefusal { reason: Reason::OverLimit, nodes_ahead })
             }
@@ -242,64 +249,67 @@ impl Permits {
 
     /// Gives up on an ask, whatever the store made or will make of it.
     pub(crate) fn abandon(&mut self, PermitAsk { statement, .. }: PermitAsk, now: Micros) {
-        let book = self.open(statement.digest);
-        book.pending.remove(&statement.number);
-        book.has_abandoned = true;
-        self.mark(statement.digest, false, now);
+        let key = self.open(statement.digest);
+        key.pending.remove(&statement.number);
+        key.has_abandoned = true;
+        self.schedule_update(statement.digest, false, now);
         self.close_if_empty(statement.digest);
     }
 
     pub(crate) fn release(&mut self, digest: Digest, now: Micros) {
-        let book = self.open(digest);
-        book.held = book.held.saturating_sub(1);
-        book.released += 1;
-        self.mark(digest, false, now);
+        let key = self.open(digest);
+        key.held = key.held.saturating_sub(1);
+        key.released += 1;
+        self.schedule_update(digest, false, now);
         self.close_if_empty(digest);
     }
 
     /// Gives up the node's place among those that wait.
     pub(crate) fn withdraw(&mut self, digest: Digest, now: Micros) {
-        self.mark(digest, true, now);
+        self.schedule_update(digest, true, now);
     }
 
-    fn mark(&mut self, digest: Digest, withdraws: bool, now: Micros) {
-        let due = &mut self.lanes[digest.tag()].due;
+    fn schedule_update(&mut self, digest: Digest, withdraws: bool, now: Micros) {
+        let due = &mut self.by_tag[digest.tag()].due;
         due.entry(digest).or_insert(Due { since: now, withdraws }).withdraws |= withdraws;
     }
 
     /// A tag's next update, which must be confirmed. Call it after any change to one of its keys.
     pub(crate) fn update(&mut self, tag: usize, now: Micros) -> Option<Vec<Statement>> {
-        let lane = &mut self.lanes[tag];
-        if !lane.out.is_empty() || lane.due.is_empty() || now < lane.ready_at {
+        let updates = &mut self.by_tag[tag];
+        if !updates.out.is_empty() || updates.due.is_empty() || now < updates.ready_at {
             return None;
         }
-        let mut out: Vec<_> = lane.due.iter().map(|(digest, due)| (*digest, *due)).collect();
+        let mut out: Vec<_> = updates.due.iter().map(|(digest, due)| (*digest, *due)).collect();
         if out.len() > KEYS_PER_UPDATE {
             out.select_nth_unstable_by_key(KEYS_PER_UPDATE, |(_, due)| due.since);
             out.truncate(KEYS_PER_UPDATE);
         }
-        out.iter().for_each(|(digest, _)| _ = lane.due.remove(digest));
-        lane.sent_at = now;
+        for (digest, _) in &out {
+            updates.due.remove(digest);
+        }
+        updates.sent_at = now;
         let state = |(digest, due): &(Digest, Due)| Statement {
             sets_place: due.withdraws,
             ..self.state(*digest)
         };
         let statements = out.iter().map(state).collect();
-        self.lanes[tag].out = out;
+        self.by_tag[tag].out = out;
         Some(statements)
     }
 
     pub(crate) fn confirm(&mut self, tag: usize, is_applied: bool, now: Micros) {
-        let lane = &mut self.lanes[tag];
-        lane.failures = if is_applied { 0 } else { lane.failures + 1 };
+        let updates = &mut self.by_tag[tag];
+        updates.failures = if is_applied { 0 } else { updates.failures + 1 };
         // One failure is usually a stale connection.
-        let pause = if lane.failures > 1 { (10 * MILLISECOND) << lane.failures.min(5) } else { 0 };
-        lane.ready_at = now + pause;
-        for (digest, due) in lane.out.drain(..) {
+        let pause =
+            if updates.failures > 1 { (10 * MILLISECOND) << updates.failures.min(5) } else { 0 };
+        updates.ready_at = now + pause;
+        for (digest, due) in updates.out.drain(..) {
             if !is_applied {
-                lane.due.entry(digest).or_insert(due).since = due.since;
-            } else if let Some(book) = self.books.get_mut(&digest) {
-                book.stated_at = book.stated_at.max(lane.sent_at);
+                updates.due.entry(digest).or_insert(due).since = due.since;
+            } else if let Some(key) = self.keys.get_mut(&digest) {
+                key.stated_at = key.stated_at.max(updates.sent_at);
             }
         }
     }
@@ -308,28 +318,33 @@ impl Permits {
     pub(crate) fn poll(&mut self, now: Micros) -> Vec<(usize, Vec<Statement>)> {
         if now >= self.review_at {
             self.review_at = now + SECOND;
-            for lane in &mut self.lanes {
+            for updates in &mut self.by_tag {
                 // So that a long outage takes no more memory than the permits that are held.
-                lane.due.retain(|_, due| now < due.since + 2 * LIFE);
+                updates.due.retain(|_, due| now < due.since + 2 * LIFE);
             }
-            let aging = self.books.iter().filter(|(_, book)| now >= book.stated_at + RENEW_AFTER);
+            let aging = self.keys.iter().filter(|(_, key)| now >= key.stated_at + RENEW_AFTER);
             let aging: Vec<_> = aging.map(|(digest, _)| *digest).collect();
-            aging.into_iter().for_each(|digest| self.mark(digest, false, now));
+            aging.into_iter().for_each(|digest| self.schedule_update(digest, false, now));
         }
         (0..TAGS).filter_map(|tag| Some((tag, self.update(tag, now)?))).collect()
     }
 
     pub(crate) fn wake_at(&self) -> Micros {
-        let waiting = self.lanes.iter().filter(|lane| lane.out.is_empty() && !lane.due.is_empty());
-        waiting.map(|lane| lane.ready_at).fold(self.review_at, Micros::min)
+        let waiting =
+            self.by_tag.iter().filter(|updates| updates.out.is_empty() && !updates.due.is_empty());
+        waiting.map(|updates| updates.ready_at).fold(self.review_at, Micros::min)
     }
 
     /// Whether the store has confirmed every change made by then.
-    pub(crate) fn has_told(&self, time: Micros) -> bool {
-        let is_told = |lane: &Lane| {
-            lane.due.values().chain(lane.out.iter().map(|(_, due)| due)).all(|due| due.since > time)
+    pub(crate) fn is_confirmed_until(&self, time: Micros) -> bool {
+        let is_told = |updates: &TagUpdates| {
+            updates
+                .due
+                .values()
+                .chain(updates.out.iter().map(|(_, due)| due))
+                .all(|due| due.since > time)
         };
-        self.lanes.iter().all(is_told)
+        self.by_tag.iter().all(is_told)
     }
 }
 

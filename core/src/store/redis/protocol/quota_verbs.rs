@@ -1,8 +1,8 @@
 //! The verbs that look after one key: its usage, its block, and its reset.
 
 use super::ask::strict_ask;
-use super::control_sync::Place;
-use super::messages::{Change, Entry};
+use super::control_sync::ControlPosition;
+use super::messages::{BatchEntry, Change};
 use super::node::Node;
 use super::verbs::{Driver, Verbs};
 use super::waiters::Topic;
@@ -17,7 +17,8 @@ use crate::store::inspect::Status;
 const BLOCK: Effect = Effect::Block(Cause::Application);
 
 impl<D: Driver> Verbs<D> {
-    /// It follows all that this node has admitted, and leaves out the credit that it holds.
+    /// Reads a key's usage from the store. That includes all that this node has admitted, and
+    /// leaves out the credit that it holds.
     pub(crate) async fn usage(
         &self,
         request: &Request<'_>,
@@ -58,8 +59,9 @@ impl<D: Driver> Verbs<D> {
             table.charge_previous(key, cost, receipt);
             self.adjust(
                 node,
-                (number, key),
-                Entry { digest, at: table.refund_time(own, Some(receipt)), own, change },
+                number,
+                key,
+                BatchEntry { digest, at: table.refund_time(own, Some(receipt)), own, change },
             );
         });
         Ok(())
@@ -67,20 +69,30 @@ impl<D: Driver> Verbs<D> {
 
     /// Queues an order, and waits for no answer.
     pub(crate) fn share_control(&self, order: Order) {
-        self.0.input(|node, _| node.controls().order(self.0.handle().id, order));
+        self.0.input(|node, _| node.controls.order(self.0.handle().id, order));
     }
 
-    fn order(&self, action: Action, digest: Digest, ends: Micros) -> Result<Place, Error> {
+    fn order(
+        &self,
+        action: Action,
+        digest: Digest,
+        ends: Micros,
+    ) -> Result<ControlPosition, Error> {
         let (id, order) = (self.0.handle().id, action.of(digest, BLOCK, ends));
-        let place = self.0.input(|node, _| node.controls().order(id, order));
-        place.ok_or_else(|| self.failure("the sync thread failed"))?.map_err(Error::Store)
+        let position = self.0.input(|node, _| node.controls.order(id, order));
+        position.ok_or_else(|| self.failure("the sync thread failed"))?.map_err(Error::Store)
     }
 
     /// `what` is the order, for a message.
-    async fn confirm(&self, place: Place, what: &str, deadline: Micros) -> Result<(), Error> {
+    async fn confirm(
+        &self,
+        position: ControlPosition,
+        what: &str,
+        deadline: Micros,
+    ) -> Result<(), Error> {
         let id = self.0.handle().id;
-        // Controls are under the tag that this has.
-        let is_over = |node: &mut Node| match node.controls().has_reached(id, place) {
+        // Controls are stored under the tag of `EVERY_KEY`.
+        let is_over = |node: &mut Node| match node.controls.has_reached(id, position) {
             None if self.is_down(|| EVERY_KEY) => Some(None),
             outcome => outcome.map(Some),
         };
@@ -99,9 +111,9 @@ impl<D: Driver> Verbs<D> {
         length: Micros,
         deadline: Micros,
     ) -> Result<(), Error> {
-        let place =
+        let position =
             self.order(Action::Extend, Digest::of(key), self.rate_set().clock().now() + length)?;
-        self.confirm(place, "the block", deadline).await
+        self.confirm(position, "the block", deadline).await
     }
 
     pub(crate) async fn reset(&self, key: &[u8], deadline: Micros) -> Result<(), Error> {
@@ -113,12 +125,12 @@ impl<D: Driver> Verbs<D> {
         let early = is_early.then(|| self.order(Action::Lift, digest, 0)).transpose()?;
         self.reset_counts(key, deadline).await?;
         // Otherwise the counts go first, or a node that had yet to hear of them would ban it again.
-        let place = match (early, blocked_until()) {
-            (Some(place), _) => place,
+        let position = match (early, blocked_until()) {
+            (Some(position), _) => position,
             // There is no telling when the store could hear of it, and no block is known.
             (None, 0) if self.is_down(|| EVERY_KEY) => return Ok(()),
             (None, ends) => self.order(Action::Lift, digest, ends)?,
         };
-        self.confirm(place, "the lifting of any block", deadline).await
+        self.confirm(position, "the lifting of any block", deadline).await
     }
 }

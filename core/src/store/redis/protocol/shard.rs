@@ -1,16 +1,19 @@
-//! A group of tags that are up or down together. One server is one shard, and on a Cluster each tag is.
+//! A group of tags that are up or down together. One server is one shard, and on a Cluster each tag
+//! is.
 //!
 //! A shard's batches go in *lanes*, each with a sequence of its own, so that several can be out at
 //! once. A tag is in one batch at a time, which keeps each key's updates in order.
 
 use std::sync::Arc;
 
-use super::backlog::{Backlog, Priority, Round, Slot, Update};
+use super::backlog::{Backlog, Priority, QueuedSlot, Round, Update};
 use super::channel::Channel;
 use super::config::Config;
-use super::ledger::{Delay, Restored};
+use super::ledger::{Delay, RestoreSource};
 use super::member::Members;
-use super::messages::{Batch, Call, Label, LedgerId, Report, SEQUENCE_MEMORY, Section, Terms};
+use super::messages::{
+    Batch, Call, CounterSpec, Label, LedgerId, Report, SEQUENCE_MEMORY, Section,
+};
 use super::pace::Pace;
 use super::traffic::{Context, UPDATES_PER_CALL};
 use crate::base::bits::ones;
@@ -23,10 +26,11 @@ const UPDATES_PER_BATCH: usize = 256;
 const MAX_LANES: usize = 16;
 
 /// A batch that the store has not confirmed. It is sent again, under the same number, until it is.
-struct Pending {
+struct PendingBatch {
     /// Those of one table are together.
     updates: Vec<Update>,
-    /// For each of those tables. Its limiter may close while the batch is out.
+    /// The limiter's name and the table, for each of those tables. A limiter may close while the
+    /// batch is in flight.
     tables: Vec<(Arc<str>, Arc<RateTable>)>,
     tags: u64,
     label: Label,
@@ -42,7 +46,7 @@ struct Pending {
 #[derive(Default)]
 struct Lane {
     channel: Channel,
-    pending: Option<Pending>,
+    pending: Option<PendingBatch>,
     sequence: u64,
     /// How many of its series have been fenced.
     fenced: u32,
@@ -63,7 +67,7 @@ pub(super) struct Shard {
     is_down: bool,
     recovered_at: Option<Micros>,
     /// What to look through for counts that the store has lost, and the next slot of the last.
-    restoring: (Vec<(LedgerId, Restored)>, usize),
+    restoring: (Vec<(LedgerId, RestoreSource)>, usize),
     /// Until this round is confirmed, the store knows less than the node.
     distrusted_until: Round,
 }
@@ -112,7 +116,7 @@ impl Shard {
         self.channels().map(Channel::failures).max().unwrap_or(0)
     }
 
-    fn pending(&self) -> impl Iterator<Item = &Pending> {
+    fn pending(&self) -> impl Iterator<Item = &PendingBatch> {
         self.lanes.iter().filter_map(|lane| lane.pending.as_ref())
     }
 
@@ -148,12 +152,13 @@ impl Shard {
         Delay { late_after, outage_after }
     }
 
-    /// Starts the batches that there is call for and room for. Returns whether that queued cost for
-    /// another shard.
+    /// Builds as many batches as are needed and the lanes allow. Returns whether that queued cost
+    /// for another shard.
     pub(super) fn build(
         &mut self,
         members: &mut Members,
-        (pace, dice): (&mut Pace, &mut fastrand::Rng),
+        pace: &mut Pace,
+        rng: &mut fastrand::Rng,
         cx: &mut Context,
     ) -> bool {
         // Sending a batch again after the store has forgotten its number could count it twice.
@@ -169,15 +174,15 @@ impl Shard {
         while let free @ 1.. = self.free_tags()
             && let Some(number) = self.free_lane(cx.now)
         {
-            let mut filling = Filling {
+            let mut builder = BatchBuilder {
                 updates: Vec::with_capacity(cx.backlog.len(free).min(UPDATES_PER_BATCH)),
                 free,
                 tags: 0,
                 oldest: Round::MAX,
                 delay: self.delay(cx.now),
             };
-            self.fill(&mut filling, members, (pace, dice), cx);
-            let Filling { mut updates, oldest, .. } = filling;
+            self.fill(&mut builder, members, pace, rng, cx);
+            let BatchBuilder { mut updates, oldest, .. } = builder;
             // A slot can have gone to a key of another tag since it was queued.
             let is_stray = |update: &mut Update| free >> update.entry.digest.tag() & 1 == 0;
             let strays: Vec<_> = updates.extract_if(.., is_stray).collect();
@@ -192,7 +197,7 @@ impl Shard {
             }
             cx.traffic.share.spend_within_debt(UPDATES_PER_CALL);
             let lane = &mut self.lanes[number];
-            lane.pending = Some(Pending::new((updates, label), oldest, members, cx.now));
+            lane.pending = Some(PendingBatch::new(updates, label, oldest, members, cx.now));
             (lane.sequence, self.probes) = (lane.sequence + 1, false);
         }
         has_strays
@@ -208,16 +213,21 @@ impl Shard {
         }
     }
 
-    /// Takes on a batch that another process sent this long ago, and did not see the end of.
+    /// Takes over a batch that another process sent `age` ago, and got no answer to.
     pub(super) fn inherit(
         &mut self,
-        batch: (Vec<Update>, Label),
+        updates: Vec<Update>,
+        label: Label,
         members: &Members,
-        [age, now]: [Micros; 2],
+        age: Micros,
+        now: Micros,
     ) {
         let in_doubt_since = Some(now.saturating_sub(age));
-        let pending =
-            Pending { is_inherited: true, in_doubt_since, ..Pending::new(batch, 0, members, now) };
+        let pending = PendingBatch {
+            is_inherited: true,
+            in_doubt_since,
+            ..PendingBatch::new(updates, label, 0, members, now)
+        };
         match self.lanes.iter_mut().find(|lane| lane.pending.is_none()) {
             Some(lane) => lane.pending = Some(pending),
             None => self.lanes.push(Lane { pending: Some(pending), ..Lane::default() }),
@@ -227,7 +237,8 @@ impl Shard {
     /// The series of a lane's batch has been ended, with this as the last number that was applied.
     pub(super) fn note_fence(
         &mut self,
-        (lane, last): (usize, u64),
+        lane: usize,
+        last: u64,
         backlog: &mut Backlog,
         members: &mut Members,
     ) {
@@ -256,27 +267,29 @@ impl Shard {
         lane.channel.is_ready(now).then_some(number)
     }
 
-    /// What is due goes whatever it costs. With nothing due, the pace says what may go early.
+    /// Fills a batch. What is due goes whatever the budget. With nothing due, `pace` says what may
+    /// be sent early.
     fn fill(
         &self,
-        filling: &mut Filling,
+        builder: &mut BatchBuilder,
         members: &mut Members,
-        (pace, dice): (&mut Pace, &mut fastrand::Rng),
+        pace: &mut Pace,
+        rng: &mut fastrand::Rng,
         cx: &mut Context,
     ) {
         let (is_due, is_hot) = (
-            cx.backlog.oldest_round(filling.free) < cx.backlog.round(),
-            cx.backlog.has_hot_key(filling.free),
+            cx.backlog.oldest_round(builder.free) < cx.backlog.round(),
+            cx.backlog.has_hot_key(builder.free),
         );
         if is_due {
-            filling.take(&[Priority::NearLimit], self.most_tags(cx.backlog), dice, members, cx);
+            builder.take(&[Priority::NearLimit], self.most_tags(cx.backlog), rng, members, cx);
         }
-        if filling.updates.is_empty()
-            && let Some(hurried) = pace.allows(cx.backlog, filling.free, self.config.flushes_early)
+        if builder.updates.is_empty()
+            && let Some(early) = pace.allows(cx.backlog, builder.free, self.config.sends_early)
         {
-            filling.take(hurried, self.most_tags(cx.backlog), dice, members, cx);
-            if !filling.updates.is_empty() {
-                pace.spend_early_batch(filling.updates.len(), is_hot);
+            builder.take(early, self.most_tags(cx.backlog), rng, members, cx);
+            if !builder.updates.is_empty() {
+                pace.spend_early_batch(builder.updates.len(), is_hot);
             }
         }
     }
@@ -321,8 +334,9 @@ impl Shard {
         self.probes = true;
     }
 
-    /// The store keeps slots apart, and has refused this lane's batch. From now on the shard has only
-    /// its first tag. Its batches go back, unless one may have been applied while the store was whole.
+    /// The store is sharded, and has refused this lane's batch. From now on this shard has only its
+    /// first tag. Its batches go back to the backlog, unless one may have been applied before the
+    /// store was sharded.
     pub(super) fn narrow(&mut self, refused: usize, backlog: &mut Backlog, members: &mut Members) {
         for number in 0..self.lanes.len() {
             let Some(batch) = self.lanes[number].pending.as_ref().filter(|it| !it.is_inherited)
@@ -348,7 +362,8 @@ impl Shard {
         self.epoch.replace(epoch).is_some_and(|known| known != epoch)
     }
 
-    /// More batches go out at once for as long as that only hides distance, and fewer once they queue.
+    /// Adjusts how many batches may be in flight: more while that leaves the round trip as it was,
+    /// and fewer once they queue in the store.
     pub(super) fn note_round_trip(&mut self, time: Micros, backlog: &Backlog) {
         // With one batch out, a long round trip may mean that the store has moved.
         let drift = if self.window == 1 { self.round_trip / 64 + 1 } else { 0 };
@@ -362,7 +377,8 @@ impl Shard {
 
     pub(super) fn confirm(
         &mut self,
-        (lane, reports): (usize, Vec<Result<Report, String>>),
+        lane: usize,
+        reports: Vec<Result<Report, String>>,
         members: &mut Members,
         cx: &mut Context,
     ) {
@@ -379,12 +395,12 @@ impl Shard {
             match report {
                 Ok(report) => {
                     ledger.unwrap(update, Some(batch.label));
-                    ledger.confirm((update, &report), is_trusted, cx);
+                    ledger.confirm(update, &report, is_trusted, cx);
                 }
                 Err(cause) => {
                     ledger.lose(update, batch.label);
-                    let complaint = format!("the store refused a counter: {cause}");
-                    members.complain([update.ledger.member], &complaint, cx.now);
+                    let error = format!("the store refused a counter: {cause}");
+                    members.record_error([update.ledger.member], &error, cx.now);
                 }
             }
         }
@@ -392,7 +408,7 @@ impl Shard {
 
     /// The keys that the node has checked go first. The ledgers must be in order.
     pub(super) fn begin_restoring(&mut self, ledgers: &[LedgerId]) {
-        let all = [Restored::Heard, Restored::Checked].into_iter();
+        let all = [RestoreSource::Heard, RestoreSource::Checked].into_iter();
         self.restoring.0.retain(|(id, _)| ledgers.binary_search(id).is_err());
         self.restoring.0.extend(all.flat_map(|it| ledgers.iter().map(move |id| (*id, it))));
         self.restoring.1 = 0;
@@ -409,7 +425,7 @@ impl Shard {
             if let Some(ledger) = members.ledger(id) {
                 let slots = ledger.slots_of(keys);
                 let wanted = *first..slots.min(*first + cx.slots_left);
-                *first = ledger.restore((keys, wanted.clone()), self.tags, cx);
+                *first = ledger.restore(keys, wanted.clone(), self.tags, cx);
                 cx.slots_left -= *first - wanted.start;
                 self.distrusted_until = cx.backlog.round();
                 if *first < slots {
@@ -422,7 +438,8 @@ impl Shard {
     }
 }
 
-/// Returns the updates that may go in the batch with this label. A take can be two, which go together.
+/// Returns the updates that may go in the batch with this label. A take can be two, which go
+/// together.
 fn claim(
     updates: Vec<Update>,
     label: Label,
@@ -441,9 +458,10 @@ fn claim(
     claimed
 }
 
-impl Pending {
+impl PendingBatch {
     fn new(
-        (mut updates, label): (Vec<Update>, Label),
+        mut updates: Vec<Update>,
+        label: Label,
         oldest: Round,
         members: &Members,
         now: Micros,
@@ -466,7 +484,8 @@ impl Pending {
         }
     }
 
-    /// Whether another leader has settled any of its cells. That one's fence may have expired since.
+    /// Whether another leader has settled any of this batch's cells. That leader's fence may have
+    /// expired since.
     fn is_overtaken(&self) -> bool {
         let by_table = self.updates.chunk_by(|a, b| a.ledger == b.ledger).zip(&self.tables);
         let mut journals = by_table.filter_map(|(updates, (_, it))| Some((updates, it.journal()?)));
@@ -475,7 +494,8 @@ impl Pending {
         })
     }
 
-    /// For a batch that the store has not applied, and never will.
+    /// Returns the updates to the backlog. The store must not have applied the batch, and never
+    /// will.
     fn put_back(self, backlog: &mut Backlog, members: &mut Members) {
         for update in &self.updates {
             if let Some(ledger) = members.ledger(update.ledger) {
@@ -489,7 +509,7 @@ impl Pending {
         let section =
             |(updates, (name, table)): (&[Update], &(Arc<str>, Arc<RateTable>))| Section {
                 name: name.clone(),
-                terms: Terms::of(table),
+                spec: CounterSpec::of(table),
                 now: table.clock.unix(table.clock.now()),
                 stepped_back: table.clock.stepped_back(),
                 entries: updates
@@ -502,7 +522,7 @@ impl Pending {
 }
 
 /// A batch that is being put together.
-struct Filling {
+struct BatchBuilder {
     updates: Vec<Update>,
     /// The tags that it may take from, and those that it has.
     free: u64,
@@ -511,27 +531,27 @@ struct Filling {
     delay: Delay,
 }
 
-impl Filling {
-    /// Takes adjustments, then these hurried keys, then what is due. Each starts at a tag of chance,
-    /// so that none is left out when the store cannot take all.
+impl BatchBuilder {
+    /// Takes adjustments, then the early sends of these priorities, then what is due. Each starts
+    /// at a random tag, so that no tag starves when the store cannot take everything.
     fn take(
         &mut self,
-        hurried: &[Priority],
+        early: &[Priority],
         most_tags: usize,
-        dice: &mut fastrand::Rng,
+        rng: &mut fastrand::Rng,
         members: &mut Members,
         cx: &mut Context,
     ) {
-        let first = dice.usize(..TAGS);
+        let first = rng.usize(..TAGS);
         self.tags = 0;
-        for &priority in [Priority::Adjustment].iter().chain(hurried).chain(&[Priority::Regular]) {
-            let most = UPDATES_PER_BATCH / if hurried.contains(&priority) { 2 } else { 1 };
+        for &priority in [Priority::Adjustment].iter().chain(early).chain(&[Priority::Regular]) {
+            let most = UPDATES_PER_BATCH / if early.contains(&priority) { 2 } else { 1 };
             let tags = (cx.backlog.tags_with(priority) & self.free).rotate_right(first as u32);
             for tag in ones(tags).map(|place| (place + first) % TAGS) {
                 let has_room =
                     self.tags >> tag & 1 == 1 || (self.tags.count_ones() as usize) < most_tags;
                 if has_room && self.updates.len() < most {
-                    self.take_from((tag, priority), most, members, cx);
+                    self.take_from(tag, priority, most, members, cx);
                 }
             }
         }
@@ -539,7 +559,8 @@ impl Filling {
 
     fn take_from(
         &mut self,
-        (tag, priority): (usize, Priority),
+        tag: usize,
+        priority: Priority,
         most: usize,
         members: &mut Members,
         cx: &mut Context,
@@ -558,12 +579,16 @@ impl Filling {
         {
             if priority == Priority::Adjustment {
                 let Some(update) = cx.backlog.pop_adjustment(tag) else { break };
-                self.updates.extend(members.get(update.ledger.member).map(|_| update));
+                if members.get(update.ledger.member).is_some() {
+                    self.updates.push(update);
+                }
                 continue;
             }
-            let Some(Slot { ledger, index }) = cx.backlog.pop_slot(tag, priority) else { break };
+            let Some(QueuedSlot { ledger, index }) = cx.backlog.pop_slot(tag, priority) else {
+                break;
+            };
             if let Some(ledger) = members.ledger(ledger) {
-                ledger.take((index as usize, priority), self.delay, cx.now, &mut self.updates);
+                ledger.take(index as usize, priority, self.delay, cx.now, &mut self.updates);
             }
         }
         if self.updates.len() > before {

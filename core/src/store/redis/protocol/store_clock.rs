@@ -29,23 +29,28 @@ impl StoreClock {
         self.channel.has_answered().then(|| now.wrapping_add(self.offset))
     }
 
-    /// Until the time is known, this is the only call by which to judge the store's health.
+    /// The channel of the first `TIME` call, until that is answered. It is then the only call by
+    /// which to judge the store's health.
     pub(super) fn first_contact(&self) -> Option<&Channel> {
         Some(&self.channel).filter(|channel| !channel.has_answered())
     }
 
     pub(super) fn poll(&mut self, now: Micros) -> Option<(u64, Call)> {
-        // A stride that soon leaves the tags of a primary that is down.
+        // Each retry moves 27 tags on, which soon leaves the tags of a primary that is down.
         let tag = self.channel.failures() as usize * 27 % TAGS;
-        self.channel.is_ready(now).then(|| (self.channel.send(now), Call::Time { tag }))
+        if !self.channel.is_ready(now) {
+            return None;
+        }
+        Some((self.channel.send(now), Call::Time { tag }))
     }
 
     /// The store read its clock between `sent_at` and `now`. An offset that fits that is kept, so
     /// that a slow reply does not shake the windows. Returns whether limiters must be aligned.
-    pub(super) fn hear(
+    pub(super) fn receive(
         &mut self,
         store_now: Micros,
-        (sent_at, now): (Micros, Micros),
+        sent_at: Micros,
+        now: Micros,
         is_first: bool,
     ) -> bool {
         let before = (self.offset, self.stepped_back);

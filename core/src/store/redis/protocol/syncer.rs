@@ -1,18 +1,18 @@
 //! Write-behind for the limiters that share a [`Config`]. A batch carries keys of any of them, and
 //! they are in an outage together.
 //!
-//! A round collects the marks of the limiters that are active, and makes them due. An idle limiter
-//! is never visited: its next check wakes the node.
+//! A *round* collects the dirty slots of the active limiters, and makes their cost due. An idle
+//! limiter is never visited: its next check wakes the node.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::backlog::{Backlog, Priority, Round};
-use super::board::Board;
 use super::channel::Channel;
 use super::config::Config;
 use super::health::Health;
-use super::ledger::{InDoubt, Ledger, Release};
+use super::host_state::HostState;
+use super::ledger::{FlushScope, InDoubt, Ledger};
 use super::member::Members;
 use super::messages::{Call, Label, MemberId, Report};
 use super::pace::Pace;
@@ -22,25 +22,37 @@ use crate::base::clock::Micros;
 use crate::base::digest::{Digest, TAGS};
 use crate::local::signals::ALL_TAGS;
 
-/// A busy node visits a limiter for this many calm rounds, which costs less than to be woken by it.
+/// Above light load, a node visits a limiter for this many rounds with no work. That costs less
+/// than being woken by its checks.
 const CALM_ROUNDS: u8 = 6;
+
+/// The store's reply to the batch that one lane of one shard sent.
+pub(super) struct BatchReply {
+    pub shard: usize,
+    pub lane: usize,
+    pub epoch: u64,
+    pub reports: Vec<Result<Report, String>>,
+    pub sent_at: Micros,
+}
 
 pub(super) struct Syncer {
     number: u32,
     config: Config,
     members: BTreeSet<MemberId>,
-    /// Those that the next round visits, and how many more rounds may find nothing there.
+    /// The limiters that the next round visits, each with how many more rounds may find no work
+    /// there.
     active: BTreeMap<MemberId, u8>,
-    /// Those whose checks will not wake the node for an urgent key, so that each poll must look.
+    /// The limiters whose checks will not wake the node for an urgent key, so that each poll must
+    /// look.
     unarmed: BTreeSet<MemberId>,
     last_urgent: Micros,
-    /// Those with a pass under way, and whether that is a round's.
+    /// The limiters with a pass under way, and whether those passes are a round's.
     collecting: BTreeSet<MemberId>,
     is_in_round: bool,
-    /// Those that are sending their waiting cost in turns.
+    /// The closing limiters that are sending their waiting cost in turns.
     closing: BTreeSet<MemberId>,
-    /// The round when the chores were last done. What was due then should have gone by now.
-    round_at_chores: Round,
+    /// The round at the last maintenance. What was due then should have been sent by now.
+    round_at_maintenance: Round,
     backlog: Backlog,
     shards: Vec<Shard>,
     pace: Pace,
@@ -50,7 +62,7 @@ pub(super) struct Syncer {
     /// Whether a check has woken the node since the last round.
     is_woken: bool,
     probes_made: usize,
-    dice: fastrand::Rng,
+    rng: fastrand::Rng,
 }
 
 impl Syncer {
@@ -59,7 +71,7 @@ impl Syncer {
         config: Config,
         is_sharded: bool,
         down: u64,
-        dice: fastrand::Rng,
+        rng: fastrand::Rng,
     ) -> Self {
         let shards = match is_sharded {
             true => (0..TAGS).map(|tag| Shard::new(number, 1 << tag, config)).collect(),
@@ -75,7 +87,7 @@ impl Syncer {
             collecting: BTreeSet::new(),
             is_in_round: false,
             closing: BTreeSet::new(),
-            round_at_chores: 0,
+            round_at_maintenance: 0,
             backlog: Backlog::new(),
             shards,
             pace: Pace::default(),
@@ -84,7 +96,7 @@ impl Syncer {
             next_round_at: None,
             is_woken: false,
             probes_made: 0,
-            dice,
+            rng,
         };
         this.probe_next();
         this
@@ -114,7 +126,7 @@ impl Syncer {
         self.last_synced
     }
 
-    /// Whether it knows the store's epoch.
+    /// Whether the syncer knows the store's epoch.
     pub(super) fn has_joined(&self) -> bool {
         self.shards[0].has_answered()
     }
@@ -131,10 +143,10 @@ impl Syncer {
     pub(super) fn add(&mut self, id: MemberId, members: &mut Members, is_failing: bool) {
         self.members.insert(id);
         self.unarmed.insert(id);
-        members.announce([id], |member| {
+        members.log_each([id], |member| {
             member.signals().set_down(self.health.down());
             member.signals().activity.arm();
-            self.health.opening_line(member, is_failing || self.failures() > 0)
+            self.health.outage_line(member, is_failing || self.failures() > 0)
         });
     }
 
@@ -150,30 +162,29 @@ impl Syncer {
         !self.members.is_empty()
     }
 
-    /// A check of this limiter has marked a key.
+    /// A check of this limiter has made a slot dirty.
     pub(super) fn activate(&mut self, id: MemberId) {
         self.active.insert(id, CALM_ROUNDS);
         self.is_woken = true;
     }
 
-    /// That key is urgent.
+    /// A check of this limiter has found an urgent key.
     pub(super) fn note_urgent(&mut self, id: MemberId) {
         self.unarmed.insert(id);
     }
 
-    /// About once a second.
-    pub(super) fn do_chores(&mut self, members: &mut Members, now: Micros) {
+    /// Probes the store, and logs if the node is behind. It runs about once a second.
+    pub(super) fn run_maintenance(&mut self, members: &mut Members, now: Micros) {
         self.probe_next();
-        let round = std::mem::replace(&mut self.round_at_chores, self.backlog.round());
+        let round = std::mem::replace(&mut self.round_at_maintenance, self.backlog.round());
         let mut is_behind = self.backlog.oldest_round(!self.down()) < round && self.has_joined();
         for &id in &self.members {
-            members
-                .ledgers(id)
-                .iter_mut()
-                .for_each(|it| is_behind |= it.take_has_lapsed_in_queue());
+            for ledger in members.ledgers(id) {
+                is_behind |= ledger.take_has_lapsed_in_queue();
+            }
         }
         if let Some(line) = self.health.set_behind(is_behind, self.backlog.len(ALL_TAGS), now) {
-            members.announce(self.members(), |_| Some(line.clone()));
+            members.log_each(self.members(), |_| Some(line.clone()));
         }
     }
 
@@ -188,7 +199,7 @@ impl Syncer {
         self.shards[digest.tag() % count].probe();
     }
 
-    /// Has the passes that a limiter's ledgers want made, and what they find sent.
+    /// Runs the passes that a limiter's ledgers want, and sends what they find.
     pub(super) fn collect_from(&mut self, id: MemberId) {
         self.collecting.insert(id);
         self.active.insert(id, CALM_ROUNDS);
@@ -198,7 +209,7 @@ impl Syncer {
         self.active.contains_key(&id)
     }
 
-    /// Takes on the batches that other processes sent and did not see the end of.
+    /// Takes over the batches that other processes sent and got no answer to.
     pub(super) fn inherit(&mut self, in_doubt: Vec<InDoubt>, members: &Members, now: Micros) {
         let mut batches = BTreeMap::<Label, (Vec<_>, Micros)>::new();
         for InDoubt { update, label, age } in in_doubt {
@@ -208,14 +219,20 @@ impl Syncer {
         }
         for (label, (updates, age)) in batches {
             let shard = label.shard.unwrap_or(0) % self.shards.len();
-            self.shards[shard].inherit((updates, label), members, [age, now]);
+            self.shards[shard].inherit(updates, label, members, age, now);
         }
     }
 
-    /// A limiter that another process has led must be restored if the store has lost its data since.
-    pub(super) fn expect_epochs(&mut self, id: MemberId, board: &Board, members: &mut Members) {
+    /// A limiter that another process has led must be restored if the store has lost its data
+    /// since.
+    pub(super) fn expect_epochs(
+        &mut self,
+        id: MemberId,
+        host_state: &HostState,
+        members: &mut Members,
+    ) {
         let ledgers: Vec<_> = members.ledgers(id).iter().map(Ledger::id).collect();
-        for (shard, theirs) in self.shards.iter_mut().zip(&board.epochs.0) {
+        for (shard, theirs) in self.shards.iter_mut().zip(&host_state.epochs.0) {
             match (shard.epoch(), theirs.load(Relaxed)) {
                 (_, 0) => {}
                 (None, theirs) => _ = shard.note_epoch(theirs),
@@ -225,9 +242,9 @@ impl Syncer {
         }
     }
 
-    pub(super) fn publish_epochs(&self, board: &Board) {
+    pub(super) fn publish_epochs(&self, host_state: &HostState) {
         // Until all is restored, whoever takes over must find the store's epoch changed.
-        for (shard, word) in self.shards.iter().zip(&board.epochs.0) {
+        for (shard, word) in self.shards.iter().zip(&host_state.epochs.0) {
             if let Some(epoch) = shard.epoch().filter(|_| !shard.is_restoring()) {
                 word.store(epoch, Relaxed);
             }
@@ -236,11 +253,12 @@ impl Syncer {
 
     pub(super) fn note_fence(
         &mut self,
-        [shard, lane]: [usize; 2],
+        shard: usize,
+        lane: usize,
         last: u64,
         members: &mut Members,
     ) {
-        self.shards[shard].note_fence((lane, last), &mut self.backlog, members);
+        self.shards[shard].note_fence(lane, last, &mut self.backlog, members);
     }
 
     pub(super) fn begin_closing(&mut self, id: MemberId) {
@@ -260,22 +278,25 @@ impl Syncer {
         self.health.notice_pause(due, now);
     }
 
-    /// Adds the attempts to make, each with its shard and lane, and returns when to poll again. There
-    /// are `nodes` on the store. With `first_contact` its time is not known, so nothing can be sent.
+    /// Adds the attempts to make, each with its shard and lane, and returns when to poll again.
+    /// There are `nodes` on the store. With `first_contact` its time is not known, so nothing can
+    /// be sent.
     pub(super) fn poll(
         &mut self,
-        (members, traffic): (&mut Members, &mut Traffic),
-        (nodes, first_contact): (u32, Option<&Channel>),
+        members: &mut Members,
+        traffic: &mut Traffic,
+        nodes: u32,
+        first_contact: Option<&Channel>,
         now: Micros,
-        mut send: impl FnMut([usize; 2], u64, Call),
+        mut send: impl FnMut(usize, usize, u64, Call),
     ) -> Option<Micros> {
         self.pace.earn(now, nodes, self.config.interval);
         let share = f64::from(self.config.fleet_updates) / f64::from(nodes);
         traffic.share.earn(now, share, share);
         let (is_paced, mut has_more) =
-            self.look_for_urgent_keys((members, traffic), first_contact.is_none(), now);
+            self.look_for_urgent_keys(members, traffic, first_contact.is_none(), now);
         let is_round_due = self.next_round_at.is_some_and(|at| now >= at);
-        let is_prompt = self.is_woken && self.config.flushes_early && self.pace.is_quiet();
+        let is_prompt = self.is_woken && self.config.sends_early && self.pace.has_light_load();
         if !self.is_in_round {
             self.is_woken = false;
             if is_prompt || is_round_due {
@@ -283,13 +304,13 @@ impl Syncer {
             }
         }
         self.collect(members, traffic, now);
-        let verdict_at = self.judge_health((members, traffic), first_contact, now);
+        let verdict_at = self.judge_health(members, traffic, first_contact, now);
         let mut has_sent = false;
         if first_contact.is_none() {
             has_more |= self.build(members, traffic, now);
             for (number, shard) in self.shards.iter_mut().enumerate() {
                 shard.poll(now, |lane, attempt, batch| {
-                    send([number, lane], attempt, batch);
+                    send(number, lane, attempt, batch);
                     has_sent = true;
                 });
             }
@@ -298,7 +319,7 @@ impl Syncer {
             self.next_round_at = None;
         } else if self.next_round_at.is_none() {
             // Nodes that get busy together must not flush together.
-            self.next_round_at = Some(now + self.dice.u64(1..=self.config.interval));
+            self.next_round_at = Some(now + self.rng.u64(1..=self.config.interval));
         }
         let retries = self.shards.iter().flat_map(Shard::channels).filter_map(Channel::next_ready);
         [
@@ -325,29 +346,30 @@ impl Syncer {
         for id in &self.closing {
             members.ledgers(*id).iter_mut().for_each(|ledger| ledger.release_in_turn(cx));
         }
-        let mut build =
-            |shard: &mut Shard| shard.build(members, (&mut self.pace, &mut self.dice), cx);
+        let mut build = |shard: &mut Shard| shard.build(members, &mut self.pace, &mut self.rng, cx);
         while self.shards.iter_mut().fold(false, |again, shard| again | build(shard)) {}
-        let (outrun, mut in_doubt) = (std::mem::take(&mut cx.outrun), Vec::new());
-        for id in &outrun {
+        let (must_inherit, mut in_doubt) = (std::mem::take(&mut cx.must_inherit), Vec::new());
+        for id in &must_inherit {
             in_doubt.extend(members.ledger(*id).map(|it| it.inherit(cx)).unwrap_or_default());
         }
-        let has_more = cx.slots_left == 0 || !outrun.is_empty();
+        let has_more = cx.slots_left == 0 || !must_inherit.is_empty();
         self.inherit(in_doubt, members, now);
         has_more
     }
 
-    /// Has checks wake the node for urgent keys, if that could be acted on. While the budget is low
-    /// or a shard is out they would do so in vain, so it looks at a fixed pace until they are
-    /// quiet. Returns whether it is in that state, and whether it left urgent keys for the next poll.
+    /// Collects urgent keys, and has checks wake the node for more. While the budget is low or a
+    /// shard is down such wake-ups would be in vain, so the node looks at a fixed pace until the
+    /// urgent keys stop. Returns whether it is looking at that pace, and whether it left urgent
+    /// keys for the next poll.
     fn look_for_urgent_keys(
         &mut self,
-        (members, traffic): (&mut Members, &mut Traffic),
+        members: &mut Members,
+        traffic: &mut Traffic,
         knows_the_time: bool,
         now: Micros,
     ) -> (bool, bool) {
         let can_send = || self.shards.iter().any(|shard| shard.free_tags() != 0);
-        if !(self.config.flushes_early && knows_the_time && can_send()) {
+        if !(self.config.sends_early && knows_the_time && can_send()) {
             return (false, false);
         }
         let is_paced = self.pace.is_low() || self.health.down() != 0;
@@ -370,11 +392,11 @@ impl Syncer {
     /// When to look for urgent keys again, unless there have been none for a while.
     fn next_look(&self, now: Micros) -> Option<Micros> {
         let pace = self.pace.between_looks();
-        let hurried =
+        let early =
             self.backlog.tags_with(Priority::NearLimit) | self.backlog.tags_with(Priority::Urgent);
-        let is_hurrying = || self.shards.iter().any(|shard| shard.free_tags() & hurried != 0);
-        let is_busy = now < self.last_urgent + pace || hurried != 0 && is_hurrying();
-        (is_busy && self.config.flushes_early).then_some(now + pace)
+        let can_send_early = || self.shards.iter().any(|shard| shard.free_tags() & early != 0);
+        let is_busy = now < self.last_urgent + pace || early != 0 && can_send_early();
+        (is_busy && self.config.sends_early).then_some(now + pace)
     }
 
     fn begin_round(&mut self, members: &mut Members, now: Micros) {
@@ -418,14 +440,14 @@ impl Syncer {
         if is_busy {
             self.pace.spend_round();
         }
-        let is_quiet = self.pace.is_quiet();
+        let has_light_load = self.pace.has_light_load();
         self.active.retain(|id, rounds_left| {
             let has_work = *rounds_left == CALM_ROUNDS;
             // A limiter goes idle only after a further round, in case a check missed the arming.
-            if !has_work && (is_quiet || !is_busy) {
+            if !has_work && (has_light_load || !is_busy) {
                 *rounds_left = 1.min(*rounds_left);
             }
-            let sends_at_once = has_work && is_quiet && self.config.flushes_early;
+            let sends_at_once = has_work && has_light_load && self.config.sends_early;
             if let Some(member) = members.get(*id).filter(|_| *rounds_left == 1 || sends_at_once) {
                 member.signals().activity.arm();
             }
@@ -439,7 +461,8 @@ impl Syncer {
 
     fn judge_health(
         &mut self,
-        (members, traffic): (&mut Members, &mut Traffic),
+        members: &mut Members,
+        traffic: &mut Traffic,
         first_contact: Option<&Channel>,
         now: Micros,
     ) -> Option<Micros> {
@@ -454,13 +477,14 @@ impl Syncer {
             }
             self.collect(members, traffic, now);
         }
-        for member in self.members().take_while(|_| down != was_down).flat_map(|id| members.get(id))
-        {
-            member.signals().set_down(down);
+        if down != was_down {
+            for member in self.members().filter_map(|id| members.get(id)) {
+                member.signals().set_down(down);
+            }
         }
         let is_failing =
             down != 0 && (self.failures() > 0 || first_contact.is_some_and(|it| it.failures() > 0));
-        self.health.tell(members, self.members.iter().copied(), is_failing, now);
+        self.health.log_outage(members, self.members.iter().copied(), is_failing, now);
         verdict_at
     }
 
@@ -471,9 +495,10 @@ impl Syncer {
     /// Takes in the reply to a batch. Returns whether the store has lost its data.
     pub(super) fn confirm(
         &mut self,
-        ([shard, lane], epoch, reports): ([usize; 2], u64, Vec<Result<Report, String>>),
-        (members, traffic): (&mut Members, &mut Traffic),
-        (sent_at, now): (Micros, Micros),
+        BatchReply { shard, lane, epoch, reports, sent_at }: BatchReply,
+        members: &mut Members,
+        traffic: &mut Traffic,
+        now: Micros,
     ) -> bool {
         self.channels().for_each(|channel| channel.move_up(sent_at, now));
         self.last_synced = Some(now);
@@ -487,15 +512,15 @@ impl Syncer {
             // Its primary held other shards too.
             self.shards.iter_mut().filter(|it| it.has_answered()).for_each(Shard::probe);
             let line = "the store has lost its data; restoring the keys near their limit";
-            members.announce(self.members(), |_| Some(line.into()));
+            members.log_each(self.members(), |_| Some(line.into()));
         }
         let cx = &mut Context::new(&mut self.backlog, traffic, now);
-        self.shards[shard].confirm((lane, reports), members, cx);
+        self.shards[shard].confirm(lane, reports, members, cx);
         has_lost_data
     }
 
-    /// The store keeps slots apart and has refused this lane's batch, so from now on each tag is a
-    /// shard. False if each was already.
+    /// The store is sharded and has refused this lane's batch, so from now on each tag is a shard.
+    /// False if that was so already.
     pub(super) fn split(&mut self, lane: usize, members: &mut Members) -> bool {
         let is_whole = self.shards.len() == 1;
         if is_whole {
@@ -508,6 +533,6 @@ impl Syncer {
 
 fn want_pass(ledgers: &mut [Ledger]) {
     for ledger in ledgers {
-        ledger.want_pass(Release::AsRoomAllows);
+        ledger.want_pass(FlushScope::AsRoomAllows);
     }
 }

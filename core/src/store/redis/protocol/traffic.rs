@@ -1,5 +1,5 @@
-//! What all of a node's limiters share on the way to the store, so that the fleet's load there stays
-//! bounded.
+//! What all of a node's limiters share on the way to the store, so that the fleet's load there
+//! stays bounded.
 
 use std::collections::BTreeSet;
 
@@ -37,18 +37,18 @@ pub(super) struct Context<'a> {
     pub slots_left: usize,
     pub now: Micros,
     /// The ledgers that have found a cell of theirs in a deposed leader's batch.
-    pub outrun: BTreeSet<LedgerId>,
+    pub must_inherit: BTreeSet<LedgerId>,
 }
 
 impl<'a> Context<'a> {
     pub(super) fn new(backlog: &'a mut Backlog, traffic: &'a mut Traffic, now: Micros) -> Self {
-        Self { backlog, traffic, slots_left: SLOTS_PER_POLL, now, outrun: BTreeSet::new() }
+        Self { backlog, traffic, slots_left: SLOTS_PER_POLL, now, must_inherit: BTreeSet::new() }
     }
 }
 
-/// Bulk work: catching up, restoring what the fleet knew, and sending waiting cost at a close. After
-/// each slice of it the node books that time with the store, which says when its next turn is. So
-/// however many nodes are at it, together they take one part in [`BULK_PARTS`] of the store.
+/// Bulk work: catching up, restoring what the fleet knew, and sending waiting cost at a close.
+/// After each slice of it the node books that time with the store, which says when its next turn
+/// is. So however many nodes are at it, together they take one part in [`BULK_PARTS`] of the store.
 #[derive(Default)]
 pub(super) struct Turns {
     channel: Channel,
@@ -72,13 +72,14 @@ impl Turns {
     }
 
     pub(super) fn poll(&mut self, now: Micros) -> Option<(u64, Call)> {
-        let is_due = self.used >= Self::SLICE && self.channel.is_ready(now);
-        is_due
-            .then(|| (self.channel.send(now), Call::Turn { used: std::mem::take(&mut self.used) }))
+        if self.used < Self::SLICE || !self.channel.is_ready(now) {
+            return None;
+        }
+        Some((self.channel.send(now), Call::Turn { used: std::mem::take(&mut self.used) }))
     }
 
     /// `wait` counts from when the call was sent, and is `None` if that failed.
-    pub(super) fn hear(&mut self, wait: Option<Micros>, sent_at: Micros) {
+    pub(super) fn receive(&mut self, wait: Option<Micros>, sent_at: Micros) {
         let ready_at = self.channel.next_ready().unwrap_or(0);
         self.channel.ready_at(ready_at.max(sent_at + wait.unwrap_or(BULK_PARTS * Self::SLICE)));
     }

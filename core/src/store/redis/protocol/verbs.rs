@@ -8,11 +8,11 @@ use std::future::poll_fn;
 use std::ops::Range;
 use std::task::Poll;
 
-use super::ask::{Answer, Ask, Attempt, conclude, strict_ask};
-use super::board::{Board, IS_READY, IS_REJECTED, KNOWS_THE_TIME};
-use super::leases::Begin;
-use super::ledger::{Ledger, Release};
-use super::messages::{Change, Entry, LedgerId, Terms};
+use super::ask::{Ask, AskAttempt, AskReply, conclude, strict_ask};
+use super::host_state::{HostState, IS_READY, IS_REJECTED, KNOWS_THE_TIME};
+use super::leases::LeaseStep;
+use super::ledger::{FlushScope, Ledger};
+use super::messages::{BatchEntry, Change, CounterSpec, LedgerId};
 use super::node::{Handle, Node, Renewal};
 use super::posting::{Posted, ask_for_flush, post};
 use super::waiters::Topic;
@@ -23,7 +23,7 @@ use crate::limit::decision::Decision;
 use crate::limit::rate::MAX_RATES;
 use crate::limit::rule::Rule;
 use crate::limit::state::{Merge, Receipt};
-use crate::local::exchange::Mark;
+use crate::local::exchange::Dirty;
 use crate::local::journal::Journal;
 use crate::local::outcome::{Intent, Verdict};
 use crate::local::rate_set::{RateSet, Request};
@@ -34,7 +34,8 @@ use crate::store::redis::client::{Fault, FaultKind};
 /// Half of the time for which `ask.lua` remembers a call. A later retry could charge twice.
 const RETRY_WITHIN: Micros = 30 * SECOND;
 
-/// Whoever runs a node for one of its limiters. Times are on the node's clock.
+/// Runs a node for one of its limiters, over real connections or in the simulation. Times are on
+/// the node's clock.
 pub(crate) trait Driver {
     fn handle(&self) -> &Handle;
 
@@ -43,10 +44,10 @@ pub(crate) trait Driver {
     /// Gives the node an input, and does what follows from it. `None` if that panicked.
     fn input<T>(&self, input: impl FnOnce(&mut Node, Micros) -> T) -> Option<T>;
 
-    /// For what needs no poll, though it may bring [`Node::wake_at`] forward.
+    /// Locks the node for work that needs no poll. The work may bring [`Node::wake_at`] forward.
     fn inspect<T>(&self, look: impl FnOnce(&mut Node) -> T) -> T;
 
-    async fn send(&self, attempt: Attempt<'_>, deadline: Micros) -> Result<Answer, Fault>;
+    async fn send(&self, attempt: AskAttempt<'_>, deadline: Micros) -> Result<AskReply, Fault>;
 }
 
 /// An ask that got no answer.
@@ -68,12 +69,13 @@ struct Leased {
     is_over_limit: bool,
 }
 
-/// A key's adjustments so far: a mark for each ledger, or what a host's journals hold.
-struct Earlier {
-    marks: [u64; MAX_RATES],
+/// A key's adjustments so far: a barrier for each ledger, or the cells in a host's journals.
+struct PendingAdjustments {
+    barriers: [u64; MAX_RATES],
     posted: Posted,
 }
 
+/// One limiter's verbs, over the driver that runs its node.
 pub(crate) struct Verbs<D>(pub D);
 
 impl<D: Driver> Verbs<D> {
@@ -103,28 +105,32 @@ impl<D: Driver> Verbs<D> {
         self.rate_set().tables.iter().flat_map(|table| table.journal())
     }
 
-    fn board(&self) -> Option<&Board> {
-        self.0.handle().board.as_ref().map(|board| &***board)
+    fn host_state(&self) -> Option<&HostState> {
+        self.0.handle().host_state.as_ref().map(|host_state| &***host_state)
     }
 
     fn knows_the_time(&self, node: &Node) -> bool {
-        self.board().map_or_else(|| node.knows_the_time(), |board| board.has(KNOWS_THE_TIME))
+        self.host_state()
+            .map_or_else(|| node.knows_the_time(), |host_state| host_state.has(KNOWS_THE_TIME))
     }
 
-    pub(super) fn adjust(&self, node: &mut Node, (table, key): (usize, &[u8]), entry: Entry) {
-        if self.board().is_some() {
+    pub(super) fn adjust(&self, node: &mut Node, table: usize, key: &[u8], entry: BatchEntry) {
+        if self.host_state().is_some() {
             post(&self.rate_set().tables[table], key, entry);
         } else if let Some((ledger, backlog)) = node.ledger(self.ledger_id(table)) {
             ledger.adjust(backlog, entry);
         }
     }
 
-    /// Follows the key's adjustments so far. Waiting for later ones too might never end.
-    fn marks(&self, node: &Node, digest: Digest) -> Earlier {
+    /// Notes the key's adjustments so far, to wait for. Waiting for later ones too might never end.
+    fn barriers(&self, node: &Node, digest: Digest) -> PendingAdjustments {
         let ledgers = self.ledgers(node);
-        let mark =
-            |table| ledgers.get(table).map_or(0, |it: &Ledger| it.adjustments().mark(digest));
-        Earlier { marks: std::array::from_fn(mark), posted: Posted::of(self.rate_set(), digest) }
+        let barrier =
+            |table| ledgers.get(table).map_or(0, |it: &Ledger| it.adjustments().barrier(digest));
+        PendingAdjustments {
+            barriers: std::array::from_fn(barrier),
+            posted: Posted::of(self.rate_set(), digest),
+        }
     }
 
     fn versions(&self, node: &Node, digest: Digest) -> Versions {
@@ -143,7 +149,14 @@ impl<D: Driver> Verbs<D> {
 
     /// Keeps an answer for later refusals, an outage or a restore, unless that would undo a refund
     /// or a reset. Those lower the tables under the node's lock, so this holds it too.
-    fn learn(&self, key: &[u8], first_table: usize, ask: &Ask, answer: &Answer, before: &Versions) {
+    fn learn(
+        &self,
+        key: &[u8],
+        first_table: usize,
+        ask: &Ask,
+        answer: &AskReply,
+        before: &Versions,
+    ) {
         if !ask.switches {
             return;
         }
@@ -154,19 +167,20 @@ impl<D: Driver> Verbs<D> {
                 let table = &self.rate_set().tables[number];
                 let Some(mut key) = table.track(key, *own) else { continue };
                 if !self.may_have_crossed(node, number, ask, before) {
-                    // Only raised: an answer from a store that has lost its data must not erase ours.
+                    // Only raised: an answer from a store that has lost its data must not erase
+                    // ours.
                     key.learn(*usage, Merge::Raise);
                 }
                 if !answer.fits {
-                    table.mark(Mark::Refused, key.slot());
+                    table.set_dirty(Dirty::Refused, key.slot());
                 }
             }
         });
     }
 
-    fn has_reached(&self, node: &Node, digest: Digest, earlier: &Earlier) -> bool {
-        let mut ledgers = self.ledgers(node).iter().zip(earlier.marks);
-        ledgers.all(|(it, mark)| it.adjustments().has_reached(digest, mark))
+    fn has_reached(&self, node: &Node, digest: Digest, earlier: &PendingAdjustments) -> bool {
+        let mut ledgers = self.ledgers(node).iter().zip(earlier.barriers);
+        ledgers.all(|(it, barrier)| it.adjustments().has_reached(digest, barrier))
             && earlier.posted.is_confirmed(self.rate_set())
     }
 
@@ -175,7 +189,7 @@ impl<D: Driver> Verbs<D> {
             None => format!("{what}: the limiter was closed"),
             Some(member) => {
                 let cause = member.last_error().map(String::from);
-                let cause = self.board().and_then(Board::error).or(cause);
+                let cause = self.host_state().and_then(HostState::error).or(cause);
                 cause.map_or_else(|| what.into(), |cause| format!("{what}: {cause}"))
             }
         }))
@@ -189,8 +203,9 @@ impl<D: Driver> Verbs<D> {
         mut ready: impl FnMut(&mut Node) -> Option<T>,
     ) -> Option<T> {
         let began = self.0.now();
-        // What another process does wakes nobody here, so a guest looks again, ever less often.
-        let look_at = |now: Micros| match self.board() {
+        // What another process does wakes nobody here, so a participant looks again, ever less
+        // often.
+        let look_at = |now: Micros| match self.host_state() {
             Some(_) => deadline.min(now + ((now - began) / 4).clamp(100, 20 * MILLISECOND)),
             None => deadline,
         };
@@ -250,7 +265,7 @@ impl<D: Driver> Verbs<D> {
         rate_set.decide_undoing(request, unreachable, &mut |table, cost, receipt| {
             if cost > 0 {
                 let entry = refund(&rate_set.tables[table], key, cost, Some(receipt));
-                self.0.input(|node, _| self.adjust(node, (table, key), entry));
+                self.0.input(|node, _| self.adjust(node, table, key, entry));
             }
         })
     }
@@ -280,7 +295,8 @@ impl<D: Driver> Verbs<D> {
         let (rate_set, digest) = (self.rate_set(), Digest::of(request.key));
         if !self.0.handle().config.checks_wait {
             rate_set.tables[0].signals().note_pacing();
-            // Or the reply to an earlier batch could come after the answer, and take its place.
+            // Send first. Otherwise the reply to an earlier batch could come after the answer, and
+            // replace it.
             self.send_all_of(request.key);
         }
         if self.0.handle().leases.is_empty() {
@@ -319,7 +335,7 @@ impl<D: Driver> Verbs<D> {
             let unsent =
                 table.find(key).map(|key| key.slot()).filter(|it| table.unsent_at(*it) > 0);
             let Some(slot) = unsent else { continue };
-            if self.board().is_some() {
+            if self.host_state().is_some() {
                 post(table, key, read(table, key));
                 continue;
             }
@@ -330,7 +346,8 @@ impl<D: Driver> Verbs<D> {
         }
     }
 
-    /// Has the store's next answer about the key include all that this node has admitted.
+    /// Makes sure that the store's next answer about the key includes all that this node has
+    /// admitted.
     pub(super) fn send_all_of(&self, key: &[u8]) {
         self.send_unsent(key);
         // Some may be in a batch that is out, and a read goes after that.
@@ -338,7 +355,7 @@ impl<D: Driver> Verbs<D> {
             for (number, table) in self.rate_set().tables.iter().enumerate() {
                 if self.ledgers(node).get(number).is_some_and(|it| it.is_sending() && it.has_room())
                 {
-                    self.adjust(node, (number, key), read(table, key));
+                    self.adjust(node, number, key, read(table, key));
                 }
             }
         });
@@ -356,7 +373,7 @@ impl<D: Driver> Verbs<D> {
             if self.is_down(|| digest) {
                 return Some(Err(NOT_ASKED));
             }
-            let earlier = earlier.get_or_insert_with(|| self.marks(node, digest));
+            let earlier = earlier.get_or_insert_with(|| self.barriers(node, digest));
             if !self.knows_the_time(node) || !self.has_reached(node, digest, earlier) {
                 return None;
             }
@@ -384,12 +401,12 @@ impl<D: Driver> Verbs<D> {
         first_table: usize,
         ask: &Ask,
         deadline: Micros,
-    ) -> Result<Answer, Unanswered> {
+    ) -> Result<AskReply, Unanswered> {
         let (handle, began) = (self.0.handle(), self.0.now());
         if began >= deadline {
             return Err(NOT_ASKED);
         }
-        let attempt = Attempt { ask, caller: handle.callers.take(), is_retry: false };
+        let attempt = AskAttempt { ask, caller: handle.callers.take(), is_retry: false };
         let mut answer = self.0.send(attempt, deadline).await;
         // A failure that leaves time is tried once more, under the same number.
         if let Err(first) = &answer
@@ -397,7 +414,7 @@ impl<D: Driver> Verbs<D> {
             && self.0.now() < deadline.min(began + RETRY_WITHIN)
         {
             let is_retry = first.kind == FaultKind::MaybeApplied;
-            let second = self.0.send(Attempt { is_retry, ..attempt }, deadline).await;
+            let second = self.0.send(AskAttempt { is_retry, ..attempt }, deadline).await;
             answer = if is_retry { second.or(answer) } else { second };
         }
         handle.callers.put(attempt.caller);
@@ -425,21 +442,23 @@ impl<D: Driver> Verbs<D> {
                 return Ok(Leased { decision, receipt, is_over_limit: false });
             }
             match leases.begin(request, own, digest) {
-                Begin::Ask(index, ask) => {
+                LeaseStep::Ask(index, ask) => {
                     let answer = self.ask_for_lease(table, index, &ask, &before, deadline).await?;
                     break (before, ask, answer);
                 }
-                Begin::Busy(index, number) if !has_waited => {
+                LeaseStep::Busy(index, number) if !has_waited => {
                     has_waited = true;
                     let is_free = |_: &mut Node| (!leases.is_asking(index, number)).then_some(());
                     let freed = self
                         .wait_for(Topic::Lease(self.0.handle().id, number), deadline, is_free)
                         .await;
-                    freed.filter(|()| self.0.now() < deadline).ok_or(NOT_ASKED)?;
+                    if freed.is_none() || self.0.now() >= deadline {
+                        return Err(NOT_ASKED);
+                    }
                 }
                 // Near the limit a grant serves few waiters, and taking turns would time them out.
-                Begin::Busy(..) | Begin::Beside => {
-                    let rates = vec![(Terms::of(&leases.table), own)];
+                LeaseStep::Busy(..) | LeaseStep::Beside => {
+                    let rates = vec![(CounterSpec::of(&leases.table), own)];
                     let ask = Ask { rates, ..strict_ask(self.rate_set(), request, digest) };
                     let answer = self.ask(table, &ask, deadline).await?;
                     break (before, ask, answer);
@@ -467,7 +486,7 @@ impl<D: Driver> Verbs<D> {
         ask: &Ask,
         before: &Versions,
         deadline: Micros,
-    ) -> Result<Answer, Unanswered> {
+    ) -> Result<AskReply, Unanswered> {
         let (leases, answer) =
             (&self.0.handle().leases[table], self.ask(table, ask, deadline).await);
         let (number, given_back) = ask.lease.map_or((0, 0), |it| (it.number, it.give_back));
@@ -475,7 +494,7 @@ impl<D: Driver> Verbs<D> {
             answer.as_ref().ok().filter(|_| given_back > 0 && ask.cost == 0).map(|answer| {
                 let change = Change::Refund(given_back.into());
                 (
-                    Entry { digest: ask.digest, at: ask.at, own: ask.rates[0].1, change },
+                    BatchEntry { digest: ask.digest, at: ask.at, own: ask.rates[0].1, change },
                     answer.usages[0],
                 )
             });
@@ -484,7 +503,7 @@ impl<D: Driver> Verbs<D> {
             if leases.finish(index, ask, answer.as_ref().ok(), has_crossed) {
                 node.review_credit(self.0.handle().id);
             }
-            leases.take_owed().into_iter().for_each(|owed| self.adjust(node, (table, &[]), owed));
+            leases.take_owed().into_iter().for_each(|owed| self.adjust(node, table, &[], owed));
             node.end_lease_ask(self.ledger_id(table), number, returned, now);
         });
         answer
@@ -500,8 +519,9 @@ impl<D: Driver> Verbs<D> {
             let decision = rate_set.decide(request, true);
             let is_charged = decision.allowed || request.intent == Intent::Charge;
             for (number, table) in rate_set.tables.iter().enumerate() {
-                if self.board().is_some() && is_charged && in_doubt.contains(&number) {
-                    // The leader may take it at any moment, so it is refunded, and the key read again.
+                if self.host_state().is_some() && is_charged && in_doubt.contains(&number) {
+                    // The leader may take it at any moment, so it is refunded, and the key read
+                    // again.
                     let (key, cost) = (request.key, table.refund(request.key, request.cost, None));
                     let entry =
                         if cost > 0 { refund(table, key, cost, None) } else { read(table, key) };
@@ -531,10 +551,10 @@ impl<D: Driver> Verbs<D> {
     }
 
     pub(super) fn require_room(&self) -> Result<(), Error> {
-        let has_room = self.0.inspect(|node| self.has_room(node));
-        has_room
-            .then_some(())
-            .ok_or_else(|| self.failure("too many refunds are waiting for the store"))
+        if !self.0.inspect(|node| self.has_room(node)) {
+            return Err(self.failure("too many refunds are waiting for the store"));
+        }
+        Ok(())
     }
 
     /// Refunds to credit, then from what is unsent, then in the store.
@@ -552,7 +572,7 @@ impl<D: Driver> Verbs<D> {
                 if sent > 0 {
                     let entry = refund(table, key, sent, receipt);
                     if !leases.is_some_and(|leases| leases.defer(key, entry)) {
-                        self.adjust(node, (number, key), entry);
+                        self.adjust(node, number, key, entry);
                     }
                 }
             });
@@ -571,17 +591,23 @@ impl<D: Driver> Verbs<D> {
             for (number, table) in self.rate_set().tables.iter().enumerate() {
                 table.reset(key);
                 let (at, own) = (table.refund_time(None, None), table.own_of_key(key));
-                self.adjust(node, (number, key), Entry { digest, at, own, change: Change::Reset });
+                self.adjust(
+                    node,
+                    number,
+                    key,
+                    BatchEntry { digest, at, own, change: Change::Reset },
+                );
             }
-            Some((self.marks(node, digest), node.limiter(id)?.losses()))
+            Some((self.barriers(node, digest), node.limiter(id)?.losses()))
         };
         let can_send = self.wait_for(Topic::Progress, deadline, can_send).await == Some(true);
-        let Some((marks, losses)) = can_send.then(|| self.0.input(send)).flatten().flatten() else {
+        let sent = if can_send { self.0.input(send).flatten() } else { None };
+        let Some((barriers, losses)) = sent else {
             return Err(self.failure("the key was not reset"));
         };
         let is_done = |node: &mut Node| {
             let is_whole = node.limiter(id).is_some_and(|member| member.losses() == losses);
-            self.has_reached(node, digest, &marks).then_some(is_whole)
+            self.has_reached(node, digest, &barriers).then_some(is_whole)
         };
         match self.wait_for(Topic::Progress, deadline, is_done).await {
             Some(true) => Ok(()),
@@ -596,16 +622,15 @@ impl<D: Driver> Verbs<D> {
     /// if waiting will not mend that.
     pub(crate) async fn catch_up(&self, deadline: Micros) -> Result<(), Error> {
         let id = self.0.handle().id;
-        if let Some(board) = self.board() {
-            self.wait_for(Topic::Progress, deadline, |_| board.has(IS_READY).then_some(())).await;
-            let rejection = board.error().filter(|_| board.has(IS_REJECTED));
+        if let Some(host_state) = self.host_state() {
+            self.wait_until(|_| deadline, |_| host_state.has(IS_READY)).await;
+            let rejection = host_state.error().filter(|_| host_state.has(IS_REJECTED));
             return rejection.map_or(Ok(()), |cause| Err(Error::Store(cause)));
         }
         let is_over = |node: &mut Node| {
-            (node.has_caught_up(id) || node.limiter(id).is_none_or(|it| it.has_failed()))
-                .then_some(())
+            node.has_caught_up(id) || node.limiter(id).is_none_or(|it| it.has_failed())
         };
-        self.wait_for(Topic::Progress, deadline, is_over).await;
+        self.wait_until(|_| deadline, is_over).await;
         let rejection = self.0.inspect(|node| node.limiter(id)?.rejection().map(String::from));
         rejection.map_or(Ok(()), |cause| Err(Error::Store(cause)))
     }
@@ -613,12 +638,12 @@ impl<D: Driver> Verbs<D> {
     /// Hands back credit too. Counts that the store refused fail the next flush, once.
     pub(crate) async fn flush(&self, deadline: Micros) -> Result<(), Error> {
         let id = self.0.handle().id;
-        let told = self.0.inspect(|node| node.limiter(id).map(|member| member.losses_told()));
+        let told = self.0.inspect(|node| node.limiter(id).map(|member| member.losses_reported()));
         let has_returned = self.return_credit(deadline).await;
-        let flushed = self.flush_since(told, Release::All, |_| deadline).await;
-        self.0.inspect(|node| node.limiter(id).map(|member| member.tell_losses()));
+        let flushed = self.flush_since(told, FlushScope::All, |_| deadline).await;
+        self.0.inspect(|node| node.limiter(id).map(|member| member.note_losses_reported()));
         flushed?;
-        has_returned.then_some(()).ok_or_else(|| self.failure("credit was not given back in time"))
+        if has_returned { Ok(()) } else { Err(self.failure("credit was not given back in time")) }
     }
 
     async fn return_credit(&self, deadline: Micros) -> bool {
@@ -641,7 +666,7 @@ impl<D: Driver> Verbs<D> {
             node.limiter(id).map(|member| member.losses())
         });
         self.wait_until(&deadline, |_| self.0.handle().holds_no_credit()).await;
-        self.flush_since(losses.flatten(), Release::ForClosing, &deadline).await?;
+        self.flush_since(losses.flatten(), FlushScope::ForClosing, &deadline).await?;
         // Cost that may wait is not worth an error. What is left of it shows in `dropped`.
         self.0.input(|node, _| node.release_waiting_cost(id));
         let is_sent = |ledger: &Ledger| ledger.is_settled() && !ledger.has_waiting_cost();
@@ -655,13 +680,13 @@ impl<D: Driver> Verbs<D> {
     async fn flush_since(
         &self,
         losses: Option<u64>,
-        release: Release,
+        scope: FlushScope,
         deadline: impl Fn(&Node) -> Micros,
     ) -> Result<(), Error> {
         let id = self.0.handle().id;
-        let place = self.0.input(|node, _| node.controls().begin_flush(id)).unwrap_or_default();
-        self.flush_counts(release, &deadline).await?;
-        self.wait_until(&deadline, |node| node.has_sent_controls(id, place)).await;
+        let position = self.0.input(|node, _| node.controls.begin_flush(id)).unwrap_or_default();
+        self.flush_counts(scope, &deadline).await?;
+        self.wait_until(&deadline, |node| node.has_sent_controls(id, position)).await;
         match self.0.inspect(|node| node.limiter(id).is_some_and(|it| Some(it.losses()) == losses))
         {
             true => Ok(()),
@@ -671,40 +696,40 @@ impl<D: Driver> Verbs<D> {
 
     pub(super) async fn flush_counts(
         &self,
-        release: Release,
+        scope: FlushScope,
         deadline: impl Fn(&Node) -> Micros,
     ) -> Result<(), Error> {
         let id = self.0.handle().id;
         let late = || self.failure("the store did not confirm in time");
-        if let Some(board) = self.board() {
-            let is_met = ask_for_flush(board, self.rate_set(), release == Release::All);
+        if let Some(host_state) = self.host_state() {
+            let is_met = ask_for_flush(host_state, self.rate_set(), scope == FlushScope::All);
             let is_over = |node: &mut Node| is_met() || node.limiter(id).is_none();
-            return self.wait_until(deadline, is_over).await.then_some(()).ok_or_else(late);
+            return if self.wait_until(deadline, is_over).await { Ok(()) } else { Err(late()) };
         }
-        let flush = self.0.input(|node, _| node.begin_flush(id, release));
+        let flush = self.0.input(|node, _| node.begin_flush(id, scope));
         let mut flush = flush.ok_or_else(|| self.failure("the flush failed"))?;
         let is_over =
             |node: &mut Node| node.has_flushed(id, &mut flush) || node.limiter(id).is_none();
-        let has_flushed = self.wait_until(deadline, is_over).await;
-        has_flushed.then_some(()).ok_or_else(late)
+        if self.wait_until(deadline, is_over).await { Ok(()) } else { Err(late()) }
     }
 
-    /// For a guest that is closing: asks for a flush of all that may not wait, and returns whether that
-    /// has been made, whenever that is asked.
+    /// For a participant that is closing: asks the leader to flush the cost that may not wait.
+    /// Returns a function that tells whether the leader has done so.
     pub(crate) fn ask_for_last_flush(&self) -> impl Fn() -> bool {
-        let is_met = self.board().map(|board| ask_for_flush(board, self.rate_set(), false));
+        let is_met =
+            self.host_state().map(|host_state| ask_for_flush(host_state, self.rate_set(), false));
         move || is_met.as_ref().is_none_or(|is_met| is_met())
     }
 
-    /// For a guest that is closing: waits until the store has its blocks.
+    /// For a participant that is closing: waits until the store has its blocks.
     pub(crate) async fn flush_controls(&self, deadline: Micros) {
         let id = self.0.handle().id;
-        let place = self.0.input(|node, _| node.controls().begin_flush(id)).unwrap_or_default();
-        self.wait_until(|_| deadline, |node| node.has_sent_controls(id, place)).await;
+        let position = self.0.input(|node, _| node.controls.begin_flush(id)).unwrap_or_default();
+        self.wait_until(|_| deadline, |node| node.has_sent_controls(id, position)).await;
     }
 
-    /// For the last limiter of a node that is leaving.
-    pub(crate) async fn see_off(&self, deadline: Micros) {
+    /// Waits until the node has deregistered. Its last limiter calls this as it closes.
+    pub(crate) async fn deregister(&self, deadline: Micros) {
         self.wait_until(|_| deadline, |node| node.has_left()).await;
     }
 
@@ -727,21 +752,25 @@ impl<D: Driver> Verbs<D> {
     }
 }
 
-fn read(table: &RateTable, key: &[u8]) -> Entry {
+fn read(table: &RateTable, key: &[u8]) -> BatchEntry {
     let (at, own) = (table.refund_time(None, None), table.own_of_key(key));
-    Entry { digest: Digest::of(key), at, own, change: Change::Read }
+    BatchEntry { digest: Digest::of(key), at, own, change: Change::Read }
 }
 
-/// With a receipt it undoes that charge, and no more however late it reaches the store.
-fn refund(table: &RateTable, key: &[u8], cost: u64, receipt: Option<Receipt>) -> Entry {
+/// The entry for a refund. With a receipt it undoes that charge and no more, however late it
+/// reaches the store.
+fn refund(table: &RateTable, key: &[u8], cost: u64, receipt: Option<Receipt>) -> BatchEntry {
     let (digest, own, now) = (Digest::of(key), table.own_of_key(key), table.clock.now());
     match (table.rule(own, now), receipt) {
         (Rule::Bucket(bucket), Some(receipt)) => {
             let level = bucket.left_of(receipt, table.clock.unix(now));
-            Entry { digest, at: level.at, own, change: Change::Undo { cost, level } }
+            BatchEntry { digest, at: level.at, own, change: Change::Undo { cost, level } }
         }
-        _ => {
-            Entry { digest, at: table.refund_time(own, receipt), own, change: Change::Refund(cost) }
-        }
+        _ => BatchEntry {
+            digest,
+            at: table.refund_time(own, receipt),
+            own,
+            change: Change::Refund(cost),
+        },
     }
 }

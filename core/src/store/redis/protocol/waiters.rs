@@ -1,4 +1,4 @@
-//! The calls that wait for the node to get somewhere.
+//! The verbs that are waiting for the node to make progress.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::Waker;
@@ -42,8 +42,8 @@ impl Waiters {
         self.woken.extend(self.by_topic.remove(&(topic, number)).map(|(_, waker)| waker));
     }
 
-    /// Those that were woken or whose time is up. Waking runs their code, so it is the driver's
-    /// job, once it has let go of the node.
+    /// The wakers whose topic has had news or whose deadline has passed. Waking runs the caller's
+    /// code, so the driver does it after unlocking the node.
     pub(super) fn take_due(&mut self, now: Micros) -> Vec<Waker> {
         while let Some(&waiter) = self.deadlines.first().filter(|it| it.0 <= now) {
             self.release(waiter);

@@ -1,10 +1,11 @@
 -- Applies a batch of changes, once, reports each counter, and records the keys that pass a mark.
--- KEYS: the sequence number, the epoch, one that is not used, and then for each section the two pages
--- of each of its tags, and for each of its entries the counter. That is followed, for a sliding window,
--- by the window before; for a window's reset, by its credit; for a reset or a restore, by the mark of a
--- reset; for a refund or an offset, by what is unpaid; for a rate from `with_rate`, by its note.
--- ARGV: the header, an epoch to use if there is none, and a section of entries for each rate.
--- Returns the epoch, a report of each entry as packing.rs reads it, and the cause of each that failed.
+-- KEYS: the sequence number, the epoch, one that is not used, and then for each section the two
+-- pages of each of its tags, and for each of its entries the counter. That is followed, for a
+-- sliding window, by the window before; for a window's reset, by its credit; for a reset or a
+-- restore, by the reset's tombstone; for a refund or an offset, by what is unpaid; for a rate from
+-- `with_rate`, by its note. ARGV: the header, an epoch to use if there is none, and a section of
+-- entries for each rate. Returns the epoch, a report of each entry as packing.rs reads it, and the
+-- cause of each that failed.
 local READ, ADD, ADD_LATE, REFUND, RESET, RESTORE, UNDO, SWITCH, OFFSET = 0, 1, 2, 3, 4, 5, 6, 7, 8
 local IS_NEWS, IS_SHORT, HAS_FAILED = 1, 2, 4
 local UNPAID_LASTS, ENTRY_BYTES, type = '5000', 99, type
@@ -38,10 +39,10 @@ local function greater(used, fraction, other, its_fraction)
   return used, fraction
 end
 
--- The entry in hand. It is in locals, and one table serves every bucket, because making a table
--- costs as much as a command.
+-- The entry being applied. It is in locals, and one table serves every bucket, because making a
+-- table costs as much as a command.
 local change, at, age, cost, count, extra, limit, burst, own, ends, length, digest
-local key, key_before, credit, mark, unpaid, note, near_page, full_page
+local key, key_before, credit, tombstone, unpaid, note, near_page, full_page
 local scratch, refunded = {}, 0
 
 -- A bucket's use, which held at `since`, with the entry's cost on top as it stands at `at` or `since`,
@@ -61,8 +62,9 @@ local function with_cost(used, fraction, since, at, is_late, most)
   return greater(used, fraction, sum, rest)
 end
 
--- Each of the three returns the usage, the running total after and before, when the counter
--- expires, and whether it now drains or ends otherwise.
+-- `change_bucket`, `change_window` and `change_calendar_month` each return the usage, the running
+-- total after and before, when the counter expires, and whether its rate of draining or its end has
+-- changed.
 local function change_bucket()
   local at, cost, count, fraction = min(at + shift, latest), cost, count, extra
   local bucket = load_bucket(scratch, key, at, base, window)
@@ -139,8 +141,8 @@ end
 
 local function apply()
   -- A node that has yet to hear of a reset must not restore what it knew before that.
-  if change == RESTORE and count_of(mark) > 0 then change = READ end
-  if change == RESET and add_to_window(mark, 1, memory) > 1 then call('PEXPIRE', mark, text(memory)) end
+  if change == RESTORE and count_of(tombstone) > 0 then change = READ end
+  if change == RESET and add_to_window(tombstone, 1, memory) > 1 then call('PEXPIRE', tombstone, text(memory)) end
   local offsets = change == OFFSET
   if offsets then
     cost = min(cost, count_of(unpaid))
@@ -223,7 +225,7 @@ local function apply_entry(position)
   read_entry(position)
   local wanted, place = change, ',' .. earlier + ceil(position / ENTRY_BYTES) .. ','
   key, key_before, credit = next_key(true), next_key(kind == SLIDING), next_key(change == RESET and kind ~= BUCKET)
-  mark, unpaid = next_key(change == RESET or change == RESTORE), next_key(change == REFUND or change == OFFSET)
+  tombstone, unpaid = next_key(change == RESET or change == RESTORE), next_key(change == REFUND or change == OFFSET)
   note = next_key(own > 0)
   if repeated then change = READ end
   local at, used, extra, total, before, expires, has_moved = nil, failure

@@ -5,7 +5,7 @@
 -- so what was added since the last mark is always less than the present step.
 local floor, frexp = math.floor, math.frexp
 
--- Zero up to a fifth.
+-- The step between marks at this use, or zero up to a fifth of the burst.
 local function step_of(used, burst)
   if used * 5 <= burst then return 0 end
   if burst - used < 8 then return 1 end

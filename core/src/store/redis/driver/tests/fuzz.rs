@@ -24,7 +24,7 @@ use crate::local::tally::{Count, Series};
 use crate::simulation::Model;
 use crate::store::redis::client::Address;
 use crate::store::redis::protocol::{
-    Call, Config, ControlCall, News, Node, Notice, Output, Post, PostId, Reply, Terms,
+    Call, Config, ControlCall, CounterSpec, News, Node, Notice, Output, Post, PostId, Reply,
 };
 
 const NOW: u64 = 1_800_000_000 * SECOND;
@@ -111,19 +111,19 @@ fn a_node_goes_on_checking_whatever_it_reads_back() {
         let settings = builder.check().unwrap().1;
         let rate_set =
             settings.private_tables(Some(&Arc::new(Signals::new(settings.on_outage)))).unwrap();
-        let (mut node, mut model, mut now) = (Node::new(false, (0, NOW), 1), Model::default(), 0);
+        let (mut node, mut model, mut now) = (Node::new(false, 0, NOW, 1), Model::default(), 0);
         node.add("api".into(), &rate_set, Config::of(&settings), 0);
 
-        let terms = Terms::of(rate_set.tables.last().unwrap());
-        let (counter, digest) = (terms.counter("api"), Digest::of(b"k"));
+        let spec = CounterSpec::of(rate_set.tables.last().unwrap());
+        let (counter, digest) = (spec.counter("api"), Digest::of(b"k"));
         let (usage, own) =
-            (Usage { at: NOW, count: 5, extra: 1 }, Quota::of(terms.rate, terms.algorithm).ok());
+            (Usage { at: NOW, count: 5, extra: 1 }, Quota::of(spec.rate, spec.algorithm).ok());
         let notices = [News::Raised, News::Lowered, News::Joined]
             .map(|news| pack_notices(&[Notice { news, counter, digest, usage, own }]));
         let mut record = [&digest.0.to_be_bytes()[..], b"0"].concat();
         push_numbers(&mut record, &[NOW, 5, 1, 60, 60, 1, NOW + SECOND]);
         let (network, bans) = (Effect::Network { bits: 128, is_exempt: true }, Effect::NO_BANS);
-        let effects = [Effect::Block(Cause::Ban), Effect::Rate(vec![terms.rate]), network, bans];
+        let effects = [Effect::Block(Cause::Ban), Effect::Rate(vec![spec.rate]), network, bans];
         let controls = effects
             .map(|it| pack_order(&Action::Replace.of(digest, it, NOW + SECOND)).split_off(16));
         let call = ControlCall {
@@ -136,7 +136,7 @@ fn a_node_goes_on_checking_whatever_it_reads_back() {
 
         fuzz(&[&notices[..], &[record], &controls].concat(), |input| {
             let notices: Vec<_> =
-                unpack_notices(input).chain(unpack_records(input, counter, &terms)).collect();
+                unpack_notices(input).chain(unpack_records(input, counter, &spec)).collect();
             let parts = [
                 Value::BulkString(vec![0; 24]),
                 Value::Array(vec![]),
@@ -145,7 +145,7 @@ fn a_node_goes_on_checking_whatever_it_reads_back() {
             let report = unpack_report(&call, &Value::Array(parts.into())).unwrap();
             now += SECOND / 10;
             for output in node.poll(now) {
-                let Output::Call { ticket, call, .. } = output else { continue };
+                let Output::Call { call_id, call, .. } = output else { continue };
                 model.now = NOW + now;
                 let reply = match call {
                     Call::Read { after } => {
@@ -155,7 +155,7 @@ fn a_node_goes_on_checking_whatever_it_reads_back() {
                     Call::Controls(_) => Reply::Controls(report.clone()),
                     call => model.call(0, &call),
                 };
-                node.handle_reply(ticket, Ok(reply), now);
+                node.handle_reply(call_id, Ok(reply), now);
             }
             for intent in [Intent::Peek, Intent::Check] {
                 let decision = rate_set.decide(&mut Request::new(b"k", 1, intent), false);

@@ -59,7 +59,7 @@ fn a_long_outage_is_logged_once_a_minute() {
     let (_, settings) = Limiter::builder("10/day").check().unwrap();
     let signals = Arc::new(Signals::new(settings.on_outage));
     let rate_set = settings.private_tables(Some(&signals)).unwrap();
-    let mut node = Node::new(false, (0, 0), 1);
+    let mut node = Node::new(false, 0, 0, 1);
     node.add("api".into(), &rate_set, Config::of(&settings), 0);
     let outputs = (0..1500).flat_map(|tenth| node.poll(tenth * SECOND / 10));
     let text = |output| if let Output::Log(line) = output { Some(line.text) } else { None };
@@ -74,7 +74,7 @@ fn a_pass_that_outlasts_the_interval_goes_on_at_once() {
     let (_, settings) = Limiter::builder("1000/day").check().unwrap();
     let signals = Arc::new(Signals::new(settings.on_outage));
     let rate_set = settings.private_tables(Some(&signals)).unwrap();
-    let mut node = Node::new(false, (0, 0), 1);
+    let mut node = Node::new(false, 0, 0, 1);
     node.add("api".into(), &rate_set, Config::of(&settings), 0);
     node.poll(0);
     for key in 0..30_000_u32 {

@@ -8,13 +8,13 @@ use crate::base::clock::Micros;
 use crate::base::digest::Digest;
 use crate::limit::period::Span;
 use crate::limit::state::Usage;
-use crate::store::redis::protocol::messages::{Change, Entry};
+use crate::store::redis::protocol::messages::{BatchEntry, Change};
 
 #[derive(Debug, Default)]
-struct Adjusting {
+struct KeyAdjustments {
     /// The numbers of those that are not confirmed. The store confirms them in order.
     numbers: Range<u64>,
-    /// All after the oldest this many are refunds in one window.
+    /// All but the oldest `others` adjustments are refunds in `window`, which add up to `refunded`.
     others: u64,
     window: Range<Micros>,
     refunded: u64,
@@ -22,7 +22,7 @@ struct Adjusting {
 
 #[derive(Debug, Default)]
 pub(crate) struct Adjustments {
-    by_key: BTreeMap<Digest, Adjusting>,
+    by_key: BTreeMap<Digest, KeyAdjustments>,
     made: u64,
     /// By tag, how many adjustments have landed: this node's, and those that it heard of.
     landed: BTreeMap<usize, u64>,
@@ -30,8 +30,8 @@ pub(crate) struct Adjustments {
 
 impl Adjustments {
     /// `span` is the entry's window.
-    pub(crate) fn add(&mut self, entry: &Entry, span: Span) {
-        let fresh = Adjusting { numbers: self.made..self.made, ..Adjusting::default() };
+    pub(crate) fn add(&mut self, entry: &BatchEntry, span: Span) {
+        let fresh = KeyAdjustments { numbers: self.made..self.made, ..KeyAdjustments::default() };
         let (key, window) =
             (self.by_key.entry(entry.digest).or_insert(fresh), span.start..span.end);
         let count = key.numbers.end - key.numbers.start;
@@ -44,9 +44,9 @@ impl Adjustments {
         self.made += 1;
     }
 
-    /// The store has answered the key's oldest, or it was dropped. On a host it can be a later one,
-    /// which another leader has sent.
-    pub(crate) fn settle(&mut self, entry: &Entry) {
+    /// The store has answered the key's oldest adjustment, or that was dropped. On a host it can be
+    /// a later one, which another leader has sent.
+    pub(crate) fn settle(&mut self, entry: &BatchEntry) {
         self.note_landed(entry.digest);
         let Some(mut key) = self.by_key.remove(&entry.digest) else { return };
         key.numbers.start += 1;
@@ -65,7 +65,7 @@ impl Adjustments {
         *self.landed.entry(digest.tag()).or_default() += 1;
     }
 
-    /// Take it before an ask, for [`Self::may_have_crossed`].
+    /// Read this before an ask, and pass it to [`Self::may_have_crossed`].
     pub(crate) fn version(&self, digest: Digest) -> u64 {
         self.landed.get(&digest.tag()).copied().unwrap_or(0)
     }
@@ -88,13 +88,14 @@ impl Adjustments {
         })
     }
 
-    /// A mark that follows every adjustment of this key so far, or zero if it has none.
-    pub(crate) fn mark(&self, digest: Digest) -> u64 {
+    /// A number that follows every adjustment of this key so far, or zero if it has none.
+    /// [`Self::has_reached`] tells when the store has confirmed them all.
+    pub(crate) fn barrier(&self, digest: Digest) -> u64 {
         self.by_key.get(&digest).map_or(0, |key| key.numbers.end)
     }
 
-    pub(crate) fn has_reached(&self, digest: Digest, mark: u64) -> bool {
-        self.by_key.get(&digest).is_none_or(|key| key.numbers.start >= mark)
+    pub(crate) fn has_reached(&self, digest: Digest, barrier: u64) -> bool {
+        self.by_key.get(&digest).is_none_or(|key| key.numbers.start >= barrier)
     }
 
     pub(crate) fn has_any(&self, digest: Digest) -> bool {
@@ -108,7 +109,7 @@ mod tests {
 
     #[test]
     fn they_can_be_settled_out_of_order() {
-        let entry = |change| Entry { digest: Digest(1), at: 0, own: None, change };
+        let entry = |change| BatchEntry { digest: Digest(1), at: 0, own: None, change };
         let (mut adjustments, changes) =
             (Adjustments::default(), [Change::Reset, Change::Refund(1)]);
         for change in changes {

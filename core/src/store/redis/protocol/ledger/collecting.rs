@@ -1,24 +1,24 @@
 //! Finding the keys that checks have changed, and deciding which of them are owed to the store.
 //!
 //! While the node is past its share of the fleet's updates, a key that is far from its limit keeps
-//! its cost in the table, and *waits*. Each of N nodes may hold back a tenth of the limit over N, so
-//! the store never lacks more than a tenth of it.
+//! its cost in the table, and *waits*. Each of N nodes may hold back a tenth of the limit over N,
+//! so the store never lacks more than a tenth of it.
 //!
-//! A *pass* goes over the table's marks, and then over some of the waiting keys. It may take several
-//! polls, so that no caller waits for all of it.
+//! A *pass* goes over the table's dirty slots, and then over some of the waiting keys. It may take
+//! several polls, so that no caller waits for all of it.
 
-use super::keys::{HOT, HURRIED, OWED, QUEUED};
-use super::passes::{Policy, Release, Stage};
+use super::keys::{EARLY, HOT, OWED, QUEUED};
+use super::passes::{FlushScope, Stage, WaitPolicy};
 use super::state::{Ledger, allowance};
 use crate::base::bits::ones;
 use crate::base::clock::{Micros, SECOND};
-use crate::local::exchange::{Mark, Visited};
+use crate::local::exchange::{Dirty, Visited};
 use crate::local::paced_rates::is_paced_rate;
-use crate::store::redis::protocol::backlog::{Priority, Slot};
+use crate::store::redis::protocol::backlog::{Priority, QueuedSlot};
 use crate::store::redis::protocol::traffic::{Context, SLOTS_PER_POLL};
 
-/// Cost in a longer window never lapses, and is stored within a minute: it is owed once it has waited
-/// this long, and every waiting key is looked at within the longest period.
+/// Cost in a longer window never lapses, and is stored within a minute: it is owed once it has
+/// waited this long, and every waiting key is looked at within the longest period.
 const LONG_WINDOW: Micros = 3600 * SECOND;
 const LONGEST_WAIT: Micros = 30 * SECOND;
 const LONGEST_PERIOD: Micros = 10 * SECOND;
@@ -27,7 +27,7 @@ const LONGEST_PERIOD: Micros = 10 * SECOND;
 const NEWS_DELAY: Micros = SECOND / 4;
 
 /// A new key costs far less to note than a slot does to look at.
-const ARRIVALS_PER_HEARING: usize = 4 * SLOTS_PER_POLL;
+const ARRIVALS_PER_INPUT: usize = 4 * SLOTS_PER_POLL;
 
 /// How many slots are brought into the cache together.
 const PREFETCHED: usize = 64;
@@ -37,15 +37,15 @@ const STORE_TIME_PER_UPDATE: Micros = 7;
 
 impl Ledger {
     /// Asks for a pass that begins after now, and returns its number.
-    pub(crate) fn want_pass(&mut self, release: Release) -> u64 {
-        self.passes.wanted = self.passes.wanted.max(Some(release));
+    pub(crate) fn want_pass(&mut self, scope: FlushScope) -> u64 {
+        self.passes.wanted = self.passes.wanted.max(Some(scope));
         self.passes.begun + 1
     }
 
     /// Has the next pass look at every slot.
     pub(crate) fn want_scan(&mut self) {
         self.passes.scans = true;
-        self.want_pass(Release::AsRoomAllows);
+        self.want_pass(FlushScope::AsRoomAllows);
     }
 
     pub(crate) fn has_finished(&self, pass: u64) -> bool {
@@ -60,11 +60,11 @@ impl Ledger {
     /// Goes on with the passes that are wanted. False if there is more to do.
     pub(crate) fn collect(&mut self, cx: &mut Context) -> bool {
         self.passes.has_found |= self.adopt_posts(cx.backlog);
-        while self.hear_kept_notices(cx)
-            && let Some((stage, release)) = self.passes.current.or_else(|| self.begin_pass(cx.now))
+        while self.apply_kept_notices(cx)
+            && let Some((stage, scope)) = self.passes.current.or_else(|| self.begin_pass(cx.now))
         {
-            let next = self.advance(stage, release, cx);
-            self.passes.current = next.map(|stage| (stage, release));
+            let next = self.advance(stage, scope, cx);
+            self.passes.current = next.map(|stage| (stage, scope));
             if next.is_none() {
                 self.announce_waiting_cost(cx);
             } else if cx.slots_left == 0 {
@@ -74,8 +74,8 @@ impl Ledger {
         self.kept_notices.is_empty()
     }
 
-    fn begin_pass(&mut self, now: Micros) -> Option<(Stage, Release)> {
-        let release = self.passes.wanted.take()?;
+    fn begin_pass(&mut self, now: Micros) -> Option<(Stage, FlushScope)> {
+        let scope = self.passes.wanted.take()?;
         self.passes.begun += 1;
         self.passes.began_at = [now, self.passes.began_at[0]];
         self.rereads = [0; 2];
@@ -88,37 +88,39 @@ impl Ledger {
         }
         self.look_for_waiting_cost_elsewhere();
         let scans = std::mem::take(&mut self.passes.scans);
-        Some((if scans { Stage::Scan(0) } else { Stage::Marks(Mark::Refused, 0) }, release))
+        Some((if scans { Stage::Scan(0) } else { Stage::Dirty(Dirty::Refused, 0) }, scope))
     }
 
     /// Returns what comes next, if anything.
-    fn advance(&mut self, stage: Stage, release: Release, cx: &mut Context) -> Option<Stage> {
+    fn advance(&mut self, stage: Stage, scope: FlushScope, cx: &mut Context) -> Option<Stage> {
         let sends_all =
-            release == Release::All || release == Release::ForClosing && !self.cost_may_lapse();
+            scope == FlushScope::All || scope == FlushScope::ForClosing && !self.cost_may_lapse();
         match stage {
             Stage::Scan(first) => {
                 let end = self.table.slots().min(first + cx.slots_left);
                 for slot in first..end {
                     if !self.directory.contains(&self.table, slot) {
-                        self.table.marks(Mark::Arrived).mark_always(slot);
+                        self.table.dirty_slots(Dirty::Arrived).insert_always(slot);
                     }
                     self.note_arrival(slot);
-                    self.claims.extend(self.table.is_claimed(slot).then_some((slot, cx.now)));
+                    if self.table.is_claimed(slot) {
+                        self.claims.push((slot, cx.now));
+                    }
                     if self.table.unsent_at(slot) != self.keys[slot].seen() {
                         self.visit(slot, sends_all, cx);
                     }
                 }
                 cx.slots_left -= end.saturating_sub(first);
                 let is_done = end >= self.table.slots();
-                Some(if is_done { Stage::Marks(Mark::Refused, 0) } else { Stage::Scan(end) })
+                Some(if is_done { Stage::Dirty(Dirty::Refused, 0) } else { Stage::Scan(end) })
             }
-            Stage::Marks(mark, first) => {
-                Some(match (self.drain(mark, first, sends_all, cx), mark) {
-                    (Some(next), _) => Stage::Marks(mark, next),
-                    (None, Mark::Refused) => Stage::Marks(Mark::Changed, 0),
-                    (None, Mark::Changed) => Stage::Marks(Mark::Urgent, 0),
-                    (None, Mark::Urgent) => Stage::Marks(Mark::Arrived, 0),
-                    (None, Mark::Arrived) => self.plan_review(sends_all),
+            Stage::Dirty(kind, first) => {
+                Some(match (self.drain(kind, first, sends_all, cx), kind) {
+                    (Some(next), _) => Stage::Dirty(kind, next),
+                    (None, Dirty::Refused) => Stage::Dirty(Dirty::Changed, 0),
+                    (None, Dirty::Changed) => Stage::Dirty(Dirty::Urgent, 0),
+                    (None, Dirty::Urgent) => Stage::Dirty(Dirty::Arrived, 0),
+                    (None, Dirty::Arrived) => self.plan_review(sends_all),
                 })
             }
             Stage::Waiting { mut most, mut least } => {
@@ -139,21 +141,23 @@ impl Ledger {
         }
     }
 
-    /// Takes some marks of one kind. Returns the slot to go on from, if there are more.
-    fn drain(&mut self, mark: Mark, first: usize, sends: bool, cx: &mut Context) -> Option<usize> {
+    /// Takes some dirty slots of one kind. Returns the slot to go on from, if there are more.
+    fn drain(&mut self, kind: Dirty, first: usize, sends: bool, cx: &mut Context) -> Option<usize> {
         let (mut slots, rest) = (Vec::new(), first..self.table.slots());
-        let next = self.table.marks(mark).drain_some(rest, cx.slots_left, |slot| slots.push(slot));
+        let next =
+            self.table.dirty_slots(kind).drain_some(rest, cx.slots_left, |slot| slots.push(slot));
         cx.slots_left = cx.slots_left.saturating_sub(slots.len());
-        self.passes.has_found |= mark != Mark::Arrived && !slots.is_empty();
+        self.passes.has_found |= kind != Dirty::Arrived && !slots.is_empty();
         for group in slots.chunks(PREFETCHED) {
             self.prefetch(group.iter().copied());
             for &slot in group {
-                match mark {
-                    Mark::Refused => self.note_refusal(slot, cx),
-                    // The rest of the share is kept for cost that may not wait, until all of that is in.
-                    Mark::Changed => self.visit(slot, sends || cx.traffic.share.has_plenty(), cx),
-                    Mark::Urgent => self.hurry(slot, cx),
-                    Mark::Arrived => {
+                match kind {
+                    Dirty::Refused => self.note_refusal(slot, cx),
+                    // The rest of the share is kept for cost that may not wait, until all of that
+                    // is in.
+                    Dirty::Changed => self.visit(slot, sends || cx.traffic.share.has_plenty(), cx),
+                    Dirty::Urgent => self.queue_early(slot, cx),
+                    Dirty::Arrived => {
                         self.directory.add(&self.table, slot);
                         self.forget_former_key(slot);
                     }
@@ -163,28 +167,28 @@ impl Ledger {
         next
     }
 
-    /// The other marks are left until they are due, as a check pays to set a mark that was cleared.
-    /// Returns whether there were any urgent keys.
+    /// Collects only the urgent keys, and returns whether there were any. Other dirty bits stay set
+    /// until their round, since a check pays to set a bit that was cleared.
     pub(crate) fn collect_urgent(&mut self, cx: &mut Context) -> bool {
         let before = cx.slots_left;
         let has_posts = self.adopt_posts(cx.backlog);
-        self.drain(Mark::Urgent, 0, true, cx).is_some() || cx.slots_left < before || has_posts
+        self.drain(Dirty::Urgent, 0, true, cx).is_some() || cx.slots_left < before || has_posts
     }
 
-    /// Makes the table's new keys known by their digests, so that notices find them. False if there
-    /// are too many for one input, and then it wants a pass.
-    pub(crate) fn prepare_to_hear(&mut self, cx: &mut Context) -> bool {
-        cx.slots_left = ARRIVALS_PER_HEARING;
-        let is_prepared = self.drain(Mark::Arrived, 0, false, cx).is_none();
-        self.awaited_pass = (!is_prepared).then(|| self.want_pass(Release::AsRoomAllows));
+    /// Adds the table's new keys to the directory, so that notices find them. If there are too many
+    /// for one input, it asks for a pass and returns false.
+    pub(crate) fn prepare_for_notices(&mut self, cx: &mut Context) -> bool {
+        cx.slots_left = ARRIVALS_PER_INPUT;
+        let is_prepared = self.drain(Dirty::Arrived, 0, false, cx).is_none();
+        self.awaited_pass = (!is_prepared).then(|| self.want_pass(FlushScope::AsRoomAllows));
         is_prepared
     }
 
-    /// Waiting keys are looked at in turn, all of them once in a period: their cost may have lapsed,
-    /// or waited long enough. If what may wait has changed, all are looked at now.
+    /// Waiting keys are looked at in turn, all of them once in a period: their cost may have
+    /// lapsed, or waited long enough. If what may wait has changed, all are looked at now.
     fn plan_review(&mut self, sends_all: bool) -> Stage {
         let (signals, most) = (self.table.signals(), self.keys.waiting_words().len());
-        let policy = Policy {
+        let policy = WaitPolicy {
             nodes: signals.nodes(),
             rate: self.table.rate(),
             is_paced: signals.is_paced(),
@@ -229,7 +233,8 @@ impl Ledger {
         self.table.window() <= LONG_WINDOW
     }
 
-    /// Looks at a key's unsent cost. With `sends` it is then owed, and otherwise only if it must be.
+    /// Looks at a key's unsent cost. With `sends` it is then owed, and otherwise only if it must
+    /// be.
     pub(super) fn visit(&mut self, slot: usize, sends: bool, cx: &mut Context) {
         self.note_arrival(slot);
         let (table, is_waiting) = (self.table.clone(), self.keys.is_waiting(slot));
@@ -243,7 +248,7 @@ impl Ledger {
         let Some(visited) = visited else { return };
         let fresh = visited.found.saturating_sub(seen);
         if table.signals().down() != 0 {
-            self.follow_outage(&visited, (seen, fresh), cx);
+            self.follow_outage(&visited, seen, fresh, cx);
         }
         let outruns = self.outruns(&visited, fresh, cx);
         if unsent == 0 || self.keys[slot].has(OWED) {
@@ -278,7 +283,7 @@ impl Ledger {
             || signals.is_catching_up() && !waits;
         let is_overdue =
             waits && !self.cost_may_lapse() && self.keys[key.slot()].age(now) > LONGEST_WAIT;
-        // The first mark is at a fifth.
+        // Redis announces a key to the fleet from a fifth of its limit on.
         let is_far = rule.used(*state) * 5 <= rule.capacity();
         !is_prompt
             && !is_overdue
@@ -309,12 +314,12 @@ impl Ledger {
         }
         if key.set(QUEUED) {
             let tag = self.table.digest(slot).tag();
-            cx.backlog.push(Slot { ledger: self.id, index: slot as u32 }, tag);
+            cx.backlog.push(QueuedSlot { ledger: self.id, index: slot as u32 }, tag);
         }
     }
 
-    /// Queues a slot to go before its round ends.
-    pub(super) fn hurry(&mut self, slot: usize, cx: &mut Context) {
+    /// Queues a slot for an early send, before its round ends.
+    pub(super) fn queue_early(&mut self, slot: usize, cx: &mut Context) {
         self.visit(slot, true, cx);
         if !self.keys[slot].has(OWED) {
             return;
@@ -323,8 +328,12 @@ impl Ledger {
         let is_near = view.is_some_and(|(rule, state)| rule.used(state) * 2 >= rule.capacity());
         let priority = if is_near { Priority::NearLimit } else { Priority::Urgent };
         let (key, tag) = (&mut self.keys[slot], self.table.digest(slot).tag());
-        if key.set(HURRIED[usize::from(!is_near)]) {
-            cx.backlog.hurry(Slot { ledger: self.id, index: slot as u32 }, tag, priority);
+        if key.set(EARLY[usize::from(!is_near)]) {
+            cx.backlog.queue_early(
+                QueuedSlot { ledger: self.id, index: slot as u32 },
+                tag,
+                priority,
+            );
         }
         if key.has(HOT) {
             cx.backlog.note_hot_key(tag);

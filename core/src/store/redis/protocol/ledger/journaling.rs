@@ -1,11 +1,12 @@
-//! What a ledger does only for a host's table, whose updates are in a journal until the store has them.
+//! What a ledger does only for a host's table, whose updates are in a journal until the store has
+//! them.
 
 use super::state::Ledger;
 use crate::base::clock::{Micros, SECOND};
 use crate::limit::state::Usage;
-use crate::local::journal::{Found, Journal, Kind, Label};
+use crate::local::journal::{CellView, ChangeKind, Journal, Label};
 use crate::store::redis::protocol::backlog::{Backlog, Origin, Update};
-use crate::store::redis::protocol::messages::{Change, Entry};
+use crate::store::redis::protocol::messages::{BatchEntry, Change};
 use crate::store::redis::protocol::traffic::Context;
 
 /// An update that another leader has sent, and the store may have applied.
@@ -41,8 +42,8 @@ impl Ledger {
         true
     }
 
-    /// Queues all that the journal holds and this ledger does not. Returns what must first be settled
-    /// with the store.
+    /// Queues all that the journal holds and this ledger does not. Returns what must first be
+    /// settled with the store.
     pub(crate) fn inherit(&mut self, cx: &mut Context) -> Vec<InDoubt> {
         let (mut in_doubt, now) = (Vec::new(), self.table.clock.now());
         for found in self.journal().map(Journal::all).unwrap_or_default() {
@@ -57,9 +58,9 @@ impl Ledger {
         in_doubt
     }
 
-    fn adopt(&mut self, found: &Found, backlog: &mut Backlog) {
+    fn adopt(&mut self, found: &CellView, backlog: &mut Backlog) {
         let slot = found.record.slot as usize;
-        if found.record.kind == Kind::Send
+        if found.record.kind == ChangeKind::Send
             && self.table.still_at(slot, found.record.taken.digest).is_some()
         {
             self.send_now(backlog, slot, 0);
@@ -69,8 +70,8 @@ impl Ledger {
         }
     }
 
-    /// None if it has the cell already.
-    fn updates_of(&mut self, Found { cell, record, .. }: &Found) -> Vec<Update> {
+    /// The updates in a cell, or none if this ledger already holds the cell.
+    fn updates_of(&mut self, CellView { cell, record, .. }: &CellView) -> Vec<Update> {
         if self.cells.contains(cell) {
             return Vec::new();
         }
@@ -80,19 +81,19 @@ impl Ledger {
             self.note_arrival(slot);
         }
         let change = match record.kind {
-            Kind::Take => {
+            ChangeKind::Take => {
                 let is_bucket = self.table.is_bucket();
                 let entries = self.entries(taken, 0).map(|entry| entry.late(is_bucket));
                 let origin = Origin::Slot(record.slot);
                 return entries.map(|entry| self.wrap(entry, origin, Some(*cell))).collect();
             }
-            Kind::Charge => Change::Add { cost, age: 0, undrained: Usage::default() },
-            Kind::Refund => Change::Refund(cost),
-            Kind::Undo => Change::Undo { cost, level: usage },
-            Kind::Reset => Change::Reset,
-            Kind::Send => Change::Read,
+            ChangeKind::Charge => Change::Add { cost, age: 0, undrained: Usage::default() },
+            ChangeKind::Refund => Change::Refund(cost),
+            ChangeKind::Undo => Change::Undo { cost, level: usage },
+            ChangeKind::Reset => Change::Reset,
+            ChangeKind::Send => Change::Read,
         };
-        let entry = Entry { digest: taken.digest, at: usage.at, own: taken.own, change };
+        let entry = BatchEntry { digest: taken.digest, at: usage.at, own: taken.own, change };
         vec![self.wrap(entry, Origin::Adjustment, Some(*cell))]
     }
 
@@ -103,9 +104,10 @@ impl Ledger {
         let is_claimed = cell.is_none_or(|(journal, cell)| journal.claim(cell, label));
         if !is_claimed {
             updates.iter().for_each(|update| self.unwrap(update, None));
-            // That leader may be gone already, and a scan passes over the cells that this one holds.
+            // That leader may be gone already, and a scan passes over the cells that this one
+            // holds.
             if !self.is_deposed() {
-                cx.outrun.insert(self.id);
+                cx.must_inherit.insert(self.id);
             }
         }
         is_claimed

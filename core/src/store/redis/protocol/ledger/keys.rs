@@ -1,35 +1,35 @@
-//! What the node remembers about each key of one table, by slot. The counts stay in the table, so all
-//! of this can be rebuilt from there.
+//! What the node remembers about each key of one table, by slot. The counts stay in the table, so
+//! all of this can be rebuilt from there.
 
 use std::ops::{Index, IndexMut};
 
 use crate::base::clock::{MILLISECOND, Micros};
 use crate::limit::quota::Quota;
 use crate::local::rate_table::RateTable;
-use crate::store::redis::protocol::messages::{Entry, Report};
+use crate::store::redis::protocol::messages::{BatchEntry, Report};
 
 /// The slot must be taken, and is in the backlog.
 pub(super) const OWED: u8 = 1;
-/// It is in the regular queue, where it stays even if a faster queue takes it first.
+/// The slot is in the regular queue, where it stays even if an early send takes its cost first.
 pub(super) const QUEUED: u8 = 1 << 1;
-/// It is in the queue of keys near their limit, or in that of the other urgent keys.
-pub(super) const HURRIED: [u8; 2] = [1 << 2, 1 << 3];
-/// Its counter must be read even if nothing is unsent, because of a notice or of a refusal.
+/// The slot is queued for an early send: as near its limit, or as urgent.
+pub(super) const EARLY: [u8; 2] = [1 << 2, 1 << 3];
+/// The key's counter must be read even if nothing is unsent, because of a notice or of a refusal.
 pub(super) const REREAD: u8 = 1 << 4;
 pub(super) const REFUSED: u8 = 1 << 5;
-/// When it became owed, it had been taken within the last second.
+/// When the key became owed, its cost had last been taken under a second before.
 pub(super) const HOT: u8 = 1 << 6;
-/// Its share in an outage has been applied to the cost from before that was noticed.
+/// The key's outage share has been applied to the cost from before the outage was noticed.
 pub(super) const REWEIGHED: u8 = 1 << 7;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Key {
+pub(super) struct KeyState {
     /// In milliseconds, which wrap. While the key is owed or waiting, none of its unsent cost is
     /// older than this. Otherwise it is when the key was last taken.
     at: u32,
     /// The unsent cost when the key was last looked at, in 48 bits.
     seen: [u16; 3],
-    /// A hash of the rate under which the store was last told of it.
+    /// A hash of the rate under which the store was last told of the key.
     told: u8,
     flags: u8,
     pub served: Served,
@@ -39,7 +39,7 @@ fn hash_of(own: Option<Quota>) -> u8 {
     own.map_or(0, |quota| (quota.0 % 251) as u8 + 1)
 }
 
-impl Key {
+impl KeyState {
     pub(super) fn has(&self, flags: u8) -> bool {
         self.flags & flags != 0
     }
@@ -83,8 +83,8 @@ impl Key {
 
 #[derive(Default)]
 pub(super) struct Keys {
-    by_slot: Vec<Key>,
-    /// The sum of [`Key::seen`].
+    by_slot: Vec<KeyState>,
+    /// The sum of [`KeyState::seen`].
     seen: u64,
     /// A bit for each slot whose cost was left to wait, until it is taken or lapses.
     waiting: Vec<u64>,
@@ -92,18 +92,19 @@ pub(super) struct Keys {
 }
 
 impl Index<usize> for Keys {
-    type Output = Key;
+    type Output = KeyState;
 
-    fn index(&self, slot: usize) -> &Key {
-        const UNSEEN: Key = Key { at: 0, seen: [0; 3], told: 0, flags: 0, served: Served::NONE };
+    fn index(&self, slot: usize) -> &KeyState {
+        const UNSEEN: KeyState =
+            KeyState { at: 0, seen: [0; 3], told: 0, flags: 0, served: Served::NONE };
         self.by_slot.get(slot).unwrap_or(&UNSEEN)
     }
 }
 
 impl IndexMut<usize> for Keys {
-    fn index_mut(&mut self, slot: usize) -> &mut Key {
+    fn index_mut(&mut self, slot: usize) -> &mut KeyState {
         if self.by_slot.len() <= slot {
-            self.by_slot.resize(slot + 1, Key::default());
+            self.by_slot.resize(slot + 1, KeyState::default());
         }
         &mut self.by_slot[slot]
     }
@@ -163,7 +164,7 @@ pub(super) struct Served {
 impl Served {
     const NONE: Self = Self { fleet: 0.0, total: 0, part: 0, at: 0 };
 
-    pub(super) fn add(&mut self, table: &RateTable, entry: &Entry, report: &Report) {
+    pub(super) fn add(&mut self, table: &RateTable, entry: &BatchEntry, report: &Report) {
         let (cost, span) = (entry.change.cost() as f32, table.span(entry.own, report.usage.at));
         let passed =
             report.usage.at.saturating_sub(span.start) * 16 / (span.end - span.start).max(1);

@@ -3,12 +3,12 @@
 //! Waiting cost lapses as it drains, so the store never charges it. A client could take its whole
 //! rate through one node, where the store sees it, and a little more through each of the others.
 //!
-//! So each node keeps a *shadow* of each key: a bucket that gets all of the key's cost there, sent or
-//! not, and drains at 1/N of the refill. Over any time, the fleet admits at most the refill and what
-//! the shadows then hold. A key *outruns* a node when its shadow holds more than may wait. The node
-//! then has the fleet *watch* the key until the shadow has drained, and no node lets a watched key's
-//! cost wait. A shadow stops at two bursts: while that much drains, the store's bucket wastes more
-//! refill than a client could gain by starting again.
+//! So each node keeps a *shadow* of each key: a bucket that gets all of the key's cost there, sent
+//! or not, and drains at 1/N of the refill. Over any time, the fleet admits at most the refill and
+//! what the shadows then hold. A key *outruns* a node when its shadow holds more than may wait. The
+//! node then has the fleet *watch* the key until the shadow has drained, and no node lets a watched
+//! key's cost wait. A shadow stops at two bursts: while that much drains, the store's bucket wastes
+//! more refill than a client could gain by starting again.
 //!
 //! A watch is the level of a bucket under a name of its own. So it travels, lapses and reaches new
 //! nodes as any count does. One more such bucket says that some node has cost waiting. Without that
@@ -20,7 +20,7 @@ use crate::limit::quota::Quota;
 use crate::limit::rule::Rule;
 use crate::limit::state::{Merge, Usage};
 use crate::local::exchange::Visited;
-use crate::store::redis::protocol::messages::{Change, Entry, News, Notice};
+use crate::store::redis::protocol::messages::{BatchEntry, Change, News, Notice};
 use crate::store::redis::protocol::outbox::Rank;
 use crate::store::redis::protocol::traffic::Context;
 
@@ -41,8 +41,8 @@ impl Ledger {
         self.table.is_bucket() && self.table.signals().nodes() > 1 && !self.config.checks_wait
     }
 
-    /// Adds cost to a key's shadow. Returns what the whole refill comes to in the time for which the
-    /// key will outrun this node.
+    /// Adds cost to a key's shadow. Returns what the whole refill comes to in the time for which
+    /// the key will outrun this node.
     pub(super) fn add_to_shadow(&mut self, slot: usize, rule: &Rule, cost: u64) -> u64 {
         let nodes = self.table.signals().nodes();
         if !self.has_shadows() || allowance(rule, nodes) == 0 {
@@ -65,7 +65,7 @@ impl Ledger {
         let needed = self.add_to_shadow(key.slot(), rule, fresh);
         if needed > 0 && self.cost_waits_somewhere {
             let watch = watch_of(self.table.digest(key.slot()));
-            self.keep_level(watch, (key.own(), rule), needed, cx);
+            self.keep_level(watch, key.own(), rule, needed, cx);
         }
         needed > 0
     }
@@ -82,7 +82,7 @@ impl Ledger {
         if self.has_shadows() && self.keys.has_waiting() {
             let table = self.table.clone();
             let rule = table.rule(None, table.clock.coarse());
-            self.keep_level(COST_WAITS, (None, &rule), BURSTS_AFTER * rule.capacity(), cx);
+            self.keep_level(COST_WAITS, None, &rule, BURSTS_AFTER * rule.capacity(), cx);
         }
     }
 
@@ -91,7 +91,8 @@ impl Ledger {
     fn keep_level(
         &mut self,
         digest: Digest,
-        (own, rule): (Option<Quota>, &Rule),
+        own: Option<Quota>,
+        rule: &Rule,
         least: u64,
         cx: &mut Context,
     ) {
@@ -103,11 +104,11 @@ impl Ledger {
         let per_round = (per_round / u128::from(rule.length())).min(HIGHEST_LEVEL.into()) as u64;
         let at = self.table.clock.unix(self.table.clock.now());
         let usage = Usage { at, count: 2 * (least + per_round), extra: 0 };
-        self.table.note_remote_usage(digest, (usage, own), Merge::Raise, true);
-        // The store records only what is past a fifth, and a shorter watch needs no record. In a long
-        // outage, watches must not take the room that refunds need.
+        self.table.note_remote_usage(digest, usage, own, Merge::Raise, true);
+        // The store records only what is past a fifth, and a shorter watch needs no record. In a
+        // long outage, watches must not take the room that refunds need.
         if usage.count * 5 > rule.capacity() && self.updates < MAX_UPDATES / 2 {
-            self.adjust(cx.backlog, Entry { digest, at, own, change: Change::Restore(usage) });
+            self.adjust(cx.backlog, BatchEntry { digest, at, own, change: Change::Restore(usage) });
         } else {
             let notice = Notice { news: News::Raised, counter: self.counter, digest, usage, own };
             cx.traffic.outbox.push(notice, Rank::Nearing(u8::MAX));

@@ -1,19 +1,21 @@
 //! The keys that are being refused. The store is asked about them now and then, in case a reset was
 //! missed, and in an outage they keep to a share.
 //!
-//! A refusal gives a key its share for a window, whether or not there is an outage yet. In an outage
-//! it only prolongs one, and a key that has none gets one if it turns out to be a flood.
+//! A refusal gives a key its share for a window, whether or not there is an outage yet. In an
+//! outage a refusal only prolongs an existing share, and a key with no share gets one if it turns
+//! out to be a flood.
 
 use super::keys::{OWED, REFUSED, REWEIGHED};
 use super::state::{Ledger, Offered};
 use crate::base::clock::{Micros, SECOND};
 use crate::limit::options::OnOutage;
-use crate::local::exchange::{Known, Visited};
+use crate::local::exchange::{KnownKey, Visited};
 use crate::store::redis::protocol::traffic::Context;
 
 const REREAD_EVERY: Micros = SECOND;
-/// In each round, for keys that keep coming back and for the rest. Notices tell a node nearly all
-/// that a read would, and a wide attack is refused once or twice for each of many keys.
+/// The most reads in a round: for keys that keep being refused, and for the rest. Notices tell a
+/// node nearly all that a read would, and a wide attack is refused only once or twice for each of
+/// many keys.
 const REREADS: [usize; 2] = [256, 16];
 
 impl Ledger {
@@ -38,9 +40,9 @@ impl Ledger {
         self.reread(key, since_last.filter(|time| *time <= self.share_lasts()), cx);
     }
 
-    /// Has a refused key read from the store, if that is due. `since_last` is the time since its last
-    /// refusal, if that was within a window.
-    fn reread(&mut self, key: Known, since_last: Option<Micros>, cx: &mut Context) {
+    /// Has a refused key read from the store, if that is due. `since_last` is the time since its
+    /// last refusal, if that was within a window.
+    fn reread(&mut self, key: KnownKey, since_last: Option<Micros>, cx: &mut Context) {
         let state = &mut self.keys[key.slot()];
         let has_other_rate = !state.was_told(key.own());
         let is_stale = !state.has(OWED) && state.age(cx.now) >= REREAD_EVERY;
@@ -54,7 +56,7 @@ impl Ledger {
     }
 
     /// Applies a key's share to the cost that it had unsent when the outage was noticed, once.
-    fn reweigh(&mut self, mut key: Known, cost: u64) {
+    fn reweigh(&mut self, mut key: KnownKey, cost: u64) {
         let has_share = self.table.signals().on_outage == OnOutage::Local
             && self.table.share(key.slot()).is_some();
         if has_share && self.table.is_bucket() && self.keys[key.slot()].set(REWEIGHED) {
@@ -67,7 +69,8 @@ impl Ledger {
     pub(super) fn follow_outage(
         &mut self,
         Visited { key, rule, .. }: &Visited,
-        (seen, fresh): (u64, u64),
+        seen: u64,
+        fresh: u64,
         cx: &mut Context,
     ) {
         let (table, slot) = (self.table.clone(), key.slot());

@@ -2,17 +2,17 @@
 
 use std::ops::Range;
 
-use super::keys::{HOT, HURRIED, OWED, QUEUED, REFUSED, REREAD, REWEIGHED};
+use super::keys::{EARLY, HOT, OWED, QUEUED, REFUSED, REREAD, REWEIGHED};
 use super::state::{Ledger, MAX_UPDATES};
 use crate::base::clock::{MILLISECOND, Micros};
 use crate::limit::options::OnOutage;
 use crate::limit::quota::Quota;
 use crate::limit::state::Taken;
 use crate::limit::state::{Unsent, Usage};
-use crate::local::exchange::Mark;
+use crate::local::exchange::Dirty;
 use crate::local::journal::{CellId, Label};
 use crate::store::redis::protocol::backlog::{Backlog, Origin, Priority, Update};
-use crate::store::redis::protocol::messages::{Change, Entry, Terms};
+use crate::store::redis::protocol::messages::{BatchEntry, Change, CounterSpec};
 use crate::store::redis::protocol::traffic::Context;
 
 /// What a restore is taken to cost the store, with its record.
@@ -24,7 +24,7 @@ const LONG_QUEUE: Micros = 100 * MILLISECOND;
 /// What has held up a shard's cost.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Delay {
-    /// Cost that is older than this was not just batched.
+    /// Cost that is older than this was delayed by more than batching.
     pub late_after: Micros,
     /// Cost that is older than this met an outage.
     pub outage_after: Micros,
@@ -32,9 +32,9 @@ pub(crate) struct Delay {
 
 /// Which of a table's keys are being restored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Restored {
+pub(crate) enum RestoreSource {
     Checked,
-    /// Those that the node has only heard of. Every node has them, so this is bulk work.
+    /// The keys that only other nodes have reported. Every node has them, so this is bulk work.
     Heard,
 }
 
@@ -42,15 +42,16 @@ impl Ledger {
     /// Takes a slot that has come out of a queue, and adds its updates to a batch.
     pub(crate) fn take(
         &mut self,
-        (slot, priority): (usize, Priority),
+        slot: usize,
+        priority: Priority,
         delay: Delay,
         now: Micros,
         batch: &mut Vec<Update>,
     ) {
         let key = &mut self.keys[slot];
         key.clear(match priority {
-            Priority::NearLimit => HURRIED[0],
-            Priority::Urgent => HURRIED[1],
+            Priority::NearLimit => EARLY[0],
+            Priority::Urgent => EARLY[1],
             _ => QUEUED,
         });
         if !key.clear(OWED) {
@@ -76,7 +77,7 @@ impl Ledger {
             self.has_lapsed_in_queue |= lapsed > 0;
         }
         let reads = unsent.cost == 0 && (rereads || unsent.usage.extra > 0);
-        let read = reads.then_some(Entry { digest, at: unsent.usage.at, own, change: read });
+        let read = reads.then_some(BatchEntry { digest, at: unsent.usage.at, own, change: read });
         let is_late = has_waited || age > delay.late_after;
         // A manual clock can have moved by any amount since the cost was admitted.
         let age = if self.config.follows_store { age } else { self.table.clock.now() };
@@ -87,7 +88,8 @@ impl Ledger {
     }
 
     /// Whether cost that may not wait has lapsed in the backlog since the last call. Such cost
-    /// leaves the backlog at once, so the age of what is there would not show that the node is behind.
+    /// leaves the backlog at once, so the age of what is there would not show that the node is
+    /// behind.
     pub(crate) fn take_has_lapsed_in_queue(&mut self) -> bool {
         std::mem::take(&mut self.has_lapsed_in_queue)
     }
@@ -101,7 +103,7 @@ impl Ledger {
             Some(_) => table.take_into_journal(slot, self.term).or_else(|| {
                 // The journal is full, or another process leads and must find the cost.
                 if table.unsent_at(slot) > 0 {
-                    table.mark(Mark::Changed, slot);
+                    table.set_dirty(Dirty::Changed, slot);
                 }
                 None
             })?,
@@ -138,9 +140,13 @@ impl Ledger {
     }
 
     /// The entries that carry this unsent cost: the previous window's first.
-    pub(super) fn entries(&self, taken: Taken, age: Micros) -> impl Iterator<Item = Entry> + use<> {
+    pub(super) fn entries(
+        &self,
+        taken: Taken,
+        age: Micros,
+    ) -> impl Iterator<Item = BatchEntry> + use<> {
         let Taken { digest, unsent: Unsent { cost, usage }, own } = taken;
-        let add = |at, cost, undrained| Entry {
+        let add = |at, cost, undrained| BatchEntry {
             digest,
             at,
             own,
@@ -154,7 +160,12 @@ impl Ledger {
     }
 
     /// Every update must come back to [`Self::unwrap`] or [`Self::lose`].
-    pub(super) fn wrap(&mut self, entry: Entry, origin: Origin, cell: Option<CellId>) -> Update {
+    pub(super) fn wrap(
+        &mut self,
+        entry: BatchEntry,
+        origin: Origin,
+        cell: Option<CellId>,
+    ) -> Update {
         if let Some(cell) = cell {
             self.cells.insert(cell);
         }
@@ -162,7 +173,7 @@ impl Ledger {
         // A damaged journal can hold any cost.
         self.cost_in_updates = self.cost_in_updates.wrapping_add(entry.change.cost());
         if !matches!(origin, Origin::Slot(_)) {
-            self.adjustments.add(&entry, Terms::of(&self.table).span(entry.own, entry.at));
+            self.adjustments.add(&entry, CounterSpec::of(&self.table).span(entry.own, entry.at));
         }
         Update { ledger: self.id, entry, origin, cell }
     }
@@ -193,13 +204,13 @@ impl Ledger {
         self.unwrap(update, Some(label));
     }
 
-    pub(crate) fn adjust(&mut self, backlog: &mut Backlog, entry: Entry) {
+    pub(crate) fn adjust(&mut self, backlog: &mut Backlog, entry: BatchEntry) {
         let update = self.wrap(entry, Origin::Adjustment, None);
         self.queue_adjustment(backlog, update);
     }
 
     pub(super) fn queue_adjustment(&mut self, backlog: &mut Backlog, update: Update) {
-        let Entry { digest, change, .. } = update.entry;
+        let BatchEntry { digest, change, .. } = update.entry;
         if change == Change::Reset
             && let Some(key) = self.directory.find(&self.table, digest)
         {
@@ -229,30 +240,33 @@ impl Ledger {
     }
 
     /// How many slots [`Self::restore`] has to go through.
-    pub(crate) fn slots_of(&self, keys: Restored) -> usize {
+    pub(crate) fn slots_of(&self, keys: RestoreSource) -> usize {
         match keys {
-            Restored::Checked => self.table.slots(),
-            Restored::Heard => self.table.remote_slots(),
+            RestoreSource::Checked => self.table.slots(),
+            RestoreSource::Heard => self.table.remote_slots(),
         }
     }
 
-    /// Gives tags that have lost their data what it knew of these slots, where that was near the
-    /// limit. Returns the first slot that has to wait for room or for a turn.
+    /// Restores the keys in these slots that are near their limit, for tags whose server has lost
+    /// its data. Returns the first slot that has to wait for room or for a turn.
     pub(crate) fn restore(
         &mut self,
-        (keys, slots): (Restored, Range<usize>),
+        keys: RestoreSource,
+        slots: Range<usize>,
         tags: u64,
         cx: &mut Context,
     ) -> usize {
         let (table, now) = (self.table.clone(), self.table.clock.now());
         for slot in slots.clone() {
-            let is_turn = keys == Restored::Checked || cx.traffic.turns.may_work(cx.now);
+            let is_turn = keys == RestoreSource::Checked || cx.traffic.turns.may_work(cx.now);
             if self.updates >= MAX_UPDATES / 2 || !is_turn {
                 return slot;
             }
             let found = match keys {
-                Restored::Checked => table.at(slot).map(|key| (table.digest(slot), key.own(), key)),
-                Restored::Heard => table.remote_at(slot),
+                RestoreSource::Checked => {
+                    table.at(slot).map(|key| (table.digest(slot), key.own(), key))
+                }
+                RestoreSource::Heard => table.remote_at(slot),
             };
             let Some((digest, own, key)) = found else { continue };
             if tags >> digest.tag() & 1 == 0 || self.adjustments.has_any(digest) {
@@ -262,12 +276,13 @@ impl Ledger {
             let usage = rule.sent_usage(state, table.clock.unix(now));
             let is_near = rule.used(state) * 2 >= table.rule(own, now).capacity();
             if is_near && usage.count | usage.extra != 0 {
-                let entry = Entry { digest, at: usage.at, own, change: Change::Restore(usage) };
+                let entry =
+                    BatchEntry { digest, at: usage.at, own, change: Change::Restore(usage) };
                 let origin = match keys {
-                    Restored::Checked => Origin::Adjustment,
-                    Restored::Heard => {
+                    RestoreSource::Checked => Origin::Adjustment,
+                    RestoreSource::Heard => {
                         cx.traffic.turns.spend(STORE_TIME_PER_RESTORE);
-                        Origin::Hearsay
+                        Origin::Relayed
                     }
                 };
                 cx.backlog.push_adjustment(self.wrap(entry, origin, None), true);

@@ -12,12 +12,12 @@ use crate::base::digest::Digest;
 use crate::limit::rule::Rule;
 use crate::limit::window::Window;
 use crate::local::directory::Directory;
-use crate::local::exchange::Mark;
+use crate::local::exchange::Dirty;
 use crate::local::journal::CellId;
 use crate::local::rate_table::RateTable;
 use crate::store::redis::protocol::config::Config;
 use crate::store::redis::protocol::leases::Leases;
-use crate::store::redis::protocol::messages::{CounterId, LedgerId, Notice, Terms};
+use crate::store::redis::protocol::messages::{CounterId, CounterSpec, LedgerId, Notice};
 use crate::store::redis::protocol::traffic::SLOTS_PER_POLL;
 
 /// With this many updates outside the table, a refund or a reset fails.
@@ -53,7 +53,7 @@ pub(crate) struct Ledger {
     pub(super) directory: Directory,
     /// While the directory lacks some new keys, the pass that will have added them.
     pub(super) awaited_pass: Option<u64>,
-    /// The notices that may be of those keys, by the pass that each waits for.
+    /// The notices that may be about those new keys, by the pass that each waits for.
     pub(super) kept_notices: BTreeMap<(u64, Digest), Notice>,
     pub(super) keys: Keys,
     /// How many keys are owed.
@@ -76,13 +76,13 @@ pub(crate) struct Ledger {
     pub(super) updates: usize,
     pub(super) cost_in_updates: u64,
     pub(super) adjustments: Adjustments,
-    /// For a host's table: the term under which it leads, how many posts it has seen, the cells of its
-    /// updates, and the slots that were found claimed, with when.
+    /// For a host's table: the term under which this node leads it, how many journal posts the node
+    /// has seen, the cells of its updates, and the slots that were found claimed, with when.
     pub(super) term: u64,
     pub(super) posts: u64,
     pub(super) cells: HashSet<CellId, BuildHasherDefault<rapidhash::fast::RapidHasher<'static>>>,
     pub(super) claims: Vec<(usize, Micros)>,
-    /// The sweep step that it has reached.
+    /// The step that the sweep of lapsed windows has reached.
     pub(super) swept: u64,
     pub(super) totals: Totals,
 }
@@ -98,7 +98,7 @@ impl Ledger {
     ) -> Self {
         Self {
             id,
-            counter: Terms::of(&table).counter(name),
+            counter: CounterSpec::of(&table).counter(name),
             config,
             table,
             leases,
@@ -164,20 +164,20 @@ impl Ledger {
         self.keys.has_waiting()
     }
 
-    /// The cost that the store has not confirmed. Of very many keys that have changed since the last
-    /// round, most count as 1.
+    /// The cost that the store has not confirmed. Of very many keys that have changed since the
+    /// last round, most count as 1.
     pub(crate) fn unsent(&self) -> u64 {
-        let (marks, slots) = (self.table.marks(Mark::Changed), self.table.slots());
+        let (dirty, slots) = (self.table.dirty_slots(Dirty::Changed), self.table.slots());
         let mut unsent = self.cost_in_updates.saturating_add(self.keys.seen());
-        self.prefetch(marks.iter(slots).take(SLOTS_PER_POLL));
-        for slot in marks.iter(slots).take(SLOTS_PER_POLL) {
+        self.prefetch(dirty.iter(slots).take(SLOTS_PER_POLL));
+        for slot in dirty.iter(slots).take(SLOTS_PER_POLL) {
             unsent = unsent + self.table.unsent_at(slot) - self.keys[slot].seen();
         }
-        unsent + marks.count(slots).saturating_sub(SLOTS_PER_POLL) as u64
+        unsent + dirty.count(slots).saturating_sub(SLOTS_PER_POLL) as u64
     }
 
-    /// Brings all that is kept of these slots into the cache. Keys that changed are scattered, and in
-    /// this tight loop their misses overlap.
+    /// Brings all that is kept of these slots into the cache. Keys that changed are scattered, and
+    /// in this tight loop their misses overlap.
     pub(crate) fn prefetch(&self, slots: impl Iterator<Item = usize>) {
         for slot in slots {
             self.table.prefetch(slot);
@@ -185,7 +185,7 @@ impl Ledger {
         }
     }
 
-    /// Forgets what it knew of a slot's last key, if the slot has a new one.
+    /// Forgets the slot's former key, if the slot has a new one.
     pub(super) fn note_arrival(&mut self, slot: usize) {
         if self.directory.add_if_new(&self.table, slot) {
             self.forget_former_key(slot);
@@ -202,7 +202,7 @@ impl Ledger {
         self.offered.remove(&slot);
     }
 
-    pub(crate) fn do_chores(&mut self, now: Micros) {
+    pub(crate) fn run_maintenance(&mut self, now: Micros) {
         self.release_old_claims(now);
         let table = &self.table;
         if !table.is_bucket() {

@@ -4,20 +4,21 @@ use super::keys::{OWED, REREAD};
 use super::state::{Ledger, allowance};
 use crate::base::clock::{Micros, SECOND};
 use crate::limit::state::{Merge, Usage};
-use crate::local::exchange::Known;
+use crate::local::exchange::KnownKey;
 use crate::local::journal::Journal;
 use crate::store::redis::protocol::backlog::{Origin, Update};
-use crate::store::redis::protocol::messages::{Change, Entry, News, Notice, Report};
+use crate::store::redis::protocol::messages::{BatchEntry, Change, News, Notice, Report};
 use crate::store::redis::protocol::outbox::{Outbox, Rank};
 use crate::store::redis::protocol::traffic::Context;
 
 impl Ledger {
-    /// Brings in a report, and returns whether the key is now due an early flush.
-    fn learn(&mut self, key: &mut Known, usage: Usage, merge: Merge, now: Micros) -> bool {
+    /// Merges a report into a key's state, and returns whether the key is now due an early send.
+    fn learn(&mut self, key: &mut KnownKey, usage: Usage, merge: Merge, now: Micros) -> bool {
         let (slot, state) = (key.slot(), &self.keys[key.slot()]);
         let is_held_up = self.keys.is_waiting(slot)
             || state.has(OWED) && state.age(now) > self.config.patience();
-        // Once the bucket holds other nodes' cost too, it no longer shows how much of its own drained.
+        // Once the bucket holds other nodes' cost too, it no longer shows how much of its own
+        // drained.
         if self.table.is_bucket() && is_held_up {
             let ((rule, state), digest) =
                 (key.view(self.table.clock.now()), self.table.digest(slot));
@@ -33,11 +34,12 @@ impl Ledger {
         key.learn_if(usage, merge, || self.journal().is_none_or(is_current))
     }
 
-    /// Takes in the store's answer to an update that has been unwrapped. Unless `is_trusted`, the store
-    /// may know less than this node.
+    /// Takes in the store's answer to an update that has been unwrapped. Unless `is_trusted`, the
+    /// store may know less than this node.
     pub(crate) fn confirm(
         &mut self,
-        (update, report): (&Update, &Report),
+        update: &Update,
+        report: &Report,
         is_trusted: bool,
         cx: &mut Context,
     ) {
@@ -52,29 +54,30 @@ impl Ledger {
         if is_reset {
             self.void_credit(key);
         }
-        // What a node admits by asking is in no batch, so there it gets an equal share.
+        // Cost that the store admits directly is in no batch, so in those modes a node's outage
+        // share is an equal one.
         if let Some(key) = key.filter(|_| !self.config.checks_wait) {
             self.keys[key.slot()].served.add(&table, entry, report);
         }
         if let Some(usage) = self.adjustments.after(entry.digest, report.usage, table.is_bucket()) {
             if let Some(mut key) = key {
                 if self.learn(&mut key, usage, merge, cx.now) {
-                    self.hurry(key.slot(), cx);
+                    self.queue_early(key.slot(), cx);
                 } else if self.keys.is_waiting(key.slot()) {
                     self.visit(key.slot(), false, cx);
                 }
             }
             if entry.change.cost() == 0 {
-                table.note_remote_usage(entry.digest, (usage, entry.own), merge, false);
+                table.note_remote_usage(entry.digest, usage, entry.own, merge, false);
             }
         }
-        if update.origin != Origin::Hearsay {
-            self.spread(&mut cx.traffic.outbox, entry, (report.usage, report.is_news), cx.now);
+        if update.origin != Origin::Relayed {
+            self.spread(&mut cx.traffic.outbox, entry, report.usage, report.is_news, cx.now);
         }
         let may_be_held = table.signals().nodes() > 1
             && allowance(&table.rule(entry.own, 0), table.signals().nodes()) > 0;
         if report.is_short && may_be_held {
-            let (counter, Entry { digest, own, .. }) = (self.counter, *entry);
+            let (counter, BatchEntry { digest, own, .. }) = (self.counter, *entry);
             let notice = Notice { news: News::Unpaid, counter, digest, usage: report.usage, own };
             cx.traffic.outbox.push(notice, Rank::Distant(0));
         }
@@ -84,11 +87,12 @@ impl Ledger {
     pub(crate) fn spread(
         &mut self,
         outbox: &mut Outbox,
-        entry: &Entry,
-        (usage, is_news): (Usage, bool),
+        entry: &BatchEntry,
+        usage: Usage,
+        is_news: bool,
         now: Micros,
     ) {
-        let Entry { digest, own, change, .. } = *entry;
+        let BatchEntry { digest, own, change, .. } = *entry;
         // Most updates leave their key far from its limit.
         let is_far = || {
             usage.count + usage.extra * u64::from(!self.table.is_bucket())
@@ -110,15 +114,16 @@ impl Ledger {
         let rank = Rank::of(news, before, used, capacity);
         // A node may be refusing for want of what went back.
         let frees = news == News::Lowered && rank == Rank::Decisive;
-        if (is_news || frees) && (self.config.flushes_early || news != News::Raised) {
+        if (is_news || frees) && (self.config.sends_early || news != News::Raised) {
             let notice = Notice { news, counter: self.counter, digest, usage, own };
             outbox.push_change(notice, rank, now);
         }
     }
 
-    /// Takes in another node's notice, or a record. [`Self::prepare_to_hear`] comes first.
-    pub(crate) fn hear(&mut self, notice: &Notice, cx: &mut Context) {
-        // A key that the directory lacks has no waiting cost, so an unpaid refund means nothing to it.
+    /// Takes in another node's notice, or a record. [`Self::prepare_for_notices`] comes first.
+    pub(crate) fn receive(&mut self, notice: &Notice, cx: &mut Context) {
+        // A key that the directory lacks has no waiting cost, so an unpaid refund means nothing to
+        // it.
         if notice.news == News::Unpaid {
             return self.apply(notice, cx);
         }
@@ -131,7 +136,7 @@ impl Ledger {
         self.apply(&notice, cx);
     }
 
-    /// A key's kept notice must not undo a later one, so the later takes its place.
+    /// A notice that was kept for a key must not undo a later one, so the later replaces it.
     fn merge_with_kept(&mut self, mut notice: Notice) -> Notice {
         let first = self.kept_notices.first_key_value().map_or(u64::MAX, |((pass, _), _)| *pass);
         let last = self.kept_notices.last_key_value().map_or(0, |((pass, _), _)| *pass);
@@ -144,7 +149,7 @@ impl Ledger {
     }
 
     /// Applies again the kept notices whose pass has ended. False if there was no time for all.
-    pub(super) fn hear_kept_notices(&mut self, cx: &mut Context) -> bool {
+    pub(super) fn apply_kept_notices(&mut self, cx: &mut Context) -> bool {
         while let Some((&(pass, digest), &notice)) = self.kept_notices.first_key_value()
             && self.has_finished(pass)
         {
@@ -190,7 +195,7 @@ impl Ledger {
         }
         let usage = self.adjustments.after(digest, usage, table.is_bucket()).filter(|_| is_usable);
         let Some(usage) = usage else { return };
-        table.note_remote_usage(digest, (usage, own), merge, key.is_none());
+        table.note_remote_usage(digest, usage, own, merge, key.is_none());
         let Some(mut key) = key.and_then(|key| table.still_at(key.slot(), digest)) else { return };
         // The notice may be older than what this node knew, so the store has the last word.
         if merge == Merge::Replace {
@@ -198,12 +203,12 @@ impl Ledger {
             self.owe(key.slot(), cx);
         }
         if self.learn(&mut key, usage, merge, cx.now) || merge == Merge::Replace {
-            self.hurry(key.slot(), cx);
+            self.queue_early(key.slot(), cx);
         }
     }
 
     /// Any news of a key ends the wait of its cost.
-    fn give_up_waiting_cost(&mut self, mut key: Known, notice: &Notice, cx: &mut Context) {
+    fn give_up_waiting_cost(&mut self, mut key: KnownKey, notice: &Notice, cx: &mut Context) {
         let (slot, clock) = (key.slot(), &self.table.clock);
         let news_age = clock.unix(clock.now()).saturating_sub(notice.usage.at);
         // What was found after the news was made may have been admitted after it too.
@@ -221,11 +226,11 @@ impl Ledger {
                 let (at, own) = (self.table.refund_time(key.own(), None), key.own());
                 self.send_now(cx.backlog, slot, 0);
                 let change = Change::Offset(held);
-                self.adjust(cx.backlog, Entry { digest: notice.digest, at, own, change });
+                self.adjust(cx.backlog, BatchEntry { digest: notice.digest, at, own, change });
             }
             _ => {}
         }
-        self.hurry(slot, cx);
+        self.queue_early(slot, cx);
     }
 
     /// Whether another node's notice says all that this one's would.
@@ -245,7 +250,7 @@ impl Ledger {
         [own.news, heard.news] == [News::Raised; 2] && is_as_new && is_as_full
     }
 
-    fn void_credit(&self, key: Option<Known>) {
+    fn void_credit(&self, key: Option<KnownKey>) {
         if let (Some(leases), Some(key)) = (&self.leases, key) {
             leases.recall(key.slot());
         }

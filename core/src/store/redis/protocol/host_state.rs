@@ -1,6 +1,8 @@
-//! What the process that leads a host's limiter tells the others, and what they ask of it. It is in
-//! shared memory. A leader that has been deposed can still write once, so every figure is written
-//! again and again, and none is trusted to be in range.
+//! Shared memory in which the leader of a host's limiter publishes its view of the store, and the
+//! other processes make requests of it.
+//!
+//! A leader that has been deposed can still write once. So the leader keeps rewriting every figure,
+//! and readers trust none to be in range.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -10,7 +12,7 @@ use super::messages::PostId;
 use crate::base::atomic::AtomicU128;
 use crate::base::clock::Micros;
 use crate::base::digest::TAGS;
-use crate::base::region::{Atomics, Many};
+use crate::base::region::{AtomicArray, Atomics};
 use crate::local::paced_rates::is_paced_rate;
 use crate::local::rate_set::RateSet;
 use crate::store::stats::Stats;
@@ -18,11 +20,11 @@ use crate::store::stats::Stats;
 pub(super) const KNOWS_THE_TIME: u64 = 1;
 pub(super) const IS_CONNECTED: u64 = 1 << 1;
 pub(super) const IS_BEHIND: u64 = 1 << 2;
-/// The tables have all the store's records, and all its notices up to the board's place.
+/// The tables have all the store's records, and all its notices up to [`HostState::position`].
 pub(super) const HAS_RECORDS: u64 = 1 << 3;
 /// A limiter that is being built need wait no longer.
 pub(super) const IS_READY: u64 = 1 << 4;
-/// The error is a refusal that waiting will not mend.
+/// The last error is a rejection, such as a wrong password, that waiting will not mend.
 pub(super) const IS_REJECTED: u64 = 1 << 5;
 
 const ERROR_WORDS: usize = 80;
@@ -56,9 +58,9 @@ impl Requests {
 
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Board {
-    /// The last notice that the tables have had.
-    place: AtomicU128,
+pub(crate) struct HostState {
+    /// The id of the last post whose notices the tables have had.
+    position: AtomicU128,
     flags: AtomicU64,
     /// The store's time less the host's, and how far that has stepped back.
     clock_offset: AtomicU64,
@@ -67,50 +69,51 @@ pub(crate) struct Board {
     nodes: AtomicU64,
     disagreeing_nodes: AtomicU64,
     unsent: AtomicU64,
-    /// Each leader adds its own to these two.
+    /// Each leader adds its own counts to these two totals.
     pub(super) dropped: AtomicU64,
     pub(super) overshoot: AtomicU64,
     /// Zero for never.
     pub(super) synced_at: AtomicU64,
-    /// The name under which the leader is on the roll.
+    /// The name under which the leader's node is registered in Redis.
     pub(super) node_name: AtomicU64,
     /// Whether any of the processes has callers that wait for their turn.
     is_paced: AtomicU64,
-    /// For the cost that may not wait, and for all.
+    /// Requests to flush: the first for the cost that may not wait, and the second for all cost.
     pub(crate) flushes: [Requests; 2],
-    /// By each limiter that closes. Whichever then drains the table does so for all.
+    /// Each limiter that closes makes one. Whichever limiter then drains the table meets them all.
     pub(crate) drains: Requests,
-    /// For a look at every slot, when marks may have been lost.
+    /// Requests to scan every slot, when dirty bits may have been lost.
     pub(crate) scans: Requests,
-    /// Of each shard, or zero.
-    pub(super) epochs: Many<AtomicU64, TAGS>,
-    /// The last error's length below its hash, which shows a torn text, and then its bytes.
-    error: Many<AtomicU64, ERROR_WORDS>,
+    /// The store's epoch for each shard, or zero if it is not known.
+    pub(super) epochs: AtomicArray<AtomicU64, TAGS>,
+    /// The last error. The first word has its hash, which shows a torn text, above its length. Its
+    /// bytes follow.
+    error: AtomicArray<AtomicU64, ERROR_WORDS>,
 }
 
 // SAFETY: every field is an atomic integer.
-unsafe impl Atomics for Board {}
+unsafe impl Atomics for HostState {}
 
 fn heading_of(text: &[u8]) -> u64 {
     rapidhash::v3::rapidhash_v3(text) << 16 | text.len() as u64
 }
 
-impl Board {
+impl HostState {
     pub(super) fn has(&self, flag: u64) -> bool {
         self.flags.load(Acquire) & flag != 0
     }
 
-    pub(super) fn place(&self) -> PostId {
-        let place = self.place.load();
-        PostId { millisecond: (place >> 64) as u64, number: place as u64 }
+    pub(super) fn position(&self) -> PostId {
+        let position = self.position.load();
+        PostId { millisecond: (position >> 64) as u64, number: position as u64 }
     }
 
-    pub(super) fn set_place(&self, place: PostId) {
-        self.place.store(u128::from(place.millisecond) << 64 | u128::from(place.number));
+    pub(super) fn set_position(&self, position: PostId) {
+        self.position.store(u128::from(position.millisecond) << 64 | u128::from(position.number));
     }
 
-    /// Writes what the leader's own tables go by, and its figures. Returns whether the other
-    /// processes must hear of that now.
+    /// Publishes the leader's clock offset, outages, flags and statistics. Returns whether the
+    /// other processes must be notified now.
     pub(super) fn publish(&self, rate_set: &RateSet, flags: u64, stats: &Stats) -> bool {
         let (clock, signals) = (rate_set.clock(), rate_set.tables[0].signals());
         let urgent = [
@@ -149,7 +152,7 @@ impl Board {
         (heading_of(&text) == heading).then(|| String::from_utf8_lossy(&text).into())
     }
 
-    /// Has a process that does not lead go by what the leader does.
+    /// Copies what the leader has published into this process's clock and signals.
     pub(crate) fn mirror(&self, rate_set: &RateSet) {
         let (clock, signals) = (rate_set.clock(), rate_set.tables[0].signals());
         if self.has(KNOWS_THE_TIME) {
@@ -161,7 +164,8 @@ impl Board {
         signals.set_down(self.down.load(Acquire));
     }
 
-    /// Once one process has callers that wait for their turn, it holds for all.
+    /// Once one process has callers that wait for their turn, every process treats the limiter as
+    /// paced.
     pub(crate) fn share_pacing(&self, rate_set: &RateSet) {
         let signals = rate_set.tables[0].signals();
         let mut buckets = rate_set.tables.iter().filter(|table| table.is_bucket());

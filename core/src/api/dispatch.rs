@@ -1,9 +1,9 @@
-//! Which compiled form of the check a limiter runs. Each makes a first attempt, and leaves what that
-//! cannot settle to the full check.
+//! Which compiled form of the check a limiter runs. Each makes a first attempt, and leaves what
+//! that cannot settle to the full check.
 
 use std::sync::Arc;
 
-use super::limiter::{Limiter, Routes};
+use super::limiter::{CheckFns, Limiter};
 use crate::base::clock::coarse_monotonic;
 use crate::base::key::AnyKey;
 use crate::limit::options::Mode;
@@ -14,10 +14,11 @@ use crate::local::rate_table::Shape;
 use crate::store::interface::Store;
 use crate::store::settings::Settings;
 
-trait Route {
+/// One compiled form of the check.
+trait CheckForm {
     fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A;
 
-    const ROUTES: Routes = Routes {
+    const FNS: CheckFns = CheckFns {
         allow: |limiter, key, fingerprint| Self::answer(limiter, key, fingerprint, 1),
         check: |limiter, key, fingerprint, cost| Self::answer(limiter, key, fingerprint, cost),
     };
@@ -37,16 +38,16 @@ fn pass_controls(
     limiter.is_uncontrolled(slot()?, fingerprint).then(|| controls.samples_admissions())
 }
 
-/// On the system's clock. `OWN` is for a limiter from `with_rate`.
+/// One rate, on the system's clock. `OWN` is for a limiter from `with_rate`.
 struct OneRate<const ALGORITHM: usize, const SYNCED: bool, const OWN: bool>;
 
-impl<const ALGORITHM: usize, const SYNCED: bool, const OWN: bool> Route
+impl<const ALGORITHM: usize, const SYNCED: bool, const OWN: bool> CheckForm
     for OneRate<ALGORITHM, SYNCED, OWN>
 {
     #[inline(always)]
     fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A {
         let (table, shape) = (&*limiter.first, Shape::of(ALGORITHM, SYNCED));
-        // All else follows the clock, so that little must be kept across that call.
+        // Read the clock early, so that few values must be kept across that call.
         if let Some(entry) = table.guess(shape, fingerprint)
             && let now = coarse_monotonic()
             && let own = if OWN { limiter.own(0) } else { None }
@@ -61,10 +62,11 @@ impl<const ALGORITHM: usize, const SYNCED: bool, const OWN: bool> Route
     }
 }
 
-/// The commonest case of [`SeveralRates`], which would take half as long again: two that both admit.
+/// The commonest case of [`SeveralRates`], which would take half as long again: two that both
+/// admit.
 struct TwoRates<const FIRST: usize, const SECOND: usize, const SYNCED: bool>;
 
-impl<const FIRST: usize, const SECOND: usize, const SYNCED: bool> Route
+impl<const FIRST: usize, const SECOND: usize, const SYNCED: bool> CheckForm
     for TwoRates<FIRST, SECOND, SYNCED>
 {
     #[inline(always)]
@@ -89,7 +91,7 @@ impl<const FIRST: usize, const SECOND: usize, const SYNCED: bool> Route
 
 struct SeveralRates;
 
-impl Route for SeveralRates {
+impl CheckForm for SeveralRates {
     #[inline(never)]
     fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A {
         let mut chain = Chain::default();
@@ -110,9 +112,9 @@ impl Route for SeveralRates {
 }
 
 /// One rate in `leased` mode.
-struct Credit;
+struct FromCredit;
 
-impl Route for Credit {
+impl CheckForm for FromCredit {
     #[inline(always)]
     fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A {
         let shape = limiter.first.shape();
@@ -129,27 +131,28 @@ impl Route for Credit {
 
 struct InFull;
 
-impl Route for InFull {
+impl CheckForm for InFull {
     fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A {
         limiter.answer_in_full(key, fingerprint, cost)
     }
 }
 
-/// The routes of a limiter whose checks never wait, and of those from its `with_rate`.
-fn by_algorithms<const SYNCED: bool>(algorithms: &[usize]) -> [Routes; 2] {
-    const fn one_rate<const ALGORITHM: usize, const SYNCED: bool>() -> [Routes; 2] {
-        [OneRate::<ALGORITHM, SYNCED, false>::ROUTES, OneRate::<ALGORITHM, SYNCED, true>::ROUTES]
+/// The check functions of a limiter whose checks never wait, and of the limiters from its
+/// `with_rate`.
+fn by_algorithms<const SYNCED: bool>(algorithms: &[usize]) -> [CheckFns; 2] {
+    const fn one_rate<const ALGORITHM: usize, const SYNCED: bool>() -> [CheckFns; 2] {
+        [OneRate::<ALGORITHM, SYNCED, false>::FNS, OneRate::<ALGORITHM, SYNCED, true>::FNS]
     }
     match algorithms {
         [0] => one_rate::<0, SYNCED>(),
         [1] => one_rate::<1, SYNCED>(),
         [2] => one_rate::<2, SYNCED>(),
         // Rates have one algorithm, or else each has the default for its length.
-        [0, 0] => [TwoRates::<0, 0, SYNCED>::ROUTES; 2],
-        [0, 1] => [TwoRates::<0, 1, SYNCED>::ROUTES; 2],
-        [1, 1] => [TwoRates::<1, 1, SYNCED>::ROUTES; 2],
-        [2, 2] => [TwoRates::<2, 2, SYNCED>::ROUTES; 2],
-        _ => [SeveralRates::ROUTES; 2],
+        [0, 0] => [TwoRates::<0, 0, SYNCED>::FNS; 2],
+        [0, 1] => [TwoRates::<0, 1, SYNCED>::FNS; 2],
+        [1, 1] => [TwoRates::<1, 1, SYNCED>::FNS; 2],
+        [2, 2] => [TwoRates::<2, 2, SYNCED>::FNS; 2],
+        _ => [SeveralRates::FNS; 2],
     }
 }
 
@@ -160,14 +163,14 @@ impl Limiter {
         let is_synced = tables[0].is_synced();
         // Files that were made at different times can have different seeds.
         let has_one_hash = tables.iter().all(|table| table.hashes_like(&tables[0]));
-        let routes = match if is_synced { settings.mode } else { Mode::Eventual } {
-            _ if store.judges_every_check() || !has_one_hash => [InFull::ROUTES; 2],
-            Mode::Eventual if settings.clock.is_some() => [SeveralRates::ROUTES; 2],
+        let check_fns = match if is_synced { settings.mode } else { Mode::Eventual } {
+            _ if store.judges_every_check() || !has_one_hash => [InFull::FNS; 2],
+            Mode::Eventual if settings.clock.is_some() => [SeveralRates::FNS; 2],
             Mode::Eventual if is_synced => by_algorithms::<true>(&algorithms),
             Mode::Eventual => by_algorithms::<false>(&algorithms),
-            Mode::Leased if tables.len() == 1 => [Credit::ROUTES; 2],
-            Mode::Leased | Mode::Strict => [InFull::ROUTES; 2],
+            Mode::Leased if tables.len() == 1 => [FromCredit::FNS; 2],
+            Mode::Leased | Mode::Strict => [InFull::FNS; 2],
         };
-        Self::with_routes(store, settings, routes)
+        Self::with_check_fns(store, settings, check_fns)
     }
 }
