@@ -89,7 +89,7 @@ fn a_flush_across_slot_reuse_gives_each_key_its_own_count() {
 #[test]
 fn no_wake_up_is_lost() {
     explore(3, || {
-        // So small a limit makes every admission urgent.
+        // A limit this small makes every admission urgent.
         let node = Node::synced("3/minute", FixedWindow, 1);
         let notify = &node.table.signals().notify;
         notify.set_thread(loom::thread::current());

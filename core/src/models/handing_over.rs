@@ -44,7 +44,7 @@ impl Node {
     }
 }
 
-/// Its key and its cost are both `number`, which shows a torn one.
+/// A refund whose key and cost are both `number`, so that a torn record shows.
 fn refund(number: u64) -> JournalRecord {
     let unsent = Unsent { cost: number, usage: Usage::default() };
     let taken = Taken { digest: Digest(number.into()), unsent, own: None };

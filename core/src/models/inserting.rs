@@ -78,7 +78,7 @@ fn a_check_whose_key_is_evicted_brings_it_back() {
 #[test]
 fn a_check_of_a_key_that_is_being_established_counts() {
     explore(1, || {
-        // Two slots compete, and the last is surveyed first.
+        // Two slots compete, and the last is reviewed first.
         let node = Node::alone("5/minute", FixedWindow, 16);
         let check_protected = || assert!((0..16).all(|key| node.allow(&key.to_string())));
         check_protected();

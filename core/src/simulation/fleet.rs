@@ -28,7 +28,7 @@ pub(super) trait Fleet {
     fn partition(&mut self, nodes: usize, until: Micros);
 
     /// Whether every node knows of all the others.
-    fn has_gathered(&self) -> bool;
+    fn has_converged(&self) -> bool;
 
     fn load(&self) -> Load;
 }
@@ -120,7 +120,7 @@ impl Fleet for Alone {
 
     fn partition(&mut self, _nodes: usize, _until: Micros) {}
 
-    fn has_gathered(&self) -> bool {
+    fn has_converged(&self) -> bool {
         true
     }
 

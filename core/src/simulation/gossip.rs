@@ -140,7 +140,7 @@ impl Fleet for GossipFleet {
         self.partition = (nodes, until);
     }
 
-    fn has_gathered(&self) -> bool {
+    fn has_converged(&self) -> bool {
         self.peers.iter().all(|peer| peer.signals().nodes() as usize == self.peers.len())
     }
 

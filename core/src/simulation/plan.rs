@@ -128,7 +128,7 @@ impl Plan {
     pub fn run_with_progress(&self, mut progress: impl FnMut(Duration)) -> Result<Outcome, Error> {
         let (kind, settings, polite_pause) = self.settle()?;
         let clients = self.flooding_clients + self.polite_clients;
-        let fleet = &mut *self.gather(kind, &settings)?;
+        let fleet = &mut *self.start_fleet(kind, &settings)?;
         let (idle, end) = (fleet.load(), EPOCH + micros(self.duration));
         let mut score = Score::new(&settings, self.flooding_clients)?;
         let mut rng = fastrand::Rng::with_seed(self.seed);
@@ -241,7 +241,7 @@ impl Plan {
     }
 
     /// Starts the nodes, and runs them until the traffic is due.
-    fn gather(&self, kind: StoreKind, settings: &Settings) -> Result<Box<dyn Fleet>, Error> {
+    fn start_fleet(&self, kind: StoreKind, settings: &Settings) -> Result<Box<dyn Fleet>, Error> {
         let warm_up = WARM_UP.max(WARM_UP_FOR_EACH_NODE * self.nodes as u64);
         let (start, latency) = (EPOCH - warm_up, micros(self.round_trip) * 5 / 11);
         let mut fleet: Box<dyn Fleet> = match kind {
@@ -278,7 +278,7 @@ impl Plan {
             }
         };
         fleet.run_until(EPOCH);
-        if !fleet.has_gathered() {
+        if !fleet.has_converged() {
             return Err(Error::Invalid(format!(
                 "the nodes did not find each other; a round trip of {:?} may be too long for them",
                 self.round_trip

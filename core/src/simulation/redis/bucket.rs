@@ -60,7 +60,7 @@ impl Bucket {
         self.own_limit.unwrap_or(rate.limit)
     }
 
-    /// Returns whether that changed it.
+    /// Puts the bucket under a rate, and returns whether that changed its limit.
     pub(super) fn switch(&mut self, own: Option<Quota>) -> bool {
         let limit = own.map(|quota| quota.refill().into());
         std::mem::replace(&mut self.own_limit, limit) != limit
@@ -106,7 +106,7 @@ impl Bucket {
         }
     }
 
-    /// Readies it to be saved, and returns its new time to live if it needs one.
+    /// Prepares the bucket to be saved, and returns its new time to live if it needs one.
     pub(super) fn close(&mut self, now: Micros, rate: Rate, slack: Micros) -> Option<Micros> {
         self.leases.retain(|_, lease| lease.amount > 0);
         let quiet_from =
@@ -114,9 +114,10 @@ impl Bucket {
         let draining = u128::from(self.usage(rate).count) * u128::from(rate.window);
         let empty_at =
             quiet_from + draining.div_ceil(self.limit(rate).max(1).into()).min(1 << 48) as u64;
-        (self.expires < empty_at + slack / 2).then(|| {
-            self.expires = empty_at + slack;
-            self.expires - now
-        })
+        if self.expires >= empty_at + slack / 2 {
+            return None;
+        }
+        self.expires = empty_at + slack;
+        Some(self.expires - now)
     }
 }

@@ -41,7 +41,7 @@ pub(crate) struct Counters {
     months: BTreeMap<Name, Expiring<Month>>,
     /// By window number.
     windows: BTreeMap<(Name, u64), Expiring<u64>>,
-    /// For each of those, what each node was granted since the last reset and has not given back.
+    /// For each window, what each node was granted since the last reset and has not given back.
     credits: BTreeMap<(Name, u64), Expiring<BTreeMap<u64, u64>>>,
     /// By window and node, the credit that it had in hand after its last ask.
     in_hand: BTreeMap<(Name, u64), BTreeMap<u64, u64>>,
@@ -60,13 +60,13 @@ fn live<K: Ord, T: Clone>(keys: &BTreeMap<K, Expiring<T>>, key: &K, now: Micros)
 }
 
 impl Counters {
-    /// With its data lost, and only the record of what was charged.
+    /// The counters after a loss of data, which keep only `charged`.
     #[cfg(test)]
     pub(super) fn emptied(self) -> Self {
         Self { charged: self.charged, ..Self::default() }
     }
 
-    /// Those that have lapsed are among them, as they are in Redis until it sweeps.
+    /// The records include lapsed ones, as in Redis until it sweeps.
     pub(super) fn records(
         &self,
         spec: &CounterSpec,

@@ -24,7 +24,7 @@ const HOUR: Micros = 3600 * SECOND;
 const LATENCY: Micros = 5 * MILLISECOND;
 const CLIENTS: usize = 6;
 
-/// Its processes are the fleet's nodes.
+/// One simulated host, whose processes are the fleet's nodes.
 struct Machine {
     fleet: RedisFleet,
     region: Arc<Region>,
@@ -34,7 +34,7 @@ struct Machine {
     term: u64,
     /// The processes that think that they lead.
     leading: BTreeMap<usize, MemberId>,
-    /// Those that are stopped, with what has come for each meanwhile.
+    /// The processes that are stopped, with the events that have come for each meanwhile.
     stopped: BTreeMap<usize, Vec<Event>>,
     /// By client, less what was refunded.
     admitted: [i64; CLIENTS],
@@ -279,7 +279,7 @@ fn a_cell_that_a_deposed_leader_claims_first_is_seen_through() {
     machine.refund(1, 0);
     machine.cut_off(1, CutKind::Frozen, SECOND / 2);
     machine.take_over(1);
-    // The old one has yet to notice. Its scan finds the refund, and that call is lost.
+    // The old leader has yet to notice. Its scan finds the refund, and that call is lost.
     machine.cut_off(0, CutKind::Silent, HOUR);
     let deposed = machine.leading[&0];
     machine.host_state().scans.make();

@@ -129,7 +129,7 @@ pub(super) struct RedisFleet {
     pub clock_offsets: Vec<i64>,
     /// Whether nodes must find out that there are several, as behind one address.
     pub hides_shards: bool,
-    /// How many each node has. Clients take turns among them.
+    /// How many limiters each node has. Clients take turns among them.
     pub limiters: usize,
     pub config: Config,
     /// How often a sync thread has woken.
@@ -265,14 +265,14 @@ impl RedisFleet {
 
 #[cfg(test)]
 impl RedisFleet {
-    /// Its calls that are on their way still arrive.
+    /// Kills a node. Its calls that are on their way still arrive.
     pub(super) fn crash(&mut self, node: usize) {
         self.processes[node] = None;
     }
 
     pub(super) fn restart_empty(&mut self, primary: usize) {
         self.primaries[primary].lose_data();
-        // The first holds the stream, and with it has gone every listener's connection.
+        // The first primary holds the stream, so every listener has lost its connection.
         let cut = (primary == 0).then(|| std::mem::take(&mut self.blocked_reads));
         for read in cut.into_iter().flat_map(BTreeMap::into_values) {
             self.end_trip(&read, Err(host::fault(FaultKind::MaybeApplied)));
@@ -336,7 +336,7 @@ impl Fleet for RedisFleet {
         self.network.cuts.push(Cut { nodes: 0..nodes, primaries, during, kind: CutKind::Silent });
     }
 
-    fn has_gathered(&self) -> bool {
+    fn has_converged(&self) -> bool {
         let live = || self.processes.iter().flatten();
         let count = live().count() as u32;
         live().all(|process| process.host.signals(0).nodes() == count)

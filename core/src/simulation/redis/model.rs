@@ -21,16 +21,16 @@ pub(crate) struct Model {
     pub now: Micros,
     /// Whether callers keep a time of their own, as under a manual clock.
     pub ignores_clock: bool,
-    /// It differs after each loss of data.
+    /// A number that differs after each loss of data.
     epoch: u64,
     by_limiter: BTreeMap<Arc<str>, Counters>,
     /// By series and shard: the last number, whether the series is fenced, and when that expires.
     sequences: BTreeMap<(u64, Option<usize>), (u64, bool, Micros)>,
     membership: Membership,
-    /// For bulk work.
+    /// Until when nodes have booked time for bulk work.
     booked_until: Micros,
     controls: BTreeMap<Arc<str>, ControlRecords>,
-    /// Each with its sender.
+    /// The posts, each with its sender.
     stream: VecDeque<(u64, Post)>,
 }
 

@@ -32,7 +32,8 @@ impl Month {
         at < self.lapsed || ends <= self.at
     }
 
-    /// Whether that is because the period is over, and not because the clock went back.
+    /// Whether the counter is ahead because the period is over, and not because the clock went
+    /// back.
     pub(super) fn is_over(&self, at: Micros, ends: Micros, clock: Reading) -> bool {
         self.is_ahead(at, ends) && self.at <= clock.latest
     }
