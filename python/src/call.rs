@@ -53,26 +53,25 @@ impl Work {
         Self::Object(Box::new((pending, make)))
     }
 
-    /// When it is ready, the exception that ends the coroutine. No result is a tuple, so each is
-    /// passed bare, which spares older versions of Python the making of an exception object.
+    /// When it is ready, the exception that ends the coroutine.
     fn poll(&mut self, py: Python<'_>, waker: &Waker) -> Poll<PyErr> {
         let context = &mut Context::from_waker(waker);
         match self {
             Self::Decision(pending) | Self::Wait(pending, _) => Pin::new(pending)
                 .poll(context)
-                .map(|decision| PyStopIteration::new_err(Decision(decision))),
+                .map(|decision| PyStopIteration::new_err((Decision(decision),))),
             Self::Usage(pending) => Pin::new(pending).poll(context).map(|usage| {
                 let listed = usage.map_err(exception).and_then(|usage| statuses(py, &usage));
-                listed.map_or_else(|error| error, |list| PyStopIteration::new_err(list.unbind()))
+                listed.map_or_else(|error| error, |list| PyStopIteration::new_err((list.unbind(),)))
             }),
             Self::Nothing(pending) => Pin::new(pending)
                 .poll(context)
                 .map(|result| result.map_or_else(exception, |()| PyStopIteration::new_err(()))),
             Self::Object(work) => work.poll(py, context).map(|made| match made {
-                Ok(object) => PyStopIteration::new_err(object),
+                Ok(object) => PyStopIteration::new_err((object,)),
                 Err(error) => error,
             }),
-            Self::Value(value) => Poll::Ready(PyStopIteration::new_err(value.clone_ref(py))),
+            Self::Value(value) => Poll::Ready(PyStopIteration::new_err((value.clone_ref(py),))),
             Self::Done => Poll::Ready(PyStopIteration::new_err(())),
         }
     }
