@@ -100,7 +100,14 @@ impl Limiter {
             {
                 return None;
             }
-            Some(Some(ruling)) => self.ruled_quota(&ruling, 0, table),
+            Some(Some(ruling)) => {
+                let own = self.ruled_quota(&ruling, 0, table);
+                // A control has brought the check here, so the key is most likely known.
+                if let Some((answer, _)) = table.check(fingerprint, own, cost).attempt() {
+                    return Some(answer);
+                }
+                own
+            }
             _ => self.own(0),
         };
         let check = table.check(fingerprint, own, cost);
