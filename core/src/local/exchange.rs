@@ -197,14 +197,19 @@ impl RateTable {
         Some(self.known(entry))
     }
 
-    /// Looks at the key in a slot that was dirty, and with `lapses` drops its unsent cost as far as
-    /// that no longer limits anything. It swaps even when nothing changes, as [`SlotSet`] requires.
-    pub(crate) fn visit(&self, slot: usize, lapses: bool) -> Option<Visited<'_>> {
+    /// Looks at the key in a slot that was dirty. If `lapses` says so, it drops the key's unsent
+    /// cost as far as that no longer limits anything. It swaps even when nothing changes, as
+    /// [`SlotSet`] requires.
+    pub(crate) fn visit(
+        &self,
+        slot: usize,
+        lapses: impl Fn(&Rule, State) -> bool,
+    ) -> Option<Visited<'_>> {
         loop {
             let mut entry = self.table.at_dirty(slot)?;
             let visited = entry.update(|entry| {
                 let (rule, found) = (self.rule_of(entry, self.now()), entry.state());
-                let state = if lapses { rule.drop_lapsed(found) } else { found };
+                let state = if lapses(&rule, found) { rule.drop_lapsed(found) } else { found };
                 (state, (rule, rule.unsent(found), state))
             });
             if let Some((rule, found, state)) = visited {

@@ -239,7 +239,12 @@ impl Ledger {
         self.note_arrival(slot);
         let (table, is_waiting) = (self.table.clone(), self.keys.is_waiting(slot));
         let is_owed = self.keys[slot].has(OWED);
-        let visited = table.visit(slot, is_waiting && self.cost_may_lapse());
+        let visited = table.visit(slot, |rule, state| {
+            // A window's cost lapses all at once, so it must all be cost that was free to wait.
+            let is_free =
+                || !is_owed && rule.unsent(state) <= allowance(rule, table.signals().nodes());
+            is_waiting && self.cost_may_lapse() && (table.is_bucket() || is_free())
+        });
         let unsent = visited.as_ref().map_or(0, |it| it.rule.unsent(it.state));
         let seen = self.keys.see(slot, unsent);
         if unsent == 0 && !is_owed && self.keys.set_waiting(slot, false) {
