@@ -54,6 +54,12 @@ impl Pace {
         self.early.time_to_earn(COST_PER_CALL).clamp(MILLISECOND, SLOWEST_LOOK)
     }
 
+    /// How long a key that the budget has held back waits before the node tries again.
+    pub(super) fn until_early_send(&self, is_hot: bool) -> Micros {
+        let until_allowed = if is_hot { 0 } else { self.cold.time_until(0.0) };
+        until_allowed.max(self.between_looks())
+    }
+
     /// The priorities that an early send for these tags may carry, or `None` if the budget allows
     /// no early send.
     pub(super) fn allows(

@@ -373,7 +373,7 @@ impl Syncer {
             return (false, false);
         }
         let is_paced = self.pace.is_low() || self.health.down() != 0;
-        let arms = !is_paced || self.next_look(now).is_none();
+        let arms = !is_paced || !self.has_recent_urgent_key(now);
         let cx = &mut Context::new(&mut self.backlog, traffic, now);
         self.unarmed.retain(|id| {
             if let Some(member) = members.get(*id).filter(|_| arms) {
@@ -389,14 +389,23 @@ impl Syncer {
         (is_paced, cx.slots_left == 0)
     }
 
-    /// When to look for urgent keys again, unless there have been none for a while.
+    fn has_recent_urgent_key(&self, now: Micros) -> bool {
+        now < self.last_urgent + self.pace.between_looks()
+    }
+
+    /// When to look for urgent keys again, or to send those that wait for the budget.
     fn next_look(&self, now: Micros) -> Option<Micros> {
-        let pace = self.pace.between_looks();
+        if !self.config.sends_early {
+            return None;
+        }
+        if self.has_recent_urgent_key(now) {
+            return Some(now + self.pace.between_looks());
+        }
         let early =
             self.backlog.tags_with(Priority::NearLimit) | self.backlog.tags_with(Priority::Urgent);
-        let can_send_early = || self.shards.iter().any(|shard| shard.free_tags() & early != 0);
-        let is_busy = now < self.last_urgent + pace || early != 0 && can_send_early();
-        (is_busy && self.config.sends_early).then_some(now + pace)
+        let sendable = self.shards.iter().fold(0, |tags, shard| tags | shard.free_tags() & early);
+        (sendable != 0)
+            .then(|| now + self.pace.until_early_send(self.backlog.has_hot_key(sendable)))
     }
 
     fn begin_round(&mut self, members: &mut Members, now: Micros) {
