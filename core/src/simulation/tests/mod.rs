@@ -58,6 +58,24 @@ fn every_seed_keeps_the_promises() {
     }
 }
 
+/// In these runs a key that had cost waiting is used heavily just before its window ends.
+#[test]
+fn cost_that_may_not_wait_is_stored_after_its_window() {
+    for seed in [31143, 37713, 70815, 82524, 85143, 88995] {
+        let scenario = Scenario::new(seed);
+        promises::check(&scenario, &History::of(&scenario));
+    }
+}
+
+/// In these runs early sends to a cluster wait long for their budget.
+#[test]
+fn a_node_sleeps_while_it_waits_for_its_budget() {
+    for seed in [5205, 5691, 63381] {
+        let scenario = Scenario::new(seed);
+        promises::check(&scenario, &History::of(&scenario));
+    }
+}
+
 #[test]
 fn a_seed_always_runs_the_same_way() {
     for seed in 0..20 {

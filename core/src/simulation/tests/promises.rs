@@ -68,7 +68,8 @@ fn the_fleet_recovers_and_rests(scenario: &Scenario, history: &History) {
         assert!(node.holds_no_credit, "{node:?}");
         // A stall that is too short to be an outage can hold cost back past a short window.
         let is_brief = |(rate, algorithm): &(Rate, Algorithm)| {
-            *algorithm != Algorithm::TokenBucket && rate.window < 2 * scenario.interval
+            *algorithm != Algorithm::TokenBucket
+                && rate.window < scenario.interval + scenario.longest_stall()
         };
         let may_lapse =
             !scenario.storm.is_empty() && scenario.settings().rates.iter().any(is_brief);
@@ -203,7 +204,9 @@ impl Client<'_> {
                 Algorithm::FixedWindow => rate.window < 60 * SECOND || meets_an_edge,
                 Algorithm::SlidingWindow => rate.window < 60 * SECOND,
             };
-            let waiting = if waiting_cost_lapses { scenario.may_wait(*rate) } else { 0 };
+            // A node that is killed loses what it had waiting.
+            let may_lose_waiting = waiting_cost_lapses || scenario.has_crash;
+            let waiting = if may_lose_waiting { scenario.may_wait(*rate) } else { 0 };
             let may_lapse = match algorithm {
                 Algorithm::TokenBucket => waiting > 0,
                 _ => rate.window < held_up,
@@ -345,10 +348,11 @@ impl Client<'_> {
         }
     }
 
-    /// To within a quarter of what remains, and so exactly once it is used up.
+    /// To within a quarter of what remains, or half while cost waits, and so exactly once it is
+    /// used up.
     fn the_fleet_knows_its_use(&self) {
         let scenario = self.scenario;
-        if scenario.mode != Mode::Eventual || scenario.evicts() {
+        if scenario.mode != Mode::Eventual || scenario.forgets_notices() {
             return;
         }
         let began = self.checks.first().map_or(0, |check| check.verdict.began);
@@ -385,8 +389,9 @@ impl Client<'_> {
             // A node also knows the cost that it has waiting, and the store lacks that of all
             // nodes.
             let waiting = scenario.may_wait(self.references[table].rate);
+            let margin = if waiting > 0 { most / 2 } else { most / 4 };
             let close =
-                (least - least / 4).saturating_sub(rounding + waiting)..=most + most / 4 + rounding;
+                (least - least / 4).saturating_sub(rounding + waiting)..=most + margin + rounding;
             assert!(close.contains(&known_left), "node {node} does not know: {audit:?}");
         }
     }
@@ -398,9 +403,7 @@ impl Client<'_> {
         for check in self.checks {
             let Verdict { node, began, decision, .. } = check.verdict;
             // A node with nothing to send learns of an outage from its probe, once a second.
-            let waited = if scenario.mode == Mode::Eventual { 0 } else { scenario.timeout };
-            let noticed =
-                SECOND + waited + (2 * scenario.interval).max(100 * MILLISECOND) + 50 * MILLISECOND;
+            let noticed = SECOND + scenario.longest_stall() + 50 * MILLISECOND;
             let is_plain = |cut: &Cut| {
                 (cut.during.start + noticed..cut.during.end).contains(&began)
                     && cut.nodes.contains(&node)

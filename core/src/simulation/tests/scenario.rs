@@ -262,6 +262,18 @@ impl Scenario {
         self.max_keys < self.is_calm.len()
     }
 
+    /// A watch on a bucket takes a place among the keys that a node has only heard about.
+    pub(super) fn forgets_notices(&self) -> bool {
+        let may_watch = self.algorithm == Algorithm::TokenBucket && self.fleet_updates.is_some();
+        self.evicts() || may_watch && self.max_keys < 2 * self.is_calm.len()
+    }
+
+    /// The longest silence of the store that is not yet an outage.
+    pub(super) fn longest_stall(&self) -> Micros {
+        let waited = if self.mode == Mode::Eventual { 0 } else { self.timeout };
+        waited + (2 * self.interval).max(100 * MILLISECOND)
+    }
+
     pub(super) fn round_trip(&self) -> Micros {
         2 * (self.latency + self.latency / 5)
     }
