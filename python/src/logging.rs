@@ -40,8 +40,8 @@ pub(crate) fn start_logging(py: Python<'_>) {
     }
 }
 
-/// Waits for the lines that are queued.
-fn flush_logging(py: Python<'_>) {
+/// Waits for the lines that are queued. It keeps the GIL if there are none.
+pub(crate) fn flush_logging(py: Python<'_>) {
     if let Some(queue) = Queue::current() {
         queue.wait_while(py, PATIENCE, |state| state.has_writer);
     }

@@ -12,6 +12,7 @@ use crate::blocking;
 use crate::forks::count_fork;
 use crate::in_flight::InFlight;
 use crate::limiter::Limiter;
+use crate::logging::flush_logging;
 use crate::pacer::Pacer;
 
 /// As long as closing a limiter can take.
@@ -42,15 +43,18 @@ pub(crate) fn close_all(objects: Vec<Bound<'_, PyAny>>) {
     side_by_side(&verbs, |verb| verb());
 }
 
-/// [`close_all`], and then `exit(status)`. It keeps the GIL from the one to the other, so that no other
-/// thread finds a limiter closed just before the process ends.
+/// [`close_all`], and then `exit(status)`. It keeps the GIL from the one to the other, so that no
+/// other thread finds a limiter closed. Only a warning from the close, which the application's
+/// handlers must get, makes it let go.
 #[pyfunction]
 pub(crate) fn close_and_exit(
     objects: Vec<Bound<'_, PyAny>>,
     exit: &Bound<'_, PyAny>,
     status: &Bound<'_, PyAny>,
 ) -> PyResult<()> {
+    flush_logging(exit.py());
     close_all(objects.clone());
+    flush_logging(exit.py());
     exit.call1((status,)).map(drop)
 }
 

@@ -117,10 +117,7 @@ def _close_at_os_exit() -> None:
 
     def _exit(status: int) -> NoReturn:
         status = operator.index(status)
-        try:
-            stop_logging()
-        finally:
-            close_and_exit([ref() for ref in _live.copy()], exit_at_once, status)
+        close_and_exit([ref() for ref in _live.copy()], exit_at_once, status)
 
     # So that it can still be pickled, as by `pool.submit(os._exit, 1)`.
     _exit.__module__, _exit.__qualname__, _exit.__doc__ = "os", "_exit", exit_at_once.__doc__
