@@ -54,6 +54,20 @@ fn a_node_that_is_behind_says_so_and_counts_what_lapses() {
 }
 
 #[test]
+fn cost_that_lapses_less_than_a_window_after_the_node_saw_it_is_counted() {
+    let (redis, clock) = (Redis::start(), ManualClock::new());
+    let proxy = Proxy::start(&redis);
+    let builder = steady(&proxy.url(), "10/hour").algorithm(Algorithm::FixedWindow).clock(&clock);
+    let limiter = builder.build().unwrap();
+    slow_down(&proxy);
+    admit(&limiter, 0..20_000, 2);
+    wait_until("the node is behind", || limiter.stats().behind);
+    clock.advance(Duration::from_secs(2 * 3600));
+    wait_until("cost has lapsed", || limiter.stats().dropped > 0);
+    proxy.heal();
+}
+
+#[test]
 fn past_its_share_a_node_lets_only_cost_that_may_wait_lapse() {
     const KEYS: u64 = 40_000;
     let (redis, clock) = (Redis::start(), ManualClock::new());

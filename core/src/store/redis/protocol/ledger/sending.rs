@@ -70,8 +70,11 @@ impl Ledger {
             self.undivide(slot, age, &mut taken.unsent);
         }
         let Taken { digest, unsent, own } = taken;
-        let has_queued = age > self.table.window().max(self.config.interval + LONG_QUEUE);
-        if has_queued && !met_outage && !has_waited && !self.table.is_bucket() {
+        let has_queued = age > self.config.interval + LONG_QUEUE;
+        // Cost that is gone with no window's end since it was seen was refunded, not lost.
+        let met_an_end =
+            || unsent.usage.at.saturating_sub(age) < self.table.span(own, unsent.usage.at).start;
+        if has_queued && !met_outage && !has_waited && !self.table.is_bucket() && met_an_end() {
             let lapsed = seen.saturating_sub(unsent.cost + unsent.usage.extra);
             self.totals.dropped += lapsed;
             self.has_lapsed_in_queue |= lapsed > 0;
