@@ -9,16 +9,19 @@ use crate::base::clock::SECOND;
 /// A thread tallies each of its first so many checks in a second.
 const TALLIED_EACH: u64 = 2048;
 
-/// After that, the mean gap between samples grows by one for every so many checks, up to the widest.
-struct Thinning {
-    checks_per_step: u64,
-    widest_gap: u64,
+/// The mean gap between samples, once a thread has seen so many checks in a second.
+fn mean_gap(seen: u64, is_admitted: bool) -> u64 {
+    if seen <= TALLIED_EACH {
+        1
+    } else if is_admitted {
+        // An operator who asks for admissions needs a close count at everyday rates. In a flood
+        // they thin out fast and far, as a limiter is timed by them.
+        (seen / 2048).max((seen / 8192).pow(2)).min(4096)
+    } else {
+        // Refusals are always sampled, so they thin out soon.
+        (seen / 256).min(64)
+    }
 }
-
-/// Refusals are always sampled, so they thin out soon. Admissions are sampled only when an operator
-/// asks, who needs a close count, but they may thin out further, as a limiter is timed by them.
-const REFUSALS: Thinning = Thinning { checks_per_step: 256, widest_gap: 64 };
-const ADMITTED: Thinning = Thinning { checks_per_step: 2048, widest_gap: 1024 };
 
 /// Threads that share a sampler can disturb each other, which only blurs the sample.
 #[derive(Default)]
@@ -69,11 +72,7 @@ impl Sampler {
         let is_same_second = pace >> 32 == second;
         let seen = if is_same_second { u64::from(pace as u32) + weight } else { 1 };
         // The gaps are random, or a flood with a rhythm could always be sampled at one key.
-        let Thinning { checks_per_step, widest_gap } =
-            if is_admitted { ADMITTED } else { REFUSALS };
-        let mean_gap =
-            if seen <= TALLIED_EACH { 1 } else { (seen / checks_per_step).min(widest_gap) };
-        let gap = fastrand::Rng::with_seed(now ^ seen).u64(1..2 * mean_gap);
+        let gap = fastrand::Rng::with_seed(now ^ seen).u64(1..2 * mean_gap(seen, is_admitted));
         self.pace.store(second << 32 | seen.min(u32::MAX.into()), Relaxed);
         self.weight.store(gap, Relaxed);
         self.to_skip.store(gap - 1, Relaxed);
