@@ -139,7 +139,8 @@ fn a_server_that_greets_and_never_answers_gets_few_connections() {
     let (client, began) = (client(&proxy.url()), Instant::now());
     wait_until("calls have stalled for long", || {
         drop(send(&client, "k", 10 * PATIENCE));
-        proxy.fired() > MAX_IDLE
+        // Two calls on one connection both fire if the second comes before the first's reply.
+        proxy.fired().min(proxy.accepted()) > MAX_IDLE
     });
     assert!(began.elapsed() >= Duration::from_secs(3));
     proxy.heal();
