@@ -161,7 +161,8 @@ fn top_points_to_a_flood_that_has_ended() {
     let clock =
         ManualClock::at(SystemTime::UNIX_EPOCH.elapsed().unwrap() - Duration::from_secs(300));
     let builder = Limiter::builder("0/day").name("api").store(redis.url()).timeout(PATIENCE);
-    let api = builder.clock(&clock).build().unwrap();
+    // In an outage, which is two missed syncs, a flush does not wait for its report to be stored.
+    let api = builder.sync_interval(PATIENCE).clock(&clock).build().unwrap();
     assert!((0..1500).all(|_| !api.allow("flooder")));
     api.flush(PATIENCE).unwrap();
     let top = |words: &[&str]| run(&[&["top", "--store", &redis.url()], words].concat(), b"");

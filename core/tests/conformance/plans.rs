@@ -124,6 +124,8 @@ pub fn bans_grow_across_nodes_and_for_one_that_starts_later(stage: &Stage) {
     let (first, second) = (node(), node());
     assert_eq!(offend(&first), 60);
     wait_until("the other has it", || !second.known_usage("k")[0].blocked_for.is_zero());
+    // The key's history follows its ban in one reply, and a flush waits until that is all applied.
+    second.flush(PATIENCE).unwrap();
     fleet.clock().advance(5 * MINUTE);
     assert_eq!(offend(&second), 600);
     fleet.clock().advance(60 * MINUTE);

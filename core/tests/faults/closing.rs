@@ -30,7 +30,8 @@ fn exit_waits_for_a_frozen_redis_once_for_all_limiters() {
         let build = |number: usize| {
             let builder =
                 steady(&format!("{url}/{}", number % 2 * usize::from(*ending == "exit")), PLENTY);
-            let builder = builder.timeout(PROMISED);
+            // So that a check whose answer is late is admitted in every mode.
+            let builder = builder.timeout(PROMISED).on_outage(OnOutage::Local);
             joined(builder.name(format!("n{number}")).mode(Mode::ALL[number % 3]))
         };
         let limiters: Vec<_> = (0..12).map(build).collect();

@@ -52,6 +52,11 @@ fn steady(url: &str, rate: &str) -> Builder {
     node(url, rate).sync_interval(Duration::from_secs(1))
 }
 
+/// A node that takes four seconds of silence for an outage, for a test that an outage would spoil.
+fn unhurried(url: &str, rate: &str) -> Builder {
+    node(url, rate).sync_interval(Duration::from_secs(2))
+}
+
 fn fleet<const N: usize>(builder: &Builder) -> [Limiter; N] {
     let nodes = [(); N].map(|()| builder.clone().build().unwrap());
     wait_until("the nodes see each other", || nodes.iter().all(|it| it.stats().nodes == N as u64));

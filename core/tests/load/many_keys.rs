@@ -7,7 +7,7 @@ use super::*;
 #[test]
 fn a_flood_keeps_to_its_share_in_an_outage_after_many_keys_were_refused() {
     let (redis, clock) = (Redis::start(), ManualClock::at(Duration::from_secs(3599)));
-    let nodes: [_; 4] = fleet(&steady(&redis.url(), "100/hour").name("flooded").clock(&clock));
+    let nodes: [_; 4] = fleet(&unhurried(&redis.url(), "100/hour").name("flooded").clock(&clock));
     // Each is refused far from its limit, which is no news to the other nodes.
     let is_refused = |key| nodes[0].check(key, 2).allowed && !nodes[0].check(key, 99).allowed;
     assert!((0..105_000).all(is_refused));
@@ -38,6 +38,8 @@ fn cpu_time(work: impl Fn()) -> Duration {
 fn stats_do_not_look_at_every_unsent_key() {
     let redis = Redis::start();
     let limiter = node(&redis.url(), "1000/366 days").build().unwrap();
+    // The node's first round comes at a random time in its interval, and must store nothing.
+    redis.freeze();
     let [few, many] = [0..4000, 4000..160_000].map(|keys| {
         admit(&limiter, keys.clone(), 1);
         cpu_time(|| assert_eq!(limiter.stats().unsent, keys.end))

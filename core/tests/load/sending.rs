@@ -6,9 +6,31 @@ use super::*;
 
 const ROUND_TRIP: Duration = Duration::from_millis(20);
 
-/// A link on which a node stores about a thousand keys a second.
-fn slow_down(proxy: &Proxy) {
+/// More keys than a slow link carries in a test.
+const BACKLOG: u64 = 20_000;
+
+/// Makes the link carry one batch, of at most 256 keys, in each tenth of a second.
+fn slow_down(proxy: &Proxy, limiter: &Limiter) {
+    // A node that has seen no quick round trip takes the link for a long one, and adds lanes.
+    for key in 0..10 {
+        assert!(limiter.allow(format!("earlier {key}")));
+        flush(limiter);
+    }
     proxy.set(Fault::DelayRequest(Duration::from_millis(100)));
+}
+
+/// Leaves an [`unhurried`] node with a backlog that is older than its interval. Only such cost
+/// counts as dropped when it lapses. Redis's count of commands starts afresh.
+fn fall_behind(redis: &Redis, proxy: &Proxy, limiter: &Limiter) {
+    slow_down(proxy, limiter);
+    redis.query::<()>(&["CONFIG", "RESETSTAT"]);
+    // A cost of 1 may wait, and one of 2 may not.
+    admit(limiter, 0..BACKLOG, 2);
+    assert!(limiter.flush(Duration::ZERO).is_err());
+    let before = calls(redis, "incrby");
+    wait_until("the node is behind", || limiter.stats().behind);
+    // That takes the link at least 2.5 s.
+    wait_until("a third more is stored", || calls(redis, "incrby") >= before + BACKLOG / 3);
 }
 
 #[test]
@@ -35,21 +57,18 @@ fn small_limits_hold_among_many_new_keys_with_redis_far_away() {
 
 #[test]
 fn a_node_that_is_behind_says_so_and_counts_what_lapses() {
-    const KEYS: u64 = 20_000;
-    let redis = Redis::start();
+    let (redis, clock) = (Redis::start(), ManualClock::new());
     let proxy = Proxy::start(&redis);
-    let builder = steady(&proxy.url(), "10/second").name("slow").algorithm(Algorithm::FixedWindow);
-    let limiter = builder.build().unwrap();
-    slow_down(&proxy);
-    // A cost of 1 may wait, and one of 2 may not.
-    admit(&limiter, 0..KEYS, 2);
-    wait_until("the node is behind", || limiter.stats().behind);
+    let builder = unhurried(&proxy.url(), "10/second").name("slow").clock(&clock);
+    let limiter = builder.algorithm(Algorithm::FixedWindow).build().unwrap();
+    fall_behind(&redis, &proxy, &limiter);
     wait_until("it logs that", || logged("`slow`: this node is behind") == 1);
+    clock.advance(Duration::from_secs(2));
     wait_until("cost has lapsed", || limiter.stats().dropped > 0);
     proxy.heal();
     flush(&limiter);
     let stats = limiter.stats();
-    assert_eq!((2 * calls(&redis, "incrby") + stats.dropped, stats.unsent), (2 * KEYS, 0));
+    assert_eq!((2 * calls(&redis, "incrby") + stats.dropped, stats.unsent), (2 * BACKLOG, 0));
     wait_until("the node has caught up", || !limiter.stats().behind);
 }
 
@@ -57,11 +76,10 @@ fn a_node_that_is_behind_says_so_and_counts_what_lapses() {
 fn cost_that_lapses_less_than_a_window_after_the_node_saw_it_is_counted() {
     let (redis, clock) = (Redis::start(), ManualClock::new());
     let proxy = Proxy::start(&redis);
-    let builder = steady(&proxy.url(), "10/hour").algorithm(Algorithm::FixedWindow).clock(&clock);
+    let builder =
+        unhurried(&proxy.url(), "10/hour").algorithm(Algorithm::FixedWindow).clock(&clock);
     let limiter = builder.build().unwrap();
-    slow_down(&proxy);
-    admit(&limiter, 0..20_000, 2);
-    wait_until("the node is behind", || limiter.stats().behind);
+    fall_behind(&redis, &proxy, &limiter);
     clock.advance(Duration::from_secs(2 * 3600));
     wait_until("cost has lapsed", || limiter.stats().dropped > 0);
     proxy.heal();
@@ -94,12 +112,12 @@ fn past_its_share_a_node_lets_only_cost_that_may_wait_lapse() {
 fn usage_queues_behind_no_other_key() {
     let redis = Redis::start();
     let proxy = Proxy::start(&redis);
-    let limiter = steady(&proxy.url(), THREE).build().unwrap();
-    slow_down(&proxy);
-    admit(&limiter, 0..20_000, 1);
+    let limiter = node(&proxy.url(), THREE).build().unwrap();
+    slow_down(&proxy, &limiter);
+    admit(&limiter, 0..BACKLOG, 1);
     assert!(limiter.flush(Duration::ZERO).is_err());
-    assert_eq!(limiter.usage(19_999).unwrap()[0].used, 1);
-    assert!(stored(&redis) < 10_000);
+    assert_eq!(limiter.usage(BACKLOG - 1).unwrap()[0].used, 1);
+    assert!(stored(&redis) < BACKLOG / 2);
     proxy.heal();
 }
 

@@ -25,8 +25,11 @@ fn rust_c_and_python_are_one_node() {
     c.on("spent", || {
         python.on("spent", || {
             assert!(!limiter.peek("clé", 1).allowed && !limiter.peek(42, 1).allowed);
-            wait_until("all three are seen to run", || limiter.stats().processes == 3);
-            assert_eq!(limiter.stats().nodes, 1);
+            // After a change of leader, the host can count as two nodes until a heartbeat.
+            wait_until("three processes run as one node", || {
+                let stats = limiter.stats();
+                (stats.processes, stats.nodes) == (3, 1)
+            });
         });
     });
     others.into_iter().for_each(Running::succeeds);

@@ -40,7 +40,9 @@ fn released(age: Duration) -> Redis {
 }
 
 pub fn open(redis: &Redis, builder: Builder, mode: Mode) -> Limiter {
-    builder.store(redis.url()).mode(mode).timeout(PATIENCE).build().unwrap()
+    // Two missed syncs are an outage, in which `usage` fails.
+    let builder = builder.timeout(PATIENCE).sync_interval(Duration::from_secs(2));
+    builder.store(redis.url()).mode(mode).build().unwrap()
 }
 
 pub fn admin(redis: &Redis) -> Admin {
