@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from nginx_server import receive
@@ -16,6 +17,18 @@ def served_at_once(server, count, key="a"):
     responses = list(map(receive, [server.send(f"/?key={key}") for _ in range(count)]))
     assert len({response.getheader("X-Worker") for response in responses}) > 1
     return sum(response.status == 200 for response in responses)
+
+
+def hand_over(server, replace_workers):
+    """The table ends with its last process, so an old worker stays until a new one has joined."""
+    old = until(server.workers)
+    with ThreadPoolExecutor(1) as pool, server.connect() as lingering:
+        # The first request shows that a worker has the connection, and the second never ends.
+        lingering.sendall(b"GET /free HTTP/1.1\r\nHost: a\r\n\r\nGET /free")
+        assert lingering.recv(1)
+        replaced = pool.submit(replace_workers)
+        until(lambda: int(server.get("/?key=other").getheader("X-Worker")) not in old)
+    replaced.result()
 
 
 @pytest.fixture
@@ -32,9 +45,9 @@ def test_a_burst_is_held_as_by_limit_req_through_a_reload_and_an_upgrade(start, 
     server = start(use="burst=12 nodelay")
     assert served_at_once(server, 80) == 13
     assert server.admitted(5, "/?key=b") == server.admitted(5, "/?key=c") == 5
-    server.reload()
+    hand_over(server, server.reload)
     assert served_at_once(server, 80, "b") == 8
-    upgrade(server, server.folder / "nginx.pid")
+    hand_over(server, lambda: upgrade(server, server.folder / "nginx.pid"))
     assert served_at_once(server, 80, "c") == 8
     for key in "abc":
         status = ("status", key, "--name", "api", "--store", redis.url, "--json")

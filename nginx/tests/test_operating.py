@@ -49,11 +49,19 @@ def zone(request, nginx, start_redis, tidegate):
         server {{ LISTEN; set_real_ip_from 127.0.0.1;
             location / {{ tidegate_req zone=api burst=4 nodelay; SERVE; }}
             location /login {{ tidegate_req zone=login burst=1 nodelay; SERVE; }}
+            location /other {{ tidegate_req zone=other burst=9 nodelay; SERVE; }}
             location /delayed {{ tidegate_req zone=api burst=4; SERVE; }}
             location /both {{
                 tidegate_req zone=api burst=1; tidegate_req zone=other burst=9; SERVE; }}
             location /small {{ tidegate_req zone=api burst=1 nodelay; SERVE; }} }}""").start()
-    return Zone(server, url or server.private_store, tidegate)
+    zone = Zone(server, url or server.private_store, tidegate)
+
+    def listed():
+        return {limiter["name"] for limiter in json.loads(zone.run("list", "--json"))["limiters"]}
+
+    # A worker joins Redis in the background, and a command reaches only the zones that have joined.
+    until(lambda: listed() >= {"api", "other", "login"}, "every zone")
+    return zone
 
 
 def test_status_and_reset_find_an_address_that_was_keyed_in_binary(zone):
@@ -98,9 +106,19 @@ def test_a_block_has_the_zones_status_and_lasts_through_a_reload(zone):
 def test_a_network_is_blocked_and_an_address_in_it_is_exempt(zone):
     zone.run("block", "192.0.2.0/24", "2001:db8::/48", "--all")
     zone.run("exempt", "192.0.2.5", "--all")
-    until(lambda: all(zone.get(address).status == 429 for address in ADDRESSES))
-    until(lambda: zone.get("192.0.2.5", "/both").status == 200)
-    until(lambda: zone.get("192.0.2.5", "/login").status == 200)
+
+    def is_blocked(address):
+        """The rate refuses too, but for an hour at most."""
+        response = zone.get(address)
+        return response.status == 429 and int(response.getheader("Retry-After")) > 12 * 3600
+
+    def is_exempt(path):
+        response = zone.get("192.0.2.5", path)
+        return response.status == 200 and response.getheader("X-RateLimit-Limit") is None
+
+    until(lambda: all(map(is_blocked, ADDRESSES)))
+    # Each zone hears by itself.
+    until(lambda: all(map(is_exempt, ["/", "/other", "/login"])))
     # At one request an hour, a delay would outlast the test.
     for path in ("/", "/delayed", "/both", "/login"):
         assert zone.admitted(12, "192.0.2.5", path) == 12

@@ -41,13 +41,17 @@ def run(source, redis, name):
 @pytest.mark.parametrize("timeout", [0.4, 60], ids=["brief", "long"])
 def test_each_verb_yields_to_the_hub(start_redis, name, timeout):
     source = f"""
-        import redis
+        import redis, signal
         shared["timeout"] = {timeout}
-        limiter = tidegate.Limiter("100/366 days", mode="strict", **shared)
+        # No verb waits in an outage. With this interval, a call that times out starts none.
+        limiter = tidegate.Limiter("100/366 days", mode="strict", sync_interval=600, **shared)
         permits, admin = tidegate.InFlight(9, **shared), Admin(sys.argv[1])
         local = tidegate.Limiter("10/second burst 1")
-        server = redis.Redis.from_url(sys.argv[1])
+        while not limiter.stats().connected:
+            gevent.sleep(0.005)
+        server = redis.Redis.from_url(sys.argv[1]).info()["process_id"]
         for call in '''
+            permits.acquire("k").release()
             limiter.allow("k")
             limiter.check("k", 2)
             limiter.peek("k")
@@ -58,14 +62,14 @@ def test_each_verb_yields_to_the_hub(start_redis, name, timeout):
             limiter.reset("other")
             limiter.charge("k", 1), limiter.flush({timeout})
             tidegate.check_all([(limiter, "a"), (limiter, "b")])
-            local.wait("k"), local.wait("k")
-            permits.acquire("k").release()
+            any(local.wait("k") and other.dead for _ in range(100))
             admin.limiters()
             tidegate.Limiter("1/day", **{{**shared, "name": "another"}})
             limiter.charge("k", 1), limiter.close()
         '''.strip().splitlines():
-            server.client_pause(100)
-            other = gevent.spawn(lambda: None)
+            # Redis cannot answer until the other greenlet has run.
+            os.kill(server, signal.SIGSTOP)
+            other = gevent.spawn(os.kill, server, signal.SIGCONT)
             try:
                 eval(call.strip())
             except tidegate.StoreError:

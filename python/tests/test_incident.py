@@ -17,7 +17,8 @@ import tidegate
 from tidegate.wsgi import RateLimitMiddleware
 
 api = tidegate.Limiter("100/366 days", name="api", store=os.environ["STORE"], timeout=60)
-plan = api.with_rate("900/366 days")
+# The requests that wait for a change must not use it up.
+plan = api.with_rate("900000/366 days")
 
 def hello(environ, start_response):
     start_response("200 OK", [])
@@ -55,7 +56,7 @@ def test_find_block_exempt_cap_read_the_log_and_undo(store, serve, tmp_path):
         networks = tidegate("top", "--by", "admitted", "--group", "24")["networks"]
         return networks and networks[0]["admitted"] >= 20 and networks[0]["network"]
 
-    assert answers("203.0.113.1") == {(200, "900")}
+    assert answers("203.0.113.1") == {(200, "900000")}
     network = until(busiest_network, "top to show the network")
     assert network == "198.51.100.0/24"
 
@@ -73,7 +74,7 @@ def test_find_block_exempt_cap_read_the_log_and_undo(store, serve, tmp_path):
     tidegate("unset", network, "198.51.100.5", "--all")
     tidegate("unset", "--name", "api")
     for address in ("203.0.113.1", "198.51.100.5", "198.51.100.200"):
-        until(lambda it=address: answers(it) == {(200, "900")}, "all to be as before")
+        until(lambda it=address: answers(it) == {(200, "900000")}, "all to be as before")
     assert tidegate("list")["limiters"][0]["controls"] == []
 
 

@@ -65,11 +65,18 @@ def flood(server, requests):
 def test_workers_are_one_node_and_exact(start, start_redis, command, processes):
     redis = start_redis()
     server = start(redis, command, processes)
-    admitted, workers = flood(server, 300)
-    assert admitted == 100 and len(workers) > 1
+    floods = []
+
+    def several_workers_have_answered():
+        floods.append(flood(server, 300))
+        return len({pid for _, workers in floods for pid in workers}) > 1
+
+    until(several_workers_have_answered, "a second worker to answer")
+    assert [admitted for admitted, _ in floods] == [100] + [0] * (len(floods) - 1)
     until(lambda: redis.count("api") == 100, "the counts")
-    until(lambda: metric(server, "refused_total") == 200, "each refusal, once")
-    assert metric(server, "nodes") == 1
+    until(lambda: metric(server, "refused_total") == 300 * len(floods) - 100, "each refusal, once")
+    # A worker that stalled while it synced stays listed for a while, beside the one that took over.
+    until(lambda: metric(server, "nodes") == 1, "one node")
 
 
 def test_an_outage_is_counted_once_and_outlives_a_worker(start, start_redis):

@@ -16,7 +16,7 @@ import pytest
 import requests
 import tidegate
 from provider import KINDS, Provider
-from servers import PATIENCE, free_port
+from servers import PATIENCE, free_port, until
 from tidegate import Pacer
 
 MESSAGES = [{"role": "user", "content": "word " * 8}]
@@ -115,13 +115,14 @@ def test_the_clients_retry_waits_out_a_429_which_costs_no_tokens(pacer):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_provider_that_someone_else_has_nearly_used_up_refuses_nothing(kind):
+    until(lambda: time.time() % 86400 < 86400 - 30, "a day that will outlast the test")
     pacer = Pacer({"tokens": "10,000/day burst 10,000"})
     with Provider(kind, 86400, tokens=10_000) as provider:
         provider.spend({"tokens": 8000})
         client = httpx2.Client(transport=tidegate.httpx.PacedTransport(pacer, timeout=0.05))
         with client, pytest.raises(TimeoutError):
             for _ in range(10):
-                client.post(provider.url + PATH, json=CHAT)
+                client.post(provider.url + PATH, json=CHAT, timeout=PATIENCE)
         assert provider.served and not provider.refused
 
 
@@ -206,10 +207,12 @@ def test_key_and_cost_are_functions_of_the_request(provider, post):
 def test_a_call_that_is_cancelled_while_it_connects_is_not_charged(pacer):
     async def main(port):
         async with httpx2.AsyncClient(
-            transport=tidegate.httpx.AsyncPacedTransport(pacer)
+            transport=tidegate.httpx.AsyncPacedTransport(pacer), timeout=PATIENCE
         ) as client:
             call = asyncio.create_task(client.post(f"https://127.0.0.1:{port}{PATH}", json=CHAT))
             connection, _ = await asyncio.to_thread(silent.accept)
+            # anyio can lose a cancellation that comes as TCP connects, so wait for TLS to begin.
+            assert await asyncio.to_thread(connection.recv, 1)
             call.cancel()
             with connection, contextlib.suppress(asyncio.CancelledError):
                 await call

@@ -231,8 +231,10 @@ def test_a_dead_worker_holds_nobody_up(store, redis_server, tmp_path, name):
         import asyncio, tidegate
         pacer = tidegate.Pacer({SLOW}, name={name!r}, store={url!r}, in_flight=1, timeout=60)
         async def main():
-            held = pacer.acquire()
-            waiting = asyncio.create_task(pacer.aacquire(tokens=1000, priority="high"))
+            keys = ("awaited", "timed")
+            held = [pacer.acquire(key) for key in keys]
+            calls = (pacer.aacquire(key, tokens=1000, priority="high") for key in keys)
+            waiting = asyncio.gather(*calls)
             await asyncio.sleep(0)
             pacer.flush(60)
             print(flush=True)
@@ -242,10 +244,16 @@ def test_a_dead_worker_holds_nobody_up(store, redis_server, tmp_path, name):
     pacer = Pacer(SLOW, name=name, store=url, in_flight=1, timeout=PATIENCE)
     with subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE) as worker:
         try:
-            assert worker.stdout.readline() and not has_room(pacer)
+            assert worker.stdout.readline()
+            assert not has_room(pacer, "awaited") and not has_room(pacer, "timed")
         finally:
             worker.send_signal(signal.SIGKILL)
-    pacer.acquire(tokens=1000, timeout=5)
+    # Once Redis answers, it has run the worker's last calls.
+    redis_server.client.ping()
+    promised = time.monotonic() + 4
+    pacer.acquire("awaited", tokens=1000, timeout=PATIENCE)
+    time.sleep(max(promised - time.monotonic(), 0))
+    pacer.acquire("timed", tokens=1000, timeout=0)
 
 
 @pytest.mark.parametrize("ending", ["", "os._exit(0)", "del pacer, ticket; posix._exit(0)"])
@@ -269,7 +277,9 @@ def test_a_child_paces_and_its_last_report_is_stored(redis_server, name, ending)
 def test_in_an_outage_the_fleet_keeps_to_the_rate_and_redis_then_learns_of_it(start_redis):
     redis = start_redis()
     limits = {"requests": "100/second", "tokens": "1000/second; 100/day"}
-    pacers = [Pacer(limits, name="a", store=redis.url, timeout=1) for _ in range(2)]
+    # Long enough that only the freeze is an outage.
+    timeout = 4
+    pacers = [Pacer(limits, name="a", store=redis.url, timeout=timeout) for _ in range(2)]
     for pacer in pacers * 2:
         pacer.acquire()
 
@@ -283,7 +293,7 @@ def test_in_an_outage_the_fleet_keeps_to_the_rate_and_redis_then_learns_of_it(st
         threads = [threading.Thread(target=work, args=[pacer]) for pacer in pacers]
         [thread.start() for thread in threads]
         [thread.join() for thread in threads]
-        assert len(times) == 50 and max(times) - started >= 1 + 24 * 0.02
+        assert len(times) == 50 and max(times) - started >= timeout + 24 * 0.02
         with pytest.raises(StoreError, match="has not heard"):
             pacers[0].flush(PATIENCE)
 
@@ -312,7 +322,11 @@ def test_many_callers_and_keys_share_turns_with_a_distant_redis(start_redis):
 
     async def main():
         calls = [pacer.aacquire(n % 20, tenant=n % 50) for n in range(1000) for pacer in pacers]
-        await asyncio.wait_for(asyncio.gather(*calls), PATIENCE)
+        # Otherwise the number of turns would grow with the time that the calls take to start.
+        with redis.frozen():
+            waiting = asyncio.gather(*calls)
+            await asyncio.sleep(0)
+        await asyncio.wait_for(waiting, PATIENCE)
 
     with distant(redis, 0.02) as url:
         pacers = [Pacer("10000/second", name="a", store=url, timeout=PATIENCE) for _ in range(3)]

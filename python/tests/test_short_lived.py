@@ -137,7 +137,8 @@ def test_celery_workers_are_one_node_and_exact(python, tmp_path, start_redis, re
     until(lambda: log.read_text().count("\n") == jobs, "every job to run")
     pids, answers = zip(*map(str.split, log.read_text().splitlines()), strict=True)
     assert answers.count("True") == LIMIT and len(set(pids)) > 1
-    assert len(node_pids(redis_server, name)) == 1
+    # A worker that stalled while it synced stays listed for a while, beside the one that took over.
+    until(lambda: len(node_pids(redis_server, name)) == 1, "one node")
 
 
 @pytest.mark.parametrize(
@@ -159,7 +160,8 @@ def test_a_child_for_each_job_is_counted_and_then_leaves_the_nodes(
     assert not set(answers) & node_pids(redis_server, name)
     with Limiter(RATE, name=name, store=redis_server.url, timeout=PATIENCE) as limiter:
         until(lambda: limiter.stats().nodes == len(node_pids(redis_server, name)), "the same count")
-        assert (worker.pid in node_pids(redis_server, name)) == preload
+        # If the worker has stalled, another process syncs until it takes that back.
+        until(lambda: (worker.pid in node_pids(redis_server, name)) == preload, "the worker's node")
 
 
 class Function:

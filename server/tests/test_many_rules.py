@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from program import PATIENCE, rule, rules, run, until
-from protocol import OK, descriptor, request
+from protocol import OK, OVER, descriptor, request
 
 
 def many(*others, limit=3):
@@ -28,7 +28,9 @@ def test_a_file_of_100_000_rules_loads(tmp_path):
 @pytest.mark.parametrize("store", ["memory", "redis"])
 def test_a_limiter_is_built_once_by_its_first_calls(serve, start_redis, store):
     url = start_redis().url if store == "redis" else "memory://"
-    server = serve(many(rule("exact", 3, {"mode": "strict"})), "--store", url)
+    # A first call waits for no build in an outage, which a stall of two sync intervals would start.
+    text = many(rule("exact", 3, {"mode": "strict"}))
+    server = serve(text, "--store", url, "--sync-interval", "1h")
     assert built(server) == {"edge:k=0"}
     with ThreadPoolExecutor(8) as pool:
         for entry in ["k=7", "exact=1"]:
@@ -55,9 +57,12 @@ def test_a_first_call_does_not_outwait_its_caller_and_is_stored_later(serve, sta
     redis = start_redis()
     server = serve(many(), "--store", redis.url)
     with redis.frozen():
-        with ThreadPoolExecutor(5) as pool:
-            calls = [pool.submit(server.method(), request("k=7"), timeout=3) for _ in range(5)]
+        # The server waits half of the deadline, which leaves the other half for a stall.
+        with ThreadPoolExecutor(4) as pool:
+            calls = [pool.submit(server.method(), request("k=7"), timeout=8) for _ in range(4)]
         assert sum(it.result(PATIENCE).overall_code == OK for it in calls) == 3
+        # Only the first refusal is charged, but two at once can each seem to be the first.
+        assert server.method()(request("k=7"), timeout=8).overall_code == OVER
         assert built(server) == {"edge:k=0"}
     until(lambda: redis.count("*") == 4, "the counts to be stored")
     assert server.admits("k=7") == 0 and "edge:k=7" in built(server)

@@ -7,7 +7,7 @@ import pytest
 from certificates import Authority
 from control_plane import TYPE_URL, resource
 from google.protobuf import json_format
-from program import rule, run, until
+from program import free_port, rule, run, until
 from protocol import OK, OVER, descriptor, standing
 
 PORTS = ("--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0")
@@ -65,6 +65,7 @@ def test_each_field_means_what_it_does_in_a_file(launch, plane):
 def test_bad_rules_are_rejected_and_the_old_ones_stay(launch, plane):
     server = launch(*PORTS, **plane.env)
     plane.publish("good", resource(rule("a", 5)))
+    until(server.is_healthy, "the server to be ready")
     assert server.admits("a=1", times=2) == 2
     nested = rule("a", value="1", descriptors=[rule("b", limit={"requests_per_unit": 1})])
     for version, (resources, cause) in enumerate(
@@ -98,7 +99,8 @@ def test_a_rejection_is_no_loop_and_is_logged_once(launch, plane):
     assert server.log().count("needs a `domain`") == 1 and not server.is_healthy()
 
 
-def test_it_reconnects_and_takes_a_version_that_is_used_again(launch, plane, start_control_plane):
+def test_it_reconnects_and_takes_a_version_that_is_used_again(launch, start_control_plane):
+    plane = start_control_plane(port=free_port())
     plane.stop()
     server = launch(*PORTS, **plane.env, XDS_CLIENT_BACKOFF_MAX_INTERVAL="50ms")
     until(lambda: "no rules from the control plane" in server.log(), "the failure")

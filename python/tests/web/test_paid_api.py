@@ -96,9 +96,18 @@ def test_a_plan_and_a_negotiated_rate_change_while_it_runs(api):
         answers = in_parallel(lambda: api.call(customer, "/models"), 12)
         return {(status, headers["X-RateLimit-Limit"]) for status, headers, _ in answers}
 
+    def has_had_its_limit():
+        if statuses.count(200) < 20:
+            status, headers, _ = api.call(customer, "/models")
+            assert headers["X-RateLimit-Limit"] == "20"
+            statuses.append(status)
+        return statuses.count(200) >= 20
+
     customer = api.sign_up("pro", requests_a_minute=20)
     statuses = in_parallel(lambda: api.call(customer, "/models")[0], 100)
-    assert 20 <= statuses.count(200) < 80 and set(statuses) == {200, 429}
+    # One worker can refuse while another holds credit that it has yet to give back.
+    until(has_had_its_limit, "the unspent credit")
+    assert statuses.count(200) < 80 and set(statuses) == {200, 429}
     refused = {"name": "tidegate_refused_total", "limiter": "requests", "reason": "over_limit"}
     until(lambda: api.metric(**refused) == statuses.count(429), "every worker's refusals")
 
