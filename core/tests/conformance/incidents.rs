@@ -90,7 +90,9 @@ pub fn of_a_block_and_an_exemption_the_narrower_wins(stage: &Stage) {
     admin.block(name, "10.2.0.0/16", HOUR).unwrap();
     admin.block(name, "10.1.2.2", HOUR).unwrap();
     admin.exempt(name, "10.1.1.1", HOUR).unwrap();
-    wait_until("the node has the last", || node.peek("10.1.1.1", 3).allowed);
+    // A node reads its controls in order.
+    admin.block(name, "marker", HOUR).unwrap();
+    wait_until("the node has the last", || is_blocked(&node, "marker"));
     let keys = ["10.0.0.1", "10.1.0.1", "10.1.1.2", "10.1.1.1", "10.1.2.2", "10.2.0.1", "11.0.0.1"];
     assert_eq!(keys.map(|key| passes(&node, key, 5)), [0, 5, 0, 5, 0, 0, 2]);
     let hours = |time: Duration| time.as_secs().div_ceil(3700);
