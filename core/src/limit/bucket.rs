@@ -20,7 +20,7 @@ const UNSENT: u64 = (u32::MAX as u64) << UNSENT_SHIFT;
 const LEVEL_SHIFT: u32 = UNSENT_SHIFT + 32;
 const LEVEL: u128 = !0 << LEVEL_SHIFT;
 
-/// Debt stops growing here, at eight of the largest bursts. `counters.lua` has the same figure.
+/// Debt stops growing here, at eight of the largest bursts. `arithmetic.lua` has the same figure.
 const MAX_USED: u64 = 1 << 35;
 
 #[inline(always)]

@@ -37,6 +37,7 @@ impl Wire {
     pub(super) fn new() -> Result<Self, Error> {
         const WRITES: &str = include_str!("lua/writes.lua");
         const FIELDS: &str = include_str!("lua/fields.lua");
+        const ARITHMETIC: &str = include_str!("lua/arithmetic.lua");
         const POST: &str = include_str!("lua/post.lua");
         let post = [POST, "return post(KEYS[1], KEYS[2], ARGV[1], ARGV[2])"];
         let controls = [WRITES, FIELDS, POST, include_str!("lua/controls.lua")];
@@ -47,9 +48,15 @@ impl Wire {
             include_str!("lua/month.lua"),
         ]
         .concat();
-        let batch = [&counters, include_str!("lua/marks.lua"), include_str!("lua/batch.lua")];
-        let ask =
-            [include_str!("lua/ask_quickly.lua"), &counters, FIELDS, include_str!("lua/ask.lua")];
+        let batch =
+            [ARITHMETIC, &counters, include_str!("lua/marks.lua"), include_str!("lua/batch.lua")];
+        let ask = [
+            ARITHMETIC,
+            include_str!("lua/ask_quickly.lua"),
+            &counters,
+            FIELDS,
+            include_str!("lua/ask.lua"),
+        ];
         Ok(Self {
             identity: Identity::new()?,
             batch: Script::new(batch.concat()).failing_fast(),

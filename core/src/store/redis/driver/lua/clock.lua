@@ -1,7 +1,7 @@
 -- Keeps buckets draining when a clock steps back. Times come from callers, which follow Redis's
 -- clock but learn of a step up to a heartbeat late. A caller that is behind may only be delayed,
 -- so its time alone never shows that a bucket's is in the future.
-local CLOCK_ERROR, LEAST_STEP, LONGEST_DELAY = 50000, 200000, 60000000
+local LONGEST_DELAY = 60000000
 
 -- The latest that the time can be, what to add to the caller's times to keep them within that,
 -- and how far the clock is known to have gone back. Under a manual clock they stay as they are.
