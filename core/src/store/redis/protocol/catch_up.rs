@@ -6,14 +6,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::channel::Channel;
+use super::channel::{Channel, PagedCalls};
 use super::messages::{LedgerId, MemberId, Pages};
 use super::traffic::Turns;
 use crate::base::clock::Micros;
 use crate::base::digest::TAGS;
-
-/// The most reads in flight. More would delay the node's batches.
-const MAX_OUT: usize = 16;
 
 /// What reading a record is taken to cost the store.
 const STORE_TIME_PER_RECORD: Micros = 2;
@@ -30,11 +27,7 @@ pub(super) struct CatchUp {
     /// Three queues: reads that have not begun, reads among used-up keys, and the rest. Most of the
     /// first kind take one call, so only those run concurrently.
     waiting: [VecDeque<Read>; 3],
-    /// By attempt.
-    out: BTreeMap<u64, Read>,
-    attempts: u64,
-    /// Only its backoff is used, since several reads are out at once.
-    backoff: Channel,
+    calls: PagedCalls<Read>,
     /// How many reads each limiter has waiting or out.
     left: BTreeMap<MemberId, usize>,
     /// The tables that missed notices while they were being read. They are read again afterwards,
@@ -44,7 +37,7 @@ pub(super) struct CatchUp {
 
 impl CatchUp {
     pub(super) fn backoff(&mut self) -> &mut Channel {
-        &mut self.backoff
+        &mut self.calls.backoff
     }
 
     pub(super) fn is_done(&self, member: MemberId) -> bool {
@@ -65,7 +58,7 @@ impl CatchUp {
     pub(super) fn forget(&mut self, member: MemberId) {
         if self.left.remove(&member).is_some() {
             self.again.retain(|ledger| ledger.member != member);
-            self.out.retain(|_, read| read.ledger.member != member);
+            self.calls.out.retain(|_, read| read.ledger.member != member);
             for reads in &mut self.waiting {
                 reads.retain(|read| read.ledger.member != member);
             }
@@ -90,20 +83,17 @@ impl CatchUp {
         is_sharded: bool,
         now: Micros,
     ) -> Option<(u64, Read)> {
-        let most = if self.backoff.failures() > 0 { 1 } else { MAX_OUT };
-        if self.out.len() >= most || !self.backoff.is_ready(now) || !turns.may_work(now) {
+        if self.calls.next_ready()? > now || !turns.may_work(now) {
             return None;
         }
-        let queues = if self.out.values().any(|read| read.pages.has_begun()) { 1 } else { 3 };
+        let queues = if self.calls.out.values().any(|read| read.pages.has_begun()) { 1 } else { 3 };
         let mut read = self.waiting[..queues].iter_mut().find_map(VecDeque::pop_front)?;
         let tags = read.pages.tags.clone();
         if is_sharded && tags.len() > 1 {
             self.push(Read { pages: Pages::of(tags.start + 1..tags.end), ..read });
             read.pages = Pages::of(tags.start..tags.start + 1);
         }
-        self.attempts += 1;
-        self.out.insert(self.attempts, read.clone());
-        Some((self.attempts, read))
+        Some((self.calls.send(read.clone()), read))
     }
 
     /// Ends an attempt, which read so many records and left these pages, or failed. Returns the
@@ -114,7 +104,7 @@ impl CatchUp {
         progress: Option<(usize, Pages)>,
         turns: &mut Turns,
     ) -> Option<MemberId> {
-        let mut read = self.out.remove(&attempt)?;
+        let mut read = self.calls.out.remove(&attempt)?;
         let member = read.ledger.member;
         if let Some((records, rest)) = progress {
             turns.spend(records as u64 * STORE_TIME_PER_RECORD);
@@ -135,18 +125,18 @@ impl CatchUp {
 
     /// Requeues a read, to be made one tag at a time. False if it covered only one tag.
     pub(super) fn split(&mut self, attempt: u64) -> bool {
-        let is_wide = self.out.get(&attempt).is_some_and(|read| read.pages.tags.len() > 1);
-        if is_wide && let Some(read) = self.out.remove(&attempt) {
+        let is_wide = self.calls.out.get(&attempt).is_some_and(|read| read.pages.tags.len() > 1);
+        if is_wide && let Some(read) = self.calls.out.remove(&attempt) {
             self.requeue(read);
         }
         is_wide
     }
 
     pub(super) fn abandon(&mut self) {
-        std::mem::take(&mut self.out).into_values().for_each(|read| self.requeue(read));
+        std::mem::take(&mut self.calls.out).into_values().for_each(|read| self.requeue(read));
     }
 
     pub(super) fn wake_at(&self) -> Option<Micros> {
-        self.backoff.next_ready().filter(|_| self.waiting.iter().any(|reads| !reads.is_empty()))
+        self.calls.next_ready().filter(|_| self.waiting.iter().any(|reads| !reads.is_empty()))
     }
 }

@@ -1,11 +1,14 @@
-//! The state of a series of calls that are made one at a time: whether one is in flight, how long
-//! they have been failing, and when to make the next.
+//! The state of a series of calls: which are in flight, how long they have been failing, and when to
+//! make the next.
+
+use std::collections::BTreeMap;
 
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
 
 const FIRST_BACKOFF: Micros = 10 * MILLISECOND;
 const LONGEST_BACKOFF: Micros = SECOND;
 
+/// Calls that are made one at a time.
 #[derive(Debug, Default)]
 pub(super) struct Channel {
     attempt: u64,
@@ -110,5 +113,37 @@ impl Channel {
 
     pub(super) fn abandon(&mut self) {
         self.sent_at = None;
+    }
+}
+
+/// Calls that read on from a cursor, of which several may be in flight. Each has a `T`.
+pub(super) struct PagedCalls<T> {
+    /// By attempt.
+    pub out: BTreeMap<u64, T>,
+    /// It never has a call in flight.
+    pub backoff: Channel,
+}
+
+impl<T> Default for PagedCalls<T> {
+    fn default() -> Self {
+        Self { out: BTreeMap::new(), backoff: Channel::default() }
+    }
+}
+
+impl<T> PagedCalls<T> {
+    /// More would delay the node's batches.
+    const MOST_OUT: usize = 16;
+
+    /// When another call may be made, unless that depends on a reply.
+    pub(super) fn next_ready(&self) -> Option<Micros> {
+        let most = if self.backoff.failures > 0 { 1 } else { Self::MOST_OUT };
+        (self.out.len() < most).then_some(self.backoff.ready_at)
+    }
+
+    /// Returns the attempt's number.
+    pub(super) fn send(&mut self, call: T) -> u64 {
+        self.backoff.attempt += 1;
+        self.out.insert(self.backoff.attempt, call);
+        self.backoff.attempt
     }
 }

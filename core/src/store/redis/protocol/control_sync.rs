@@ -10,7 +10,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::channel::Channel;
+use super::channel::{Channel, PagedCalls};
 use super::member::Members;
 use super::messages::{Call, ControlCall, ControlReport, CounterId, Cursor, MemberId, name_id};
 use crate::base::clock::{MILLISECOND, Micros, SECOND};
@@ -20,8 +20,6 @@ use crate::local::controls::describe_change;
 use crate::local::rate_set::RateSet;
 use crate::local::tally::MINUTE;
 
-/// The most calls in flight. More would delay the node's batches.
-const MAX_OUT: usize = 16;
 const ORDERS_PER_CALL: usize = 256;
 const MAX_WAITING: usize = 65_536;
 
@@ -95,11 +93,7 @@ pub(super) struct ControlSync {
     by_name: BTreeMap<CounterId, MemberId>,
     /// When to call for each limiter that has no call in flight.
     due: BTreeSet<(Micros, MemberId)>,
-    /// By attempt.
-    out: BTreeMap<u64, SentCall>,
-    attempts: u64,
-    /// Only its backoff is used, since several calls are out at once.
-    backoff: Channel,
+    calls: PagedCalls<SentCall>,
     next_reporter: MemberId,
 }
 
@@ -246,7 +240,7 @@ fn differs(control: &Control, former: &Control, now: Micros) -> bool {
 
 impl ControlSync {
     pub(super) fn backoff(&mut self) -> &mut Channel {
-        &mut self.backoff
+        &mut self.calls.backoff
     }
 
     pub(super) fn add(
@@ -398,11 +392,9 @@ impl ControlSync {
         let limiter = self.limiters.get_mut(&member)?;
         (limiter.is_out, limiter.due_at, limiter.sent_at) = (true, None, now);
         let (call, orders) = limiter.call();
-        self.attempts += 1;
         let minute = call.tallied.as_ref().map(|_| call.now / MINUTE);
         let sent = SentCall { member, orders, report: limiter.reports[0], minute };
-        self.out.insert(self.attempts, sent);
-        Some((self.attempts, Call::Controls(call)))
+        Some((self.calls.send(sent), Call::Controls(call)))
     }
 
     /// Takes in a call's report, if it got one. Returns the limiter that made it.
@@ -413,7 +405,7 @@ impl ControlSync {
         members: &mut Members,
         now: Micros,
     ) -> Option<MemberId> {
-        let sent = self.out.remove(&attempt)?;
+        let sent = self.calls.out.remove(&attempt)?;
         let (id, limiter) = (sent.member, self.limiters.get_mut(&sent.member)?);
         let goes_on = report.as_ref().is_none_or(|report| report.has_more);
         let [news, trouble] = report.map_or([None, None], |report| limiter.receive(report, &sent));
@@ -442,7 +434,7 @@ impl ControlSync {
     }
 
     pub(super) fn abandon(&mut self) {
-        self.out.clear();
+        self.calls.out.clear();
         for id in self.limiters.keys().copied().collect::<Vec<_>>() {
             self.limiters.entry(id).and_modify(|limiter| limiter.is_out = false);
             self.call_by(id, |_| 0);
@@ -451,8 +443,6 @@ impl ControlSync {
     }
 
     pub(super) fn wake_at(&self) -> Option<Micros> {
-        let most = if self.backoff.failures() > 0 { 1 } else { MAX_OUT };
-        let (due_at, _) = self.due.first().filter(|_| self.out.len() < most)?;
-        Some(self.backoff.next_ready()?.max(*due_at))
+        Some(self.calls.next_ready()?.max(self.due.first()?.0))
     }
 }
