@@ -2,9 +2,11 @@
 
 Arguments choose among `speed`, `queues`, `tidegate` and `pyrate`. All but the first are the trials
 of examples/python/pacer, on Redis; the last two show how much of an allowance each library uses.
+With `distant` as well, Redis is 20 ms away.
 """
 
 import asyncio
+import contextlib
 import json
 import statistics
 import sys
@@ -19,6 +21,7 @@ import pyrate_limiter as pyrate
 import redis
 import tidegate
 from aiolimiter import AsyncLimiter
+from distant import distant
 from servers import Redis
 
 CALLS = range(2000)
@@ -119,12 +122,12 @@ if __name__ == "__main__":
         def script_calls() -> int:
             return server.client.info("commandstats").get("cmdstat_evalsha", {}).get("calls", 0)
 
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(server.stop)
+            url = stack.enter_context(distant(server, 0.02)) if "distant" in chosen else server.url
             if "queues" in chosen:
-                demo.show_queues(run, server.url, script_calls)
+                demo.show_queues(run, url, script_calls)
             wrappers = {"tidegate": demo.paced, "pyrate": PyrateTransport}
             if names := [name for name in wrappers if name in chosen]:
-                used = {it: demo.use_allowances(run, server.url, wrappers[it]) for it in names}
+                used = {it: demo.use_allowances(run, url, wrappers[it]) for it in names}
                 demo.show_allowances(used)
-        finally:
-            server.stop()

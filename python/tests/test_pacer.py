@@ -51,7 +51,7 @@ def test_costs_are_charged_together_and_what_is_settled_back_is_free_again(build
         assert has_room(other)
         ticket.settle(tokens=0)
         ticket.settle(tokens=900)
-    other.acquire(tokens=0, timeout=PATIENCE).settle(tokens=5)
+    other.acquire(tokens=900, timeout=PATIENCE).settle(tokens=905)
     other.flush(PATIENCE)
     assert not has_room(one, tokens=1)
 

@@ -294,7 +294,9 @@ impl WaitingGuard {
     /// for one more turn, so that even a timeout of zero gets one try.
     fn ask_for_last_turn(&self) -> Result<(), AcquireError> {
         let mut state = self.queue.state().ok_or_else(forked)?;
-        if self.id <= state.refused_up_to {
+        if state.answers.contains_key(&self.id) {
+            return Ok(());
+        } else if self.id <= state.refused_up_to {
             return Err(AcquireError::TimedOut);
         }
         state.overdue.push((self.flow, self.id));
@@ -327,5 +329,26 @@ impl fmt::Debug for Pacer {
             .field("name", &self.name())
             .field("store", &self.store())
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_that_is_admitted_at_its_timeout_gets_its_ticket() {
+        let pacer = Pacer::new("1/hour").unwrap();
+        let join = || {
+            let costs = pacer.0.config.default_costs;
+            WaitingGuard::join(pacer.queue(b""), Flow::default(), costs).unwrap()
+        };
+        let [admitted, refused] = [join(), join()];
+        tidegate_testkit::wait_until("a turn refuses", || refused.ask_for_last_turn().is_err());
+        assert!(admitted.ask_for_last_turn().is_ok());
+        assert!(matches!(
+            admitted.poll(&Context::from_waker(std::task::Waker::noop())),
+            Poll::Ready(Ok(_))
+        ));
     }
 }
