@@ -98,9 +98,9 @@ def test_exit_handlers_can_still_check(redis_server, name):
 
 
 @pytest.mark.parametrize("ending", ["", "os._exit(0)"], ids=["exit", "os_exit"])
-def test_exit_waits_750_ms_for_a_frozen_redis(paused, ending):
+def test_exit_waits_for_a_frozen_redis_once_for_all_limiters(paused, ending):
     process = paused(f"""
-        limiters = [build(name=f"limiter-{{number}}", timeout=None) for number in range(60)]
+        limiters = [build(name=f"limiter-{{number}}", timeout=3) for number in range(60)]
         input("?")
         assert all(limiter.allow("k") for limiter in limiters)
         print(time.monotonic())
@@ -109,7 +109,7 @@ def test_exit_waits_750_ms_for_a_frozen_redis(paused, ending):
     started = float(process.stdout.readline())
     assert process.stdout.read() == b""
     # Ending the process takes a moment more, but less than a second wait would.
-    assert 0.75 <= time.monotonic() - started < 2 * 0.75
+    assert 3 <= time.monotonic() - started < 2 * 3
     assert process.wait(PATIENCE) == 0
 
 

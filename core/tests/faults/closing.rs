@@ -22,16 +22,15 @@ fn a_program_that_checks_once_on_a_static_limiter_has_its_count_stored() {
 
 #[test]
 fn exit_waits_for_a_frozen_redis_once_for_all_limiters() {
-    /// The manual's wait for a silent Redis, and then time to log and to end on a busy machine.
-    const PROMISED: Duration = Duration::from_millis(750);
-    const TO_END: Duration = Duration::from_millis(650);
+    /// Long beside the time that a busy machine takes to end a process.
+    const TIMEOUT: Duration = Duration::from_secs(3);
     let several = program(|arguments| {
         let [url, ending] = arguments else { panic!() };
         let build = |number: usize| {
             let builder =
                 steady(&format!("{url}/{}", number % 2 * usize::from(*ending == "exit")), PLENTY);
             // So that a check whose answer is late is admitted in every mode.
-            let builder = builder.timeout(PROMISED).on_outage(OnOutage::Local);
+            let builder = builder.timeout(TIMEOUT).on_outage(OnOutage::Local);
             joined(builder.name(format!("n{number}")).mode(Mode::ALL[number % 3]))
         };
         let limiters: Vec<_> = (0..12).map(build).collect();
@@ -49,7 +48,7 @@ fn exit_waits_for_a_frozen_redis_once_for_all_limiters() {
         let began = Instant::now();
         child.go();
         let errors = child.finish();
-        assert!(began.elapsed() < PROMISED + TO_END, "{ending}: {:?}", began.elapsed());
+        assert!(began.elapsed() < 2 * TIMEOUT, "{ending}: {:?}", began.elapsed());
         assert!(errors.contains("tidegate: limiter `n0`: closed with a cost of "), "{errors}");
     }
 }
