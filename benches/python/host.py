@@ -1,6 +1,7 @@
 """A host's workers on one table, beside one process and beside workers that are each a node."""
 
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -105,6 +106,36 @@ def checks(redis: Redis) -> None:
         print(f"| {count:,} keys | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |", flush=True)
 
 
+def time_checks(limiter: Limiter) -> float:
+    keys, allow = [f"customer-{number}" for number in range(1000)] * 100, limiter.allow
+
+    def nanoseconds() -> float:
+        started = time.thread_time_ns()
+        for key in keys:
+            allow(key)
+        return (time.thread_time_ns() - started) / len(keys)
+
+    return statistics.median(nanoseconds() for _ in range(31))
+
+
+def give_up_root(limiter: Limiter) -> None:
+    os.setuid(65_534)
+    # The new user's table has none of the keys.
+    while limiter.stats().keys:
+        time.sleep(0.01)
+
+
+def changed_user(redis: Redis) -> None:
+    if os.getuid() != 0:
+        print("\nOnly root can time the checks of a process that changes user.")
+        return
+    with workers([redis.url], "1000000/day", name=uuid.uuid4().hex, sync_interval=60) as [worker]:
+        before = worker.run(time_checks)
+        worker.run(give_up_root)
+        after = worker.run(time_checks)
+    print(f"\n`allow` takes {before:.0f} ns, and {after:.0f} ns after a change of user.")
+
+
 def footprint(redis: Redis) -> None:
     print(f"\n| {KEYS:,} keys | MB | connections | idle commands a second |\n|---|--:|--:|--:|")
     for label, count, node in (("one process", 1, "process"), ("16 workers", 16, "host")):
@@ -159,7 +190,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         redis = Redis(folder)
         try:
-            for measure in (excess, footprint, checks):
+            for measure in (excess, footprint, checks, changed_user):
                 measure(redis)
         finally:
             redis.stop()

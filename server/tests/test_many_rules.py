@@ -43,11 +43,12 @@ def test_a_limiter_is_built_once_by_its_first_calls(serve, start_redis, store):
 
 def test_counts_in_redis_hold_from_the_first_call(serve, start_redis):
     redis = start_redis()
-    early, other = (serve(many(), "--store", redis.url) for _ in "12")
+    options = ("--store", redis.url, "--node", "process")
+    early, other = (serve(many(), *options) for _ in "12")
     assert other.admits("k=7", times=3) == 3
     until(lambda: redis.count("*") == 3, "the counts to be stored")
     assert early.admits("k=7") == 0
-    late = serve(many(), "--store", redis.url)
+    late = serve(many(), *options)
     assert built(late) == {"edge:k=0", "edge:k=7"}
     with redis.frozen():
         assert late.admits("k=7") == 0

@@ -36,14 +36,14 @@ impl Limiter {
 
     /// [`reset`](Self::reset) for any executor.
     pub fn reset_async(&self, key: impl Key) -> Pending<Result<(), Error>> {
-        if !self.first_table().is_synced() {
+        if !self.first.is_synced() {
             return Pending::ready(self.reset(key));
         }
         let (limiter, deadline) = (self.clone(), self.deadline());
         let key = key.with_bytes(<[u8]>::to_vec);
         let reset = async move {
             let prefixed = limiter.reset_prefixed(&key, deadline);
-            limiter.shared.store.reset_async(&key, deadline).await?;
+            limiter.shared().store.reset_async(&key, deadline).await?;
             prefixed.await
         };
         task::start(reset, unconfirmed)
@@ -52,13 +52,13 @@ impl Limiter {
     /// [`flush`](Self::flush) for any executor.
     pub fn flush_async(&self, timeout: Duration) -> Pending<Result<(), Error>> {
         let (limiter, deadline) = (self.clone(), Instant::now() + timeout.min(FOR_EVER));
-        task::start(async move { limiter.shared.store.flush_async(deadline).await }, unconfirmed)
+        task::start(async move { limiter.shared().store.flush_async(deadline).await }, unconfirmed)
     }
 
     /// Asks the store about a request that [`Self::try_decide`] could not decide. It waits for the
     /// timeout at most.
     pub(super) async fn ask(&self, request: &mut Request<'_>, deadline: Instant) -> Decision {
-        let decision = self.shared.store.decide_async(request, deadline.min(self.deadline())).await;
+        let decision = self.shared().store.decide_async(request, deadline.min(self.deadline())).await;
         self.note_asked(request, &decision);
         self.report(request, decision)
     }

@@ -13,7 +13,7 @@ impl Limiter {
     /// be asked.
     #[cold]
     pub(super) fn try_rates_alone(&self, request: &Request) -> Option<Decision> {
-        let store = &self.shared.store;
+        let store = &self.shared().store;
         let mut peek =
             Request { is_waiting: false, bans: false, ..request.with_intent(Intent::Peek) };
         // This call also makes a forked child join its store. Otherwise the child would never learn
@@ -22,11 +22,11 @@ impl Limiter {
         if request.intent == Intent::Peek {
             return peeked;
         }
-        if peeked.is_none() && !self.shared.asked_blocks.contains(self.block_id(request)) {
+        if peeked.is_none() && !self.shared().asked_blocks.contains(self.block_id(request)) {
             return None;
         }
         // A refusal applies its rate to the key, so that a bucket drains as the answer says.
-        if !self.may_wait() && self.first.find(request.key).is_some() {
+        if !self.may_wait() && self.first_table().find(request.key).is_some() {
             return store.try_decide(&mut peek.with_intent(Intent::Probe));
         }
         peeked.or_else(|| Some(store.rate_set().decide(&mut peek, false)))
@@ -37,7 +37,7 @@ impl Limiter {
     pub(super) fn note_asked(&self, request: &Request, decision: &Decision) {
         let is_answered = decision.reason != Some(Reason::StoreUnreachable);
         if request.is_blocked() && request.intent != Intent::Peek && is_answered {
-            self.shared.asked_blocks.insert(self.block_id(request));
+            self.shared().asked_blocks.insert(self.block_id(request));
         }
     }
 
@@ -54,7 +54,8 @@ impl Limiter {
         let by_rates = match by_rates.reason {
             Some(Reason::OverLimit | Reason::NeverFits) => by_rates,
             _ => {
-                let rule = self.first.rule(request.own(0), self.first.clock.coarse());
+                let first = self.first_table();
+                let rule = first.rule(request.own(0), first.clock.coarse());
                 let window = Duration::from_micros(rule.length());
                 Decision { limit: rule.limit(), window, ..Decision::UNLIMITED }
             }

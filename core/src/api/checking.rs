@@ -42,7 +42,7 @@ impl Limiter {
     /// Whether the key in this slot of the first table is known to have no control.
     #[inline(always)]
     pub(super) fn is_uncontrolled(&self, slot: usize, fingerprint: u64) -> bool {
-        self.shared.uncontrolled.has(slot, fingerprint, self.shared.controls.version())
+        self.as_built.uncontrolled.has(slot, fingerprint, self.as_built.controls.version())
     }
 
     /// [`Self::is_uncontrolled`] for a caller that has not found the key's slot.
@@ -53,18 +53,18 @@ impl Limiter {
     /// Whether a control may bear on a check of this key, or an operator wants it sampled.
     #[inline]
     pub(super) fn needs_request(&self, fingerprint: u64) -> bool {
-        let controls = &self.shared.controls;
+        let controls = &self.as_built.controls;
         controls.may_apply()
             && (controls.samples_admissions() || !self.is_key_uncontrolled(fingerprint))
     }
 
     /// What is imposed on a key. If nothing is, its next checks need not ask.
-    fn ruling(&self, key: &[u8], fingerprint: u64) -> Option<Ruling> {
-        let Shared { controls, uncontrolled, .. } = &*self.shared;
+    fn ruling(shared: &Shared, key: &[u8], fingerprint: u64) -> Option<Ruling> {
+        let Shared { controls, uncontrolled, tables, .. } = shared;
         let version = controls.version();
-        let ruling = controls.ruling(&self.first, key, fingerprint);
+        let ruling = controls.ruling(&tables[0], key, fingerprint);
         if ruling.is_none()
-            && let Some(slot) = self.first.slot_of(fingerprint)
+            && let Some(slot) = tables[0].slot_of(fingerprint)
         {
             uncontrolled.add(slot, fingerprint, version);
         }
@@ -91,10 +91,12 @@ impl Limiter {
     #[inline]
     fn answer_from_table<A: Answer>(&self, key: &[u8], fingerprint: u64, cost: u64) -> Option<A> {
         let (table, shape) = (&*self.first, self.first.shape());
-        if !self.shared.is_one_local_rate || !table.decides_alone(shape) {
+        let shared = &*self.as_built;
+        if !shared.is_one_local_rate || !table.decides_alone(shape) {
             return None;
         }
-        let own = match self.shared.controls.may_apply().then(|| self.ruling(key, fingerprint)) {
+        let own = match shared.controls.may_apply().then(|| Self::ruling(shared, key, fingerprint))
+        {
             Some(Some(ruling))
                 if ruling.blocked_for() > 0 || ruling.dry_run().is_some() || ruling.is_exempt =>
             {
@@ -116,6 +118,12 @@ impl Limiter {
 
     #[inline(never)]
     fn answer_through_store<A: Answer>(&self, key: &[u8], cost: u64) -> A {
+        if let Some(successor) = self.as_built.successor.get() {
+            return A::from_decision(match self.own_rates {
+                None => successor.check(key, cost),
+                Some(_) => successor.with_rates_of(self).check(key, cost),
+            });
+        }
         let mut request = self.request(key, cost, Intent::Check);
         // With no `retry_after` to work out, a block is the whole answer.
         if !A::HAS_FIGURES && request.is_blocked() && self.first.decides_alone(self.first.shape()) {
@@ -147,12 +155,12 @@ impl Limiter {
     #[inline]
     pub(super) fn request<'k>(&'k self, key: &'k [u8], cost: u64, intent: Intent) -> Request<'k> {
         let mut request = Request::new(key, cost, intent);
-        request.is_dry_run = self.shared.settings.dry_run;
-        request.bans = self.shared.ban.is_some() && intent != Intent::Peek;
+        request.is_dry_run = self.shared().settings.dry_run;
+        request.bans = self.shared().ban.is_some() && intent != Intent::Peek;
         if self.own_rates.is_some() {
             request.quotas = std::array::from_fn(|table| self.own(table).unwrap_or(Quota::NONE));
         }
-        if self.shared.controls.may_apply() {
+        if self.shared().controls.may_apply() {
             self.impose_controls(&mut request);
         }
         self.note_unlimited(&mut request);
@@ -161,9 +169,9 @@ impl Limiter {
 
     #[inline(never)]
     fn impose_controls(&self, request: &mut Request) {
-        let (first, key) = (self.first_table(), request.key);
-        request.is_sampled = self.shared.controls.samples_admissions();
-        let Some(ruling) = self.ruling(key, first.fingerprint(key)) else {
+        let (shared, key) = (self.shared(), request.key);
+        request.is_sampled = shared.controls.samples_admissions();
+        let Some(ruling) = Self::ruling(shared, key, shared.tables[0].fingerprint(key)) else {
             return;
         };
         for (number, table) in self.tables().iter().enumerate() {
@@ -175,7 +183,7 @@ impl Limiter {
         request.is_exempt = ruling.is_exempt;
         request.is_dry_run = ruling.dry_run().unwrap_or(request.is_dry_run);
         // A ban from an operator's dry run would outlast it.
-        request.bans &= !request.is_dry_run || self.shared.settings.dry_run;
+        request.bans &= !request.is_dry_run || self.shared().settings.dry_run;
     }
 
     #[inline]
@@ -185,14 +193,14 @@ impl Limiter {
         number: usize,
         table: &RateTable,
     ) -> Option<Quota> {
-        self.shared.controls.quota(ruling, number, table, self.own(number))
+        self.shared().controls.quota(ruling, number, table, self.own(number))
     }
 
     pub(super) fn try_decide(&self, request: &mut Request) -> Option<Decision> {
         let decision = match request.is_blocked() {
             true => self.try_rates_alone(request)?,
             false if request.is_exempt => self.admit_exempt(request),
-            false => self.shared.store.try_decide(request)?,
+            false => self.shared().store.try_decide(request)?,
         };
         Some(self.report(request, decision))
     }
@@ -201,7 +209,7 @@ impl Limiter {
     pub(super) fn decide(&self, request: &mut Request, deadline: Option<Instant>) -> Decision {
         self.try_decide(request).unwrap_or_else(|| {
             let deadline = deadline.map_or(self.deadline(), |given| given.min(self.deadline()));
-            let decision = self.shared.store.decide(request, deadline);
+            let decision = self.shared().store.decide(request, deadline);
             self.note_asked(request, &decision);
             self.report(request, decision)
         })
@@ -212,9 +220,9 @@ impl Limiter {
         let decision =
             if request.is_blocked() { self.blocked(request, decision) } else { decision };
         let decision =
-            Decision { name: self.shared.name, ..without_widest_bucket(request, decision) };
+            Decision { name: self.shared().name, ..without_widest_bucket(request, decision) };
         if request.is_sampled && request.intent == Intent::Check && decision.allowed {
-            self.shared.refusals.sample_admission(&self.first, key, self.first.fingerprint(key));
+            self.shared().refusals.sample_admission(&self.first, key, self.first.fingerprint(key));
         }
         // A dry run's probe is followed by its check.
         let is_final = request.intent == Intent::Check && (is_dry_run || !request.is_waiting)
@@ -231,7 +239,7 @@ impl Limiter {
     /// Finishes an answer from the tables, on which no block or dry run of an operator bears.
     #[inline]
     pub(super) fn conclude<A: Answer>(&self, answer: A, key: &[u8], fingerprint: u64) -> A {
-        let Shared { name, controls, refusals, settings, .. } = &*self.shared;
+        let Shared { name, controls, refusals, settings, .. } = self.shared();
         let answer = match answer.is_allowed() {
             true => answer,
             false => self.refuse(answer, key, fingerprint, settings.dry_run, true),
@@ -262,7 +270,7 @@ impl Limiter {
         ) -> A {
             key.with_bytes(|key| limiter.conclude(answer, key, fingerprint))
         }
-        let Shared { name, only_counts_refusals, refusals, .. } = &*self.shared;
+        let Shared { name, only_counts_refusals, refusals, .. } = &*self.as_built;
         let is_done = match answer.is_allowed() {
             true => !is_sampled || skips_admission(),
             false => *only_counts_refusals && refusals.count_quickly(answer.reason()),
@@ -282,10 +290,15 @@ impl Limiter {
         bans: bool,
     ) -> A {
         let reason = answer.reason();
-        self.shared.refusals.count((!is_dry_run).then_some(reason), &self.first, key, fingerprint);
-        let answer = match &self.shared.ban {
+        self.shared().refusals.count(
+            (!is_dry_run).then_some(reason),
+            &self.first,
+            key,
+            fingerprint,
+        );
+        let answer = match &self.shared().ban {
             Some(lengths) if bans && reason == Reason::OverLimit && !self.is_dividing() => answer
-                .banned_for(self.shared.controls.ban_in_steps(
+                .banned_for(self.shared().controls.ban_in_steps(
                     &self.first,
                     key,
                     fingerprint,
@@ -299,18 +312,19 @@ impl Limiter {
     /// In an outage, `divide` refuses keys that are within their limit.
     #[cold]
     fn is_dividing(&self) -> bool {
-        self.on_outage() == OnOutage::Divide && !self.first.decides_alone(self.first.shape())
+        self.on_outage() == OnOutage::Divide
+            && !self.first_table().decides_alone(self.first.shape())
     }
 
     /// Counts a refusal that starts no ban.
     pub(super) fn count_refusal(&self, key: &[u8], reason: Reason) {
-        self.shared.refusals.count(Some(reason), &self.first, key, self.first.fingerprint(key));
+        self.shared().refusals.count(Some(reason), &self.first, key, self.first.fingerprint(key));
     }
 
     /// A store that cannot lower a count keeps the charge, which only admits less.
     #[cold]
     pub(super) fn undo(&self, key: &[u8], cost: u64, receipts: &[Receipt]) {
-        let _ = self.shared.store.refund(key, cost, Some(receipts));
+        let _ = self.shared().store.refund(key, cost, Some(receipts));
     }
 
     /// Charges a cost whether or not it fits, to settle an estimate that was too low. It never
@@ -326,7 +340,7 @@ impl Limiter {
     /// Gives back cost, but never more than is in use. It never waits: the store is told in the
     /// background.
     pub fn refund(&self, key: impl Key, cost: u64) -> Result<(), Error> {
-        self.adjust(cost, || key.with_bytes(|key| self.shared.store.refund(key, cost, None)))
+        self.adjust(cost, || key.with_bytes(|key| self.shared().store.refund(key, cost, None)))
     }
 
     /// Makes a change that the store is told of later, and fails unless it will be.
@@ -340,12 +354,12 @@ impl Limiter {
         if cost > most {
             return Err(Error::Invalid(format!("cost {cost} is over the maximum, {most}")));
         }
-        self.shared.store.require_open()?;
+        self.shared().store.require_open()?;
         change()?;
         // Either a concurrent `close` finds the change to flush, or this finds the store closed.
-        if self.first_table().is_synced() {
+        if self.first.is_synced() {
             fence(SeqCst);
         }
-        self.shared.store.require_open()
+        self.shared().store.require_open()
     }
 }

@@ -24,7 +24,7 @@ impl Limiter {
     #[inline]
     pub(super) fn list_prefix_of(&self, key: &[u8]) {
         let Some((prefix, _)) = split_prefix(key) else { return };
-        let controls = &self.shared.controls;
+        let controls = &self.shared().controls;
         // A sliding window's count lasts for two windows. The record is renewed once a day.
         let length =
             (2 * self.tables()[self.tables().len() - 1].window() + 2 * DAY).min(LONGEST_CONTROL);
@@ -40,11 +40,11 @@ impl Limiter {
         // The empty prefix tells an `Admin` that there are others to read.
         let list = |prefix: &[u8]| {
             let order = Action::Extend.on(Control::prefix(prefix.into(), ends));
-            self.shared.controls.apply(&order)?;
-            self.shared.store.share_control(order);
+            self.shared().controls.apply(&order)?;
+            self.shared().store.share_control(order);
             Ok::<_, String>(())
         };
-        let has_marker = self.shared.controls.prefix_listed_until(b"") + DAY >= ends;
+        let has_marker = self.shared().controls.prefix_listed_until(b"") + DAY >= ends;
         let listed = if has_marker { list(prefix) } else { list(b"").and_then(|()| list(prefix)) };
         if let Err(cause) = listed
             && !WARNED.swap(true, Relaxed)
@@ -55,7 +55,7 @@ impl Limiter {
     }
 
     fn prefixed_keys(&self, key: &[u8]) -> Vec<Vec<u8>> {
-        prefixed_keys(&self.shared.controls.prefixes(), key)
+        prefixed_keys(&self.shared().controls.prefixes(), key)
     }
 
     /// Starts to reset each of a client's prefixed counts. The future ends when all have.
@@ -65,7 +65,7 @@ impl Limiter {
         deadline: Instant,
     ) -> impl Future<Output = Result<(), Error>> + use<> {
         let start = |key: Vec<u8>| {
-            let store = self.shared.store.clone();
+            let store = self.shared().store.clone();
             task::start(async move { store.reset_async(&key, deadline).await }, unconfirmed)
         };
         let resets: Vec<_> = self.prefixed_keys(key).into_iter().map(start).collect();
@@ -88,13 +88,13 @@ impl Limiter {
             let (limiter, route) = (self.clone(), intern(route_of(&key)?));
             let read = async move {
                 let request = limiter.request(&key, 1, Intent::Peek);
-                let statuses = limiter.shared.store.usage(&request, deadline).await?;
+                let statuses = limiter.shared().store.usage(&request, deadline).await?;
                 Ok((statuses, request.blocked_for))
             };
             Some((route, task::start(read, unconfirmed)))
         };
         let routes: Vec<_> = self.prefixed_keys(key).into_iter().filter_map(start).collect();
-        let own = self.shared.store.usage(&request, deadline).await?;
+        let own = self.shared().store.usage(&request, deadline).await?;
         let mut statuses: Vec<_> = own.iter().map(|it| it.with_controls_of(&request)).collect();
         let client_blocked_for = Duration::from_micros(request.blocked_for);
         for (route, read) in routes {

@@ -31,7 +31,7 @@ fn pass_controls(
     slot: impl FnOnce() -> Option<usize>,
     fingerprint: u64,
 ) -> Option<bool> {
-    let controls = &limiter.shared.controls;
+    let controls = &limiter.as_built.controls;
     if !controls.may_apply() {
         return Some(false);
     }
@@ -73,7 +73,7 @@ impl<const FIRST: usize, const SECOND: usize, const SYNCED: bool> CheckForm
     fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A {
         let shapes = [Shape::of(FIRST, SYNCED), Shape::of(SECOND, SYNCED)];
         let undo = |receipt| key.with_bytes(|key| limiter.undo(key, cost, &[receipt]));
-        if let [_, table] = limiter.tables()
+        if let [_, table] = &*limiter.as_built.tables
             && let Some(first) = limiter.first.guess(shapes[0], fingerprint)
             && let Some(second) = table.guess(shapes[1], fingerprint)
             && let now = coarse_monotonic()
@@ -95,7 +95,7 @@ impl CheckForm for SeveralRates {
     #[inline(never)]
     fn answer<A: Answer>(limiter: &Limiter, key: &dyn AnyKey, fingerprint: u64, cost: u64) -> A {
         let mut chain = Chain::default();
-        for (number, table) in limiter.tables().iter().enumerate() {
+        for (number, table) in limiter.as_built.tables.iter().enumerate() {
             chain.add(table.check(fingerprint, limiter.own(number), cost));
         }
         let slot = || limiter.first.slot_of(fingerprint);

@@ -50,8 +50,8 @@ impl Limiter {
     }
 
     async fn block_by(&self, key: &[u8], length: Duration, deadline: Instant) -> Result<(), Error> {
-        self.shared.store.require_lowering("block")?;
-        self.shared.store.block(key, check_length("a block", length)?, deadline).await
+        self.shared().store.require_lowering("block")?;
+        self.shared().store.block(key, check_length("a block", length)?, deadline).await
     }
 
     /// Forgets every key's use and lifts every block, for tests. It works on `memory://` and `shm://`.
@@ -64,7 +64,7 @@ impl Limiter {
             ));
         }
         self.tables().iter().for_each(|table| table.reset_all());
-        self.shared.controls.lift_blocks();
+        self.shared().controls.lift_blocks();
         Ok(())
     }
 }

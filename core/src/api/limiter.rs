@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::base::clock::{Micros, micros};
@@ -41,10 +41,11 @@ pub(super) const FOR_EVER: Duration = Duration::from_secs(100 * 366 * 24 * 3600)
 #[derive(Clone)]
 pub struct Limiter {
     pub(super) check_fns: CheckFns,
-    /// The first of `shared.tables`. Keeping it here saves a check from following two more
+    /// The first of `as_built.tables`. Keeping it here saves a check from following two more
     /// pointers.
     pub(super) first: Arc<RateTable>,
-    pub(super) shared: Arc<Shared>,
+    /// This and `first` are for a check's first attempt. All else goes through [`Self::shared`].
+    pub(super) as_built: Arc<Shared>,
     /// Present in a limiter from `with_rate`.
     pub(super) own_rates: Option<Arc<OwnRates>>,
 }
@@ -78,6 +79,8 @@ pub(super) struct Shared {
     pub refusals: Arc<Refusals>,
     /// The blocks during which the store has already been asked for the key's use.
     pub asked_blocks: Recent,
+    /// The limiter that has taken over, if the store was replaced. Every first attempt then fails.
+    pub successor: OnceLock<Limiter>,
 }
 
 /// Leaks one copy of each name, so that a [`Decision`] can hold the name and stay `Copy`.
@@ -123,17 +126,48 @@ impl Limiter {
             uncontrolled: Uncontrolled::new(first.most_slots()),
             refusals,
             asked_blocks: Recent::default(),
+            successor: OnceLock::new(),
         });
-        Self { check_fns, first, shared, own_rates: None }
+        let replaced = Arc::downgrade(&shared);
+        shared.store.when_replaced(Box::new(move |store| {
+            let Some(shared) = replaced.upgrade() else { return drop(store.close(Instant::now())) };
+            let check_fns = [check_fns, own_check_fns];
+            let _ = shared.successor.set(Self::with_check_fns(
+                store,
+                shared.settings.clone(),
+                check_fns,
+            ));
+        }));
+        Self { check_fns, first, as_built: shared, own_rates: None }
     }
 
-    #[inline(always)]
+    #[inline]
+    pub(super) fn shared(&self) -> &Shared {
+        let mut shared = &*self.as_built;
+        while let Some(successor) = shared.successor.get() {
+            shared = &successor.as_built;
+        }
+        shared
+    }
+
+    #[inline]
     pub(super) fn first_table(&self) -> &RateTable {
-        &self.first
+        &self.shared().tables[0]
+    }
+
+    /// This limiter, with any rates that `other` got from `with_rate`. Both must have the same
+    /// windows.
+    pub(super) fn with_rates_of(&self, other: &Self) -> Self {
+        let Some(own_rates) = &other.own_rates else { return self.clone() };
+        Self {
+            check_fns: self.as_built.own_check_fns,
+            own_rates: Some(own_rates.clone()),
+            ..self.clone()
+        }
     }
 
     pub(super) fn tables(&self) -> &[Arc<RateTable>] {
-        &self.shared.tables
+        &self.shared().tables
     }
 
     /// The quota that `with_rate` gave this limiter for a table. `None` means the table's own.
@@ -152,7 +186,7 @@ impl Limiter {
         key.with_bytes(|key| {
             let deadline = self.deadline();
             let prefixed = self.reset_prefixed(key, deadline);
-            self.shared.store.reset(key, deadline)?;
+            self.shared().store.reset(key, deadline)?;
             block_on(prefixed)
         })
     }
@@ -160,7 +194,7 @@ impl Limiter {
     /// Returns when the store has every count admitted so far, or fails with the cause. Counts
     /// that the store refused fail the next flush, once.
     pub fn flush(&self, timeout: Duration) -> Result<(), Error> {
-        self.shared.store.flush(timeout.min(FOR_EVER))
+        self.shared().store.flush(timeout.min(FOR_EVER))
     }
 
     /// A snapshot of the limiter's health. It never waits for the store.
@@ -170,8 +204,8 @@ impl Limiter {
             stats.keys = stats.keys.max(table.slots() as u64);
             stats.evictions += table.evictions();
         }
-        self.shared.store.report(&mut stats);
-        let [refused @ .., would_refuse] = self.shared.refusals.totals();
+        self.shared().store.report(&mut stats);
+        let [refused @ .., would_refuse] = self.shared().refusals.totals();
         (stats.refused, stats.refused_by_reason) = (refused.iter().sum(), refused);
         stats.would_refuse = would_refuse;
         if self.tables().iter().any(|table| table.has_run_short()) {
@@ -185,7 +219,7 @@ impl Limiter {
     /// In a forked child, joins the store now and waits up to the timeout to catch up. Without
     /// it the child joins at its first call. Anywhere else it does nothing.
     pub fn after_fork(&self) {
-        self.shared.store.after_fork();
+        self.shared().store.after_fork();
     }
 
     /// Flushes for a bounded time and leaves the store, as dropping the last clone and normal
@@ -193,7 +227,7 @@ impl Limiter {
     /// [`with_rate`](Self::with_rate) it does nothing.
     pub fn close(&self) -> Result<(), Error> {
         match self.own_rates {
-            None => self.shared.store.close(Instant::now()),
+            None => self.shared().store.close(Instant::now()),
             Some(_) => Ok(()),
         }
     }
@@ -213,28 +247,28 @@ impl Limiter {
 
     /// The name, if one was given.
     pub fn name(&self) -> Option<&'static str> {
-        self.shared.name
+        self.as_built.name
     }
 
     /// The store's URL with any secret hidden, or `None` if no store was chosen.
     pub fn store(&self) -> Option<String> {
-        self.shared.settings.redacted_url()
+        self.as_built.settings.redacted_url()
     }
 
     /// An id that is equal for limiters that share their tables.
     #[inline]
     pub(crate) fn id(&self) -> usize {
-        Arc::as_ptr(&self.shared).addr()
+        Arc::as_ptr(&self.as_built).addr()
     }
 
     pub(crate) fn has_store(&self) -> bool {
-        self.shared.settings.url.is_some()
+        self.as_built.settings.url.is_some()
     }
 
     /// Whether other processes can share the counts, as on any store but `memory://`.
     #[doc(hidden)]
     pub fn is_shared(&self) -> bool {
-        let url = self.shared.settings.url.as_deref();
+        let url = self.as_built.settings.url.as_deref();
         url.is_some_and(|url| !matches!(StoreKind::of(url), Ok(StoreKind::Memory)))
     }
 
@@ -242,33 +276,33 @@ impl Limiter {
     #[inline]
     #[doc(hidden)]
     pub fn is_remote(&self) -> bool {
-        self.first_table().is_synced()
+        self.first.is_synced()
     }
 
     /// The time zone as its database spells it, if one was given.
     pub fn time_zone(&self) -> Option<&str> {
-        self.shared.settings.time_zone.as_ref().map(|zone| zone.name())
+        self.as_built.settings.time_zone.as_ref().map(|zone| zone.name())
     }
 
     /// The mode.
     pub fn mode(&self) -> Mode {
-        self.shared.settings.mode
+        self.as_built.settings.mode
     }
 
     /// What checks do during an outage.
     pub fn on_outage(&self) -> OnOutage {
-        self.shared.settings.on_outage
+        self.as_built.settings.on_outage
     }
 
     /// The longest of any wait on the store.
     pub fn timeout(&self) -> Duration {
-        self.shared.settings.timeout
+        self.as_built.settings.timeout
     }
 
     /// Whether refusals are only reported, by the code's choice or an operator's.
     #[inline]
     pub fn is_dry_run(&self) -> bool {
-        let Shared { controls, settings, .. } = &*self.shared;
+        let Shared { controls, settings, .. } = self.shared();
         let by_operator = if controls.may_apply() { controls.dry_run() } else { None };
         by_operator.unwrap_or(settings.dry_run)
     }
@@ -276,7 +310,7 @@ impl Limiter {
     /// Whether a check can ever wait for the store.
     #[inline]
     pub fn may_wait(&self) -> bool {
-        self.mode() != Mode::Eventual && self.first_table().is_synced()
+        self.mode() != Mode::Eventual && self.first.is_synced()
     }
 }
 

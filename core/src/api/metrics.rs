@@ -64,6 +64,6 @@ fn label(limiter: &Limiter) -> String {
 }
 
 fn labels(limiter: &Limiter) -> [Label; 2] {
-    let dry_run = if limiter.shared.settings.dry_run { "true" } else { "false" };
+    let dry_run = if limiter.shared().settings.dry_run { "true" } else { "false" };
     [Label::new("limiter", label(limiter)), Label::new("dry_run", dry_run)]
 }

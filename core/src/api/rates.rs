@@ -31,9 +31,9 @@ impl Limiter {
             }
         }
         Ok(Self {
-            check_fns: self.shared.own_check_fns,
+            check_fns: self.shared().own_check_fns,
             first: self.first.clone(),
-            shared: self.shared.clone(),
+            as_built: self.as_built.clone(),
             own_rates: Some(Arc::new(OwnRates::new(quotas))),
         })
     }
@@ -54,21 +54,21 @@ impl Limiter {
             return Err(self.other_window("set_rate", rate));
         }
         // A forked child drops its inherited claims when it joins the store, so it must join first.
-        let _ = self.shared.store.require_open();
+        let _ = self.shared().store.require_open();
         for (table, quota) in given {
             self.tables()[table].set_quota(quota);
         }
-        self.shared.store.rates_changed();
+        self.shared().store.rates_changed();
         Ok(())
     }
 
     /// Parses rates into a quota for each table that they name.
     fn quotas(&self, verb: &str, text: &str) -> Result<[Option<Quota>; MAX_RATES], Error> {
-        let (built, mut quotas) = (&self.shared.settings.rates, [None; MAX_RATES]);
+        let (built, mut quotas) = (&self.shared().settings.rates, [None; MAX_RATES]);
         for rate in parse_rates(text)? {
             let table = built.iter().position(|(built, _)| built.window == rate.window);
             let table = table.ok_or_else(|| self.other_window(verb, &rate.to_string()))?;
-            self.shared.store.require_rate(built[table].0, rate)?;
+            self.shared().store.require_rate(built[table].0, rate)?;
             let quota = Quota::of(rate, built[table].1)?;
             quotas[table] = Some(quota);
         }

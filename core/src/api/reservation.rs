@@ -53,7 +53,7 @@ impl Limiter {
     }
 
     fn reserve_bytes(&self, key: &[u8], cost: u64) -> Reservation {
-        let (shared, fingerprint) = (&*self.shared, self.first_table().fingerprint(key));
+        let (shared, fingerprint) = (&*self.as_built, self.first.fingerprint(key));
         if shared.is_one_local_rate
             && !self.needs_request(fingerprint)
             && let Some((decision, receipt)) = self.first_check(fingerprint, cost).attempt()
@@ -104,7 +104,7 @@ impl Limiter {
     ) -> Reservation {
         // A dry run that would have refused has charged nothing.
         let charge = decision.reason.is_none().then(|| ReservedCost {
-            shared: self.shared.clone(),
+            shared: self.as_built.clone(),
             own_rates: self.own_rates.clone(),
             key: SmallVec::from_slice(key),
             cost,
@@ -141,13 +141,14 @@ impl ReservedCost {
         let limiter = Limiter {
             check_fns: shared.own_check_fns,
             first: table.clone(),
-            shared: shared.clone(),
+            as_built: shared.clone(),
             own_rates: own_rates.clone(),
         };
         if adds {
             limiter.adjust(actual, || self.add(&limiter, difference))
         } else {
-            limiter.adjust(difference, || shared.store.refund(key, difference, Some(receipts)))
+            let store = &limiter.shared().store;
+            limiter.adjust(difference, || store.refund(key, difference, Some(receipts)))
         }
     }
 
@@ -160,7 +161,7 @@ impl ReservedCost {
             let ended = table.windows_since(request.own(number), *receipt);
             request.spared |= u8::from(ended > 0) << number;
             if ended == 1 && table.algorithm == Algorithm::SlidingWindow {
-                limiter.shared.store.charge_previous(number, key, more, *receipt)?;
+                limiter.shared().store.charge_previous(number, key, more, *receipt)?;
             }
         }
         let _ = limiter.decide(&mut request, None);

@@ -60,16 +60,17 @@ impl Sandbox {
 
     /// Limiters share a stand-in if they would share their counts and have the same options.
     pub fn stand_in(&self, limiter: &Limiter) -> Result<Limiter, Error> {
-        let (mut state, original) = (lock(&self.state), Arc::downgrade(&limiter.shared));
+        let (mut state, original) = (lock(&self.state), Arc::downgrade(&limiter.as_built));
         let mut settings =
-            Settings { clock: Some(self.clock.clone()), ..limiter.shared.settings.clone() };
+            Settings { clock: Some(self.clock.clone()), ..limiter.shared().settings.clone() };
         settings.rates =
             limiter.tables().iter().map(|table| (table.rate(), table.algorithm)).collect();
         if let Some((_, own)) = state.stand_ins.iter().find(|(known, _)| known.ptr_eq(&original)) {
             return Ok(own.with_rates_of(limiter));
         }
-        let is_alike =
-            |other: &&Limiter| limiter.is_shared() && are_alike(&other.shared.settings, &settings);
+        let is_alike = |other: &&Limiter| {
+            limiter.is_shared() && are_alike(&other.shared().settings, &settings)
+        };
         let stand_in = match state.stand_ins.iter().map(|(_, other)| other).find(is_alike) {
             Some(alike) => alike.clone(),
             None => {
@@ -112,7 +113,7 @@ impl Deferred {
 
     /// The real form of that limiter, or of one from its `with_rate`.
     pub fn open(&self, limiter: &Limiter) -> Result<Limiter, Error> {
-        let settings = &limiter.shared.settings;
+        let settings = &limiter.shared().settings;
         let build = || Ok(Limiter::over(open(self.kind, settings)?, settings.clone()));
         self.opened
             .get_or_init(build)
@@ -128,24 +129,13 @@ impl Deferred {
 }
 
 impl Limiter {
-    /// This limiter, with any rates that `other` got from `with_rate`. Both must have the same
-    /// windows.
-    fn with_rates_of(&self, other: &Self) -> Self {
-        let Some(own_rates) = &other.own_rates else { return self.clone() };
-        Self {
-            check_fns: self.shared.own_check_fns,
-            own_rates: Some(own_rates.clone()),
-            ..self.clone()
-        }
-    }
-
     fn reset_to(&self, start: Duration) {
         self.first.clock.align(0, micros(start));
-        for (table, (rate, algorithm)) in self.tables().iter().zip(&self.shared.settings.rates) {
+        for (table, (rate, algorithm)) in self.tables().iter().zip(&self.shared().settings.rates) {
             table.reset_all();
             table.set_quota(Quota::of(*rate, *algorithm).unwrap_or_default());
         }
-        self.shared.controls.clear();
-        self.shared.refusals.clear();
+        self.shared().controls.clear();
+        self.shared().refusals.clear();
     }
 }

@@ -43,7 +43,7 @@ pub fn check_all<K: Key>(checks: &[(&Limiter, K, u64)]) -> Decision {
 #[inline(always)]
 fn fast_path_fingerprint(limiter: &Limiter, key: &impl Key) -> Option<u64> {
     let fingerprint = key.fingerprint(&limiter.first.hasher);
-    let is_simple = limiter.shared.is_one_local_rate && limiter.shared.only_counts_refusals;
+    let is_simple = limiter.as_built.is_one_local_rate && limiter.as_built.only_counts_refusals;
     (is_simple && !limiter.needs_request(fingerprint)).then_some(fingerprint)
 }
 
@@ -88,7 +88,7 @@ fn admit_as<const FIRST: usize, const SECOND: usize, const SYNCED: bool>(
         second.first_check(theirs, second_cost).on(shapes[1], entries.1)?,
     ];
     let tightest = Attempt::admit_both::<Decision>(attempts, shapes, now, undo)?;
-    Some(Decision::finish(tightest).named(pair[tightest.number() % 2].0.shared.name))
+    Some(Decision::finish(tightest).named(pair[tightest.number() % 2].0.as_built.name))
 }
 
 /// The first attempt, where each entry has a [`fast_path_fingerprint`].
@@ -113,7 +113,7 @@ fn attempt_all<K: Key>(checks: &[(&Limiter, K, u64)]) -> Option<Decision> {
             key.with_bytes(|key| limiter.count_refusal(key, Reason::OverLimit));
         }
     }
-    Some(Decision::finish(tightest).named(checks[tightest.number()].0.shared.name))
+    Some(Decision::finish(tightest).named(checks[tightest.number()].0.as_built.name))
 }
 
 /// Of the limiters that can wait, the one with the longest timeout.

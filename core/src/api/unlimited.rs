@@ -28,7 +28,7 @@ impl Limiter {
     pub(super) fn admit_exempt(&self, request: &mut Request) -> Decision {
         if matches!(request.intent, Intent::Check | Intent::Charge) {
             let mut charge = Request { is_waiting: false, ..request.with_intent(Intent::Charge) };
-            let _ = self.shared.store.try_decide(&mut charge);
+            let _ = self.shared().store.try_decide(&mut charge);
             request.receipts = charge.receipts;
         }
         Decision::UNLIMITED

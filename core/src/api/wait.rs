@@ -67,7 +67,7 @@ impl Prepaid {
         deadline: Instant,
     ) -> Result<Self, Decision> {
         let mut request = limiter.waiting_request(&key, cost);
-        let decision = limiter.shared.store.decide_async(&mut request, deadline).await;
+        let decision = limiter.shared().store.decide_async(&mut request, deadline).await;
         let decision = limiter.report(&request, decision);
         let Request { quotas, receipts, .. } = request;
         if decision.reason.is_some() {
@@ -199,7 +199,7 @@ impl WaitCall {
             return None;
         }
         let mut request = self.limiter.request(&self.key, self.cost, Intent::Peek);
-        let decision = self.limiter.shared.store.rate_set().decide(&mut request, false);
+        let decision = self.limiter.shared().store.rate_set().decide(&mut request, false);
         Some(self.limiter.report(&request, decision)).filter(|it| !it.allowed)
     }
 

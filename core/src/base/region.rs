@@ -43,8 +43,6 @@ pub(crate) struct Region {
     len: usize,
     /// Where the next small part goes, and the next large one.
     next: [AtomicUsize; 2],
-    /// Whether this process has made it, and so must set up what it holds.
-    pub(crate) is_new: bool,
     _mapping: Arc<dyn Send + Sync>,
 }
 
@@ -60,16 +58,9 @@ impl Region {
     pub(crate) unsafe fn new(
         start: NonNull<u8>,
         len: usize,
-        is_new: bool,
         mapping: Arc<dyn Send + Sync>,
     ) -> Arc<Self> {
-        Arc::new(Self {
-            start,
-            len,
-            next: [0.into(), SMALL_PARTS.into()],
-            is_new,
-            _mapping: mapping,
-        })
+        Arc::new(Self { start, len, next: [0.into(), SMALL_PARTS.into()], _mapping: mapping })
     }
 
     /// A region that only this process has, for a simulated host.
@@ -78,14 +69,19 @@ impl Region {
         let pages = memmap2::MmapOptions::new().len(len).no_reserve_swap().map_anon().unwrap();
         let pages = memmap2::MmapRaw::from(pages);
         // SAFETY: they are fresh pages, which live until the mapping is dropped.
-        unsafe { Self::new(NonNull::new(pages.as_mut_ptr()).unwrap(), len, true, Arc::new(pages)) }
+        unsafe { Self::new(NonNull::new(pages.as_mut_ptr()).unwrap(), len, Arc::new(pages)) }
     }
 
-    /// The same memory, as a later process finds it.
-    #[cfg(all(test, not(tidegate_loom)))]
+    /// The same memory, with its parts to be handed out again from the first.
     pub(crate) fn attach(self: &Arc<Self>) -> Arc<Self> {
         // SAFETY: they are this region's bytes, and the new one keeps it alive.
-        unsafe { Self::new(self.start, self.len, false, self.clone()) }
+        unsafe { Self::new(self.start, self.len, self.clone()) }
+    }
+
+    /// The next part of this size, as a region with parts of its own.
+    pub(crate) fn nested(self: &Arc<Self>, bytes: usize) -> Option<Arc<Self>> {
+        // SAFETY: they are aligned bytes of this region, and the new one keeps it alive.
+        Some(unsafe { Self::new(self.carve(bytes)?, bytes, self.clone()) })
     }
 
     /// The start of the next part of this size, if there is room for it.

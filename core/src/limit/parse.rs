@@ -11,7 +11,7 @@ use crate::base::clock::Micros;
 use crate::base::error::Error;
 use crate::base::text::{quoted, trim};
 
-const MAX_WINDOW: Micros = 366 * DAY;
+pub(crate) const MAX_WINDOW: Micros = 366 * DAY;
 const MAX_TEXT: usize = 1024;
 const NO_LIMIT: &str = "unlimited";
 

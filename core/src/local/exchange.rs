@@ -9,7 +9,6 @@ use super::rate_table::{RateTable, SWITCHING};
 use super::signals::Signals;
 use crate::base::clock::Micros;
 use crate::base::digest::Digest;
-use crate::base::region::Region;
 use crate::limit::period::Span;
 use crate::limit::quota::Quota;
 use crate::limit::rule::Rule;
@@ -136,11 +135,6 @@ impl RateTable {
     /// Clears and visits the dirty slots of one kind.
     pub(crate) fn drain(&self, kind: Dirty, visit: impl FnMut(usize)) {
         self.dirty_slots(kind).drain(self.slots(), visit);
-    }
-
-    /// The table's shared memory, if it is a host's table.
-    pub(super) fn region(&self) -> Option<&Arc<Region>> {
-        self.feed.as_ref()?.region.as_ref()
     }
 
     /// Whether the table is in `leased` mode.

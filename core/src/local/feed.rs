@@ -90,7 +90,6 @@ pub(super) struct Feed {
     pub credits: Option<Credits>,
     /// For a host's table.
     pub journal: Option<Journal>,
-    pub region: Option<Arc<Region>>,
 }
 
 impl Feed {
@@ -121,7 +120,6 @@ impl Feed {
             aliases: Hasher::new(seed),
             credits: leases.then(|| Credits::new(slots)),
             journal: if within.is_some() { Some(Journal::within(within)?) } else { None },
-            region,
         })
     }
 

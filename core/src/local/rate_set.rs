@@ -13,6 +13,7 @@ use super::tally::{TALLY_ENTRIES, Tally};
 use super::together::all_or_nothing;
 use crate::base::clock::{Clock, Micros};
 use crate::base::error::Error;
+use crate::base::region::Region;
 use crate::limit::decision::Decision;
 use crate::limit::quota::Quota;
 use crate::limit::rate::MAX_RATES;
@@ -138,15 +139,18 @@ impl RateSet {
         remote: Option<Remote>,
     ) -> Result<Self, Error> {
         let table = |spec| RateTable::private(spec, max_keys, remote.clone()).map(Arc::new);
-        Self::over(specs.into_iter().map(table).collect::<Result<_, _>>()?)
+        Self::over(specs.into_iter().map(table).collect::<Result<_, _>>()?, None)
     }
 
-    /// With controls for this process alone.
-    pub(crate) fn over(tables: Arc<[Arc<RateTable>]>) -> Result<Self, Error> {
+    /// With controls in a region, or else for this process alone.
+    pub(crate) fn over(
+        tables: Arc<[Arc<RateTable>]>,
+        region: Option<&Arc<Region>>,
+    ) -> Result<Self, Error> {
         let rates = tables.iter().map(|table| (table.rate(), table.algorithm)).collect();
-        let side = SideTable::private(&tables[0], CONTROL_ENTRIES)?;
+        let side = SideTable::private(&tables[0], CONTROL_ENTRIES, region)?;
         let mut controls = Controls::private(side, rates, tables[0].is_synced());
-        if let Some(region) = tables[0].region() {
+        if let Some(region) = region {
             let no_room = || Error::Invalid("cannot map memory for a limiter's controls".into());
             controls = controls.within(region).ok_or_else(no_room)?;
         }
@@ -154,8 +158,12 @@ impl RateSet {
     }
 
     /// Adds a tally of the most refused keys, for a store that can show them.
-    pub(crate) fn tallied(self, reveals_keys: bool) -> Result<Self, Error> {
-        let side = SideTable::private(&self.tables[0], TALLY_ENTRIES)?;
+    pub(crate) fn tallied(
+        self,
+        reveals_keys: bool,
+        region: Option<&Arc<Region>>,
+    ) -> Result<Self, Error> {
+        let side = SideTable::private(&self.tables[0], TALLY_ENTRIES, region)?;
         let tally = Tally::new(side, self.controls.clone(), reveals_keys);
         Ok(Self { refusals: Refusals::new(Some(tally)).into(), ..self })
     }

@@ -3,11 +3,14 @@
 //! A subject is what an operator and a store know a key by. With a remote store that is its digest.
 //! Otherwise it is its fingerprint, which a check has at hand, in the high half.
 
+use std::sync::Arc;
+
 use super::rate_table::RateTable;
 use crate::base::clock::Clock;
 use crate::base::digest::Digest;
 use crate::base::error::Error;
 use crate::base::fingerprint::Hasher;
+use crate::base::region::Region;
 use crate::limit::state::State;
 use crate::table::eviction::EvictionPolicy;
 use crate::table::map::Table;
@@ -47,8 +50,12 @@ pub(crate) struct SideTable {
 }
 
 impl SideTable {
-    pub(super) fn private(beside: &RateTable, entries: usize) -> Result<Self, Error> {
-        let table = Table::create_aside(Memory::within(beside.region()), entries)
+    pub(super) fn private(
+        beside: &RateTable,
+        entries: usize,
+        region: Option<&Arc<Region>>,
+    ) -> Result<Self, Error> {
+        let table = Table::create_aside(Memory::within(region), entries)
             .map_err(|_| Error::Invalid("cannot map memory for a limiter's table".into()))?;
         let has_digests = beside.is_synced();
         let this = Self::over(table, beside.seed, beside.clock.clone());
@@ -187,7 +194,7 @@ mod tests {
     #[test]
     fn neighbouring_networks_are_placed_far_apart() {
         let (_, settings) = Limiter::builder("1/day").check().unwrap();
-        let side = SideTable::private(&settings.private_tables(None).unwrap().tables[0], 16);
+        let side = SideTable::private(&settings.private_tables(None).unwrap().tables[0], 16, None);
         let side = side.unwrap();
         let place = |network: u128| side.place(Digest(0xffff << 32 | network << 8), LISTED_PARTS);
         for shift in [0, 16, 32, 48] {

@@ -75,6 +75,11 @@ impl Signals {
         self.epoch.store(epoch(), Release);
     }
 
+    /// From now on no check is decided straight from the table.
+    pub(crate) fn disown(&self) {
+        self.epoch.store(u64::MAX, Release);
+    }
+
     #[inline(always)]
     pub(crate) fn down(&self) -> u64 {
         // Acquire: pairs with `set_down`, which follows the setting of shares.

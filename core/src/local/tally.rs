@@ -371,7 +371,7 @@ mod tests {
     fn a_heavy_key_is_kept_for_an_hour_through_later_floods() {
         let clock = ManualClock::new();
         let (_, settings) = Limiter::builder("0/day").clock(&clock).check().unwrap();
-        let rate_set = settings.private_tables(None).unwrap().tallied(true).unwrap();
+        let rate_set = settings.private_tables(None).unwrap().tallied(true, None).unwrap();
         let (table, tally) = (&*rate_set.tables[0], rate_set.refusals.tally.as_ref().unwrap());
         let refuse = |key: &str| {
             let (key, fingerprint) = (key.as_bytes(), table.fingerprint(key.as_bytes()));

@@ -15,7 +15,7 @@ struct Limiter(RateSet);
 
 impl Limiter {
     fn over(node: &Node) -> Self {
-        Self(RateSet::over(Arc::new([node.table.clone()])).unwrap())
+        Self(RateSet::over(Arc::new([node.table.clone()]), None).unwrap())
     }
 
     fn order(&self, action: Action, key: &str, seconds: u64) {

@@ -1,6 +1,7 @@
 //! The verbs that every store offers over its [`RateSet`].
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::inspect::Status;
@@ -16,6 +17,9 @@ use crate::local::rate_set::{RateSet, Request};
 
 /// The future of a verb that waits without blocking a thread. Each ends by its deadline.
 pub(crate) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+/// Gives a limiter the store that it must use from now on.
+pub(crate) type Replace = Box<dyn Fn(Arc<dyn Store>) + Send + Sync>;
 
 /// The defaults suit a store whose tables are the only copy of the counts.
 ///
@@ -136,6 +140,9 @@ pub(crate) trait Store: Send + Sync {
 
     /// Fills in the statistics that the tables do not have.
     fn report(&self, _stats: &mut Stats) {}
+
+    /// A host's table is one user's, so its store is replaced if the process changes user.
+    fn when_replaced(&self, _replace: Replace) {}
 
     /// Joins the store as a new node if this is a forked child, and waits to catch up.
     fn after_fork(&self) {}

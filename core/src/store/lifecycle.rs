@@ -80,6 +80,11 @@ impl<S: SharedStore> Lifecycle<S> {
         Ok(store)
     }
 
+    #[cfg(feature = "redis")]
+    pub(super) fn store(&self) -> Weak<S> {
+        self.store.clone()
+    }
+
     /// This process's membership. A forked child joins the store on its first call.
     #[inline]
     pub(super) fn member(&self, store: &S) -> Result<&S::Member, Error> {
@@ -228,5 +233,22 @@ fn close_stores() {
     stores.iter().for_each(|store| store.begin_closing());
     for store in &stores {
         let _ = store.close(started);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_close_waits_as_long_as_the_manual_says() {
+        let wait = |timeout, answered_at, keeps_failing| {
+            Closing::new(SECOND, timeout).deadline(answered_at, keeps_failing) - SECOND
+        };
+        assert_eq!(wait(100 * MILLISECOND, None, false), 750 * MILLISECOND);
+        assert_eq!(wait(3 * SECOND, None, false), 3 * SECOND);
+        assert_eq!(wait(3 * SECOND, None, true), 750 * MILLISECOND);
+        assert_eq!(wait(3 * SECOND, Some(2 * SECOND), false), 4 * SECOND);
+        assert_eq!(wait(3 * SECOND, Some(60 * SECOND), false), 10 * SECOND);
     }
 }

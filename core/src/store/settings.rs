@@ -6,7 +6,6 @@ use std::time::Duration;
 use crate::base::clock::{Clock, ManualClock};
 use crate::base::error::Error;
 use crate::base::process::random;
-use crate::base::region::Region;
 use crate::base::url::redact;
 use crate::limit::options::{Algorithm, Mode, NodeScope, OnOutage};
 use crate::limit::period::{Period, Zone};
@@ -52,40 +51,22 @@ impl Settings {
 
     /// A table's spec for each rate. They share a clock and a seed, so a check reads and hashes once.
     pub(crate) fn specs(&self, clock: Clock, seed: u64) -> Result<Vec<Spec>, Error> {
-        let spec = |&(rate, algorithm): &(Rate, Algorithm)| {
-            let period = Period::new(rate.window, algorithm, self.time_zone.as_ref());
-            let quota = Quota::of(rate, algorithm)?;
-            Ok(Spec { algorithm, period, quota, clock: clock.clone(), seed })
-        };
-        self.rates.iter().map(spec).collect()
+        self.rates.iter().map(|rate| self.spec(*rate, clock.clone(), seed)).collect()
+    }
+
+    pub(crate) fn spec(
+        &self,
+        (rate, algorithm): (Rate, Algorithm),
+        clock: Clock,
+        seed: u64,
+    ) -> Result<Spec, Error> {
+        let period = Period::new(rate.window, algorithm, self.time_zone.as_ref());
+        Ok(Spec { algorithm, period, quota: Quota::of(rate, algorithm)?, clock, seed })
     }
 
     /// Tables for this process alone. `signals` is for a store that a sync thread serves.
     pub(crate) fn private_tables(&self, signals: Option<&Arc<Signals>>) -> Result<RateSet, Error> {
         self.seeded_tables(signals, Clock::new(self.clock.clone()), random()?)
-    }
-
-    /// The tables that a host's processes share in `region`. It sets them up if the region is new.
-    pub(crate) fn tables_within(
-        &self,
-        region: &Arc<Region>,
-        clock: Clock,
-        seed: u64,
-    ) -> Result<RateSet, Error> {
-        let no_room = || Error::Invalid("cannot map memory for a limiter's table".into());
-        let signals = Signals::within(region, self.on_outage).ok_or_else(no_room)?.into();
-        let remote = Remote { signals, leases: false, region: Some(region.clone()) };
-        let tables = RateSet::private(self.specs(clock, seed)?, self.max_keys, Some(remote))?;
-        tables.tallied(self.reveal_keys)
-    }
-
-    /// How much address space [`Self::tables_within`] needs. Only pages that keys touch take
-    /// memory.
-    pub(crate) fn region_size(&self) -> usize {
-        // An array of slots is a power of two, with an eighth and more to spare.
-        let slots = (self.max_keys + self.max_keys / 8 + 2048).next_power_of_two().max(1 << 14);
-        let (for_journal, for_controls) = (36 << 20, 160 << 20);
-        self.rates.len() * (192 * slots + for_journal) + for_controls
     }
 
     pub(crate) fn seeded_tables(

@@ -1,6 +1,6 @@
 //! The table, and finding a key in it.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use rustix::io::Errno;
 
@@ -47,20 +47,14 @@ impl Table {
     }
 
     fn create_with(slots: Column<Slot>, memory: Memory, max_keys: usize) -> Result<Self, Errno> {
-        let is_set_up = memory.is_set_up();
-        let table = Self::open_with(slots, memory, max_keys)?;
-        if is_set_up {
-            return Ok(table);
-        }
-        let level = *LEVELS.start();
+        let (table, level) = (Self::open_with(slots, memory, max_keys)?, *LEVELS.start());
         table.header.reserve(0, 0..1)?;
         table.indexes.reserve(level, 0..1 << level)?;
         table.slots.segments().reserve(FIRST.ilog2(), 0..FIRST)?;
-        table
-            .header()
-            .growth
-            .store(Growth { level, is_filling: false, progress: 0 }.pack(), Release);
-        table.header().reserved.store(FIRST as u64, Release);
+        // No step undoes another process's work, so each that comes to a region takes them all.
+        let growth = Growth { level, is_filling: false, progress: 0 }.pack();
+        let _ = table.header().growth.compare_exchange(0, growth, AcqRel, Acquire);
+        table.header().reserved.fetch_max(FIRST as u64, AcqRel);
         table.set_max_keys(max_keys);
         Ok(table)
     }

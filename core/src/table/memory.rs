@@ -42,11 +42,6 @@ impl Memory {
         region.map_or(Self::Private, |region| Self::Region(region.clone()))
     }
 
-    /// Whether another process has set up what is there.
-    pub(super) fn is_set_up(&self) -> bool {
-        matches!(self, Self::Region(region) if !region.is_new)
-    }
-
     pub(crate) fn shared(file: Arc<File>, path: &Path) -> std::io::Result<Self> {
         let found = file.metadata()?;
         Ok(Self::Shared { file, path: path.into(), identity: (found.dev(), found.ino()) })

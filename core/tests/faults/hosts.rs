@@ -91,7 +91,8 @@ fn a_worker_that_starts_in_an_outage_knows_what_its_host_knows() {
 #[test]
 fn a_follower_refunds_resets_blocks_and_flushes_through_its_leader() {
     let redis = Redis::start();
-    let [leader, follower] = [(); 2].map(|()| joined(on_host(&redis.url(), TEN)));
+    let builder = patient(&redis.url(), TEN).node(NodeScope::Host);
+    let [leader, follower] = [(); 2].map(|()| joined(builder.clone()));
     let other_host = joined(steady(&redis.url(), TEN));
     assert_eq!(admitted(&follower, "k", 11), 10);
     flush(&follower);
@@ -111,7 +112,7 @@ fn a_follower_refunds_resets_blocks_and_flushes_through_its_leader() {
 /// Each leader closes in turn, and the next must send what the host has admitted since.
 fn leaders_come_and_go(url: &str, stored: impl Fn() -> u64) {
     let limiters = [(); 3].map(|()| joined(on_host(url, TEN)));
-    let other_host = joined(steady(url, TEN));
+    let other_host = joined(patient(url, TEN));
     for leader in &limiters {
         for key in 0..500 {
             assert!(limiters[2].check(key, 3).allowed);
@@ -237,6 +238,50 @@ fn limiters_that_differ_have_tables_of_their_own() {
     assert_eq!(because(builder().mode(Mode::Strict)), "in this mode each process asks the store");
 }
 
+#[test]
+fn limiters_share_the_windows_that_they_have_in_common() {
+    let redis = Redis::start();
+    let (one, both) = ("10/366 days", "4/365 days; 10/366 days");
+    let other_host = joined(patient(&redis.url(), both));
+    assert_eq!(admitted(&other_host, "theirs", 4), 4);
+    flush(&other_host);
+    let [leader, follower] =
+        [one, both].map(|rate| joined(patient(&redis.url(), rate).node(NodeScope::Host)));
+    assert!(!follower.peek("theirs", 1).allowed, "the leader reads the records of the new window");
+    assert_eq!([admitted(&follower, "k", 9), admitted(&leader, "k", 9)], [4, 6]);
+    assert!(follower.check("new", 2).allowed);
+    flush(&follower);
+    let used = |key| Vec::from_iter(other_host.usage(key).unwrap().iter().map(|it| it.used));
+    assert_eq!([used("k"), used("new")], [[4, 10], [2, 2]]);
+    other_host.close().unwrap();
+
+    let admin = tidegate::admin::Admin::open(&redis.url(), PATIENCE).unwrap();
+    let windows = || admin.status("api", "k").unwrap().len();
+    wait_until("the host is one node with both", || leader.stats().nodes == 1 && windows() == 2);
+    admin.override_rate("api", "new", "7/365 days", Duration::from_secs(3600)).unwrap();
+    wait_until("the follower has the override", || follower.peek("new", 1).remaining == 5);
+    assert!(follower.allow("last"));
+    follower.close().unwrap();
+    wait_until("the fleet is no longer told of its window", || windows() == 1);
+    leader.close().unwrap();
+    let later = joined(patient(&redis.url(), both));
+    assert!(later.usage("last").unwrap().iter().all(|it| it.used == 1));
+}
+
+#[test]
+fn limiters_whose_windows_find_no_place_share_with_their_like() {
+    let redis = Redis::start();
+    let with_days = |days: u32| joined(on_host(&redis.url(), &format!("5/{days} days")));
+    let earlier = Vec::from_iter((301..=308).map(with_days));
+    assert!(earlier.iter().all(|it| it.allow("k")));
+    let [first, second] = [366, 366].map(with_days);
+    assert_eq!([admitted(&first, "k", 3), admitted(&second, "k", 3)], [3, 2]);
+    assert_eq!(second.stats().alone_because, None);
+    wait_until("they are two nodes", || second.stats().nodes == 2);
+    earlier.iter().chain([&second]).for_each(flush);
+    assert_eq!(stored(&redis), 8 + 5);
+}
+
 /// `TIDEGATE_TEST_BLOWS` asks for a longer run.
 #[test]
 fn no_count_is_lost_or_doubled_when_processes_are_killed_and_stopped() {
@@ -317,7 +362,8 @@ fn another_takes_over_from_a_leader_that_is_killed_or_stopped() {
             let (redis, [step, ..]) = (Redis::start(), shared_numbers());
             let leader = fork(|| {
                 let limiter = joined(on_host(&redis.url(), PLENTY));
-                step.store(admitted(&limiter, "k", 5), SeqCst);
+                assert!(limiter.check("k", 5).allowed);
+                step.store(5, SeqCst);
                 wait_for_the_end(step);
                 admitted(&limiter, "k", 1);
             });
@@ -412,6 +458,58 @@ fn only_its_own_user_has_a_hosts_table() {
             Some(stranger) => stranger.finish(),
             None => eprintln!("skipped: a second user's limiter, as only root can start one"),
         }
+    });
+}
+
+#[test]
+fn a_process_that_changes_user_joins_anew() {
+    if std::fs::metadata("/proc/self").unwrap().uid() != 0 {
+        return eprintln!("skipped: a change of user, as only root can make one");
+    }
+    alone(|| {
+        // SAFETY: it takes no pointers.
+        let give_up_root = || assert_eq!(unsafe { libc::setuid(65_534) }, 0);
+        let (redis, [step, total, ..]) = (Redis::start(), shared_numbers());
+        let builder = patient(&redis.url(), TEN).node(NodeScope::Host);
+        let neighbour = fork(|| {
+            give_up_root();
+            let limiter = joined(builder.clone());
+            step.store(admitted(&limiter, "theirs", 1), SeqCst);
+            wait_for_the_end(step);
+            assert_eq!(limiter.peek("k", 1).remaining, 0);
+        });
+        wait_until("the other user's process has joined", || step.load(SeqCst) == 1);
+        let parent = joined(builder.clone());
+        assert_eq!(admitted(&parent, "k", 3), 3);
+        flush(&parent);
+        let of_root = segments().into_iter().max_by_key(ExactSizeIterator::len).unwrap();
+        let worker = fork(|| {
+            // As in Python, it joins before the server drops its privileges.
+            parent.after_fork();
+            let (plan, reserved) = (parent.with_rate(PLENTY).unwrap(), parent.reserve("r", 5));
+            parent.set_rate("12/366 days").unwrap();
+            give_up_root();
+            wait_until("it has let go of root's table", || {
+                total.fetch_add(admitted(&plan, "busy", 10), SeqCst);
+                !segments().contains(&of_root)
+            });
+            wait_until("it is with the other process", || parent.stats().processes == 2);
+            wait_until("it knows what root admitted", || parent.peek("k", 1).remaining == 9);
+            assert_eq!(admitted(&parent, "k", 10), 9);
+            assert!(tidegate::check_all(&[(&parent, "pair", 1), (&plan, "plan", 20)]).allowed);
+            reserved.settle(2).unwrap();
+            parent.block("bad", Duration::from_secs(3600)).unwrap();
+            assert!(!plan.allow("bad") && parent.stats().last_error.is_none());
+            flush(&parent);
+        });
+        worker.finish();
+        wait_until("root's host is a node apart", || {
+            (parent.stats().processes, parent.stats().nodes) == (1, 2)
+        });
+        flush(&parent);
+        assert_eq!(stored(&redis), 1 + 12 + 1 + 20 + 2 + total.load(SeqCst));
+        step.store(0, SeqCst);
+        neighbour.finish();
     });
 }
 

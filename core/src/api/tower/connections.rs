@@ -31,7 +31,7 @@ impl RateLimitLayer {
         // If the layer has the only handles to its limiters, no inner layer can ever share them.
         if let Some(config) = Arc::get_mut(&mut self.0) {
             let is_shared = |limit: &Route| {
-                let has_other_handle = |limiter: &Limiter| Arc::strong_count(&limiter.shared) > 1;
+                let has_other_handle = |limiter: &Limiter| Arc::strong_count(&limiter.as_built) > 1;
                 limit.limiter_for.is_some() || limit.limiter.as_ref().is_some_and(has_other_handle)
             };
             let records_charges = config.limits().any(is_shared);

@@ -18,7 +18,8 @@ use crate::local::journal::CellView;
 use crate::simulation::fleet::{Fleet, key_of};
 use crate::simulation::tests::seeds;
 use crate::simulation::timeline::{EPOCH, NodeClock};
-use crate::store::redis::protocol::{HostState, MemberId, Node, SEQUENCE_MEMORY};
+use crate::store::redis::host::HostTables;
+use crate::store::redis::protocol::{HostState, LedTables, MemberId, Node, SEQUENCE_MEMORY};
 
 const HOUR: Micros = 3600 * SECOND;
 const LATENCY: Micros = 5 * MILLISECOND;
@@ -46,7 +47,7 @@ impl Machine {
         let settings = limiter.check().unwrap().1;
         Self {
             fleet: RedisFleet::new(&settings, primaries, LATENCY, booted, seed),
-            region: Region::private(settings.region_size()),
+            region: Region::private(HostTables::bytes(settings.max_keys)),
             booted,
             host_state: None,
             term: 0,
@@ -68,17 +69,14 @@ impl Machine {
 
     fn start(&mut self) -> usize {
         let (fleet, now) = (&mut self.fleet, self.booted);
-        let region =
-            if self.host_state.is_none() { self.region.clone() } else { self.region.attach() };
         let (id, clock) = (fleet.rng.u64(..), NodeClock::new(now, 0));
-        let host_state =
-            self.host_state.insert(Arc::new(Placed::within(Some(&region)).unwrap())).clone();
-        let tables =
-            fleet.settings.tables_within(&region, Clock::new(Some(clock.manual.clone())), 1);
+        let table_clock = Clock::new(Some(clock.manual.clone()));
+        let tables = HostTables::within(&self.region.attach(), &fleet.settings, table_clock, 1);
+        let HostTables { own, host_state, .. } = tables.unwrap().unwrap();
+        self.host_state = Some(host_state.clone());
         let is_sharded = fleet.primaries.len() > 1 && !fleet.hides_shards;
         let mut node = Node::new(is_sharded, 0, now, id);
-        let participant =
-            node.add_participant("0".into(), &tables.unwrap(), fleet.config, host_state);
+        let participant = node.add_participant("0".into(), &own, fleet.config, host_state);
         let host = Rc::new(Host::of(id, node, vec![participant], clock, now));
         fleet.processes.push(Some(Process { host, tasks: Vec::new(), wakes_at: Micros::MAX }));
         fleet.processes.len() - 1
@@ -102,7 +100,9 @@ impl Machine {
         self.term += 1;
         let (term, mut id) = (self.term, 0);
         self.input(process, |node, host, now| {
-            id = node.lead(&host.limiters[0], term, true, now).id
+            let participant = &host.limiters[0];
+            let tables = LedTables { rate_set: participant.rate_set.clone(), in_use: 1, places: 1 };
+            id = node.lead(participant, &tables, term, true, now).id
         });
         self.leading.insert(process, id);
     }

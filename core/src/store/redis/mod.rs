@@ -5,5 +5,5 @@ pub(crate) mod client;
 pub(crate) mod driver;
 pub(crate) mod election;
 #[cfg(not(tidegate_loom))]
-mod host;
+pub(crate) mod host;
 pub(crate) mod protocol;

@@ -81,7 +81,7 @@ pub(super) fn hand_over(
     let (verbs, handle) = (member.verbs(true), &member.handle);
     let deadline = Closing::new(started, handle.config.timeout).deadline(None, false);
     let is_down = || handle.rate_set.tables[0].signals().down() != 0;
-    let drains = &participant.host.host_state.drains;
+    let drains = &participant.host.tables.host_state.drains;
     let own_drain = drains.make();
     participant.begin_closing();
     if !is_down() {
@@ -98,11 +98,11 @@ pub(super) fn hand_over(
             }
             return drained;
         }
-        // The first limiter in the group drains the table, and reports any failure.
-        let is_left_to_another = another_stays || !participant.is_first_in(&view);
+        // With none open, the first limiter in the group drains the table, and reports any failure.
+        // But it may have found this one open and be on its way out, so a flush is not enough.
         let outcome = if drains.is_met(own_drain)
-            || is_left_to_another && (is_flushed() || is_late)
-            || another_stays && is_down()
+            || another_stays && (is_flushed() || is_late || is_down())
+            || is_late && participant.follows_another_in(&view)
         {
             Ok(())
         } else if monotonic() >= deadline + SHORTEST_WAIT {

@@ -24,7 +24,8 @@ use crate::local::signals::Wakeups;
 use crate::store::redis::client::{Address, Client, Fault};
 use crate::store::redis::host::{Host, HostGroup};
 use crate::store::redis::protocol::{
-    AskAttempt, AskReply, Call, CallId, Config, Driver, Handle, MemberId, Node, Output, Verbs,
+    AskAttempt, AskReply, Call, CallId, Config, Driver, Handle, LedTables, MemberId, Node, Output,
+    Verbs,
 };
 use crate::store::settings::Settings;
 use crate::store::task;
@@ -112,7 +113,8 @@ impl Link {
         let (config, log) = (Config::of(settings), Log::new(given_name));
         let handle = match host {
             Some(host) => {
-                state.node.add_participant(name.clone(), rate_set, config, host.host_state.clone())
+                let host_state = host.tables.host_state.clone();
+                state.node.add_participant(name.clone(), rate_set, config, host_state)
             }
             None => state.node.add(name.clone(), rate_set, config, monotonic()),
         };
@@ -124,19 +126,21 @@ impl Link {
         Ok(member)
     }
 
-    /// Starts syncing a participant's tables, under a term that it has taken.
+    /// Starts syncing a participant's host, under a term that it has taken.
     pub(super) fn lead(
         self: &Arc<Self>,
         participant: &LinkMember,
         group: &Arc<HostGroup>,
+        tables: &LedTables,
         term: u64,
         is_gone: bool,
     ) -> Option<Arc<LinkMember>> {
         let mut state = lock(&self.state);
         state.node.set_name(self.wire.identity.current());
-        let handle =
-            catch_panic(|| state.node.lead(&participant.handle, term, is_gone, monotonic()))
-                .ok()?;
+        let handle = catch_panic(|| {
+            state.node.lead(&participant.handle, tables, term, is_gone, monotonic())
+        })
+        .ok()?;
         let (log, group) = (participant.log.clone(), Some(group.clone()));
         let member = Arc::new(LinkMember { link: self.clone(), handle, log, group });
         state.members.insert(member.handle.id, member.clone());

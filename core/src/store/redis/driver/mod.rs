@@ -8,6 +8,7 @@ mod inspector;
 mod leaving;
 mod link;
 mod log;
+mod moving;
 mod names;
 mod packing;
 mod participant;
@@ -30,7 +31,7 @@ use crate::limit::state::Receipt;
 use crate::local::rate_set::{RateSet, Request};
 use crate::local::signals::{ALL_TAGS, Signals};
 use crate::store::inspect::Status;
-use crate::store::interface::{BoxFuture, Store};
+use crate::store::interface::{BoxFuture, Replace, Store};
 use crate::store::lifecycle::{Lifecycle, SharedStore};
 use crate::store::redis::client::Address;
 use crate::store::redis::host::{self, Host};
@@ -38,6 +39,7 @@ use crate::store::redis::protocol::Driver;
 use crate::store::settings::Settings;
 use crate::store::stats::Stats;
 use link::{Link, LinkMember};
+use moving::Moving;
 use participant::Participant;
 
 struct RedisStore {
@@ -49,6 +51,7 @@ struct RedisStore {
     lifecycle: Lifecycle<Self>,
     /// The statistics at the moment that the limiter closed.
     last_stats: OnceLock<Stats>,
+    moving: Moving,
 }
 
 /// What one process holds of a limiter.
@@ -84,16 +87,19 @@ fn time_of(instant: Instant) -> Micros {
 
 impl RedisStore {
     fn open(settings: &Settings) -> Result<Arc<Self>, Error> {
-        let address = Address::parse(settings.url.as_deref().unwrap_or_default())?;
+        Self::open_at(Address::parse(settings.store_url())?, settings)
+    }
+
+    fn open_at(address: Address, settings: &Settings) -> Result<Arc<Self>, Error> {
         let (rate_set, host) = match host::share(settings) {
-            Ok((rate_set, host)) => (rate_set, Ok(host)),
+            Ok(host) => (host.tables.own.clone(), Ok(host)),
             Err(reason) => {
                 let tables =
                     settings.private_tables(Some(&Signals::new(settings.on_outage).into()))?;
-                (tables.tallied(settings.reveal_keys)?, Err(reason))
+                (tables.tallied(settings.reveal_keys, None)?, Err(reason))
             }
         };
-        let (settings, last_stats) = (settings.clone(), OnceLock::new());
+        let (settings, (last_stats, moving)) = (settings.clone(), Default::default());
         Lifecycle::open(|lifecycle| Self {
             rate_set,
             host,
@@ -101,6 +107,7 @@ impl RedisStore {
             address,
             lifecycle,
             last_stats,
+            moving,
         })
     }
 
@@ -133,7 +140,10 @@ impl SharedStore for RedisStore {
             tally.clear();
         }
         let member = Link::join(&self.address, &self.settings, &self.rate_set, host)?;
-        let participant = host.map(|host| Participant::join(host, member.clone())).transpose();
+        let store = self.lifecycle.store();
+        let move_out = Box::new(move || moving::begin(&store));
+        let participant =
+            host.map(|host| Participant::join(host, member.clone(), move_out)).transpose();
         if participant.is_err() && member.link.remove(&member.handle) {
             member.link.close();
         }
@@ -282,6 +292,10 @@ impl Store for RedisStore {
             stats.connected = false;
             stats.last_error.get_or_insert(error.to_string());
         }
+    }
+
+    fn when_replaced(&self, replace: Replace) {
+        self.moving.when_replaced(replace);
     }
 
     fn after_fork(&self) {

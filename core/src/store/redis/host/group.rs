@@ -196,6 +196,11 @@ impl HostGroup {
         }
     }
 
+    /// Ends this process's access to the segment.
+    pub(crate) fn give_up_access(&self) {
+        self.segment.give_up_access();
+    }
+
     pub(crate) fn notify(&self, process: ProcessId) {
         self.registry.notify(process, self.topic());
     }

@@ -38,6 +38,7 @@ pub(super) struct SegmentSpec {
 
 pub(super) struct Segment {
     memory: Attached,
+    size: usize,
     pub seed: u64,
     pub id: u64,
 }
@@ -67,27 +68,26 @@ impl Segment {
             let attached = attached.filter_map(Result::transpose).collect::<Result<Vec<_>, _>>()?;
             Ok(attached.into_iter().filter(is_for_this).collect())
         };
-        let enter = |memory: Attached, is_new| {
+        let enter = |memory: Attached| {
             memory.keep_out_of_dumps(size);
             let (header, start) = (header_of(&memory), memory.start());
             let (seed, id) = (header.seed.load(SeqCst), header.id.load(SeqCst));
-            let segment = Arc::new(Self { memory, seed, id });
+            let segment = Arc::new(Self { memory, size, seed, id });
             // SAFETY: these bytes follow the header, and stay attached while the segment lives.
-            let region = unsafe {
-                Region::new(NonNull::add(start, HEADER_BYTES), *bytes, is_new, segment.clone())
-            };
+            let region =
+                unsafe { Region::new(NonNull::add(start, HEADER_BYTES), *bytes, segment.clone()) };
             lay_out(&segment, &region).map(|contents| (segment, contents))
         };
         let random = || random().map_err(|cause| cause.to_string());
         for round in 0..ROUNDS {
             let is_live = |it: &Attached| header_of(it).state.is_live();
             if let Some(live) = others()?.into_iter().find(is_live) {
-                return Ok(enter(live, false)?.1);
+                return Ok(enter(live)?.1);
             }
             let memory = Attached::fresh(size, random()?)?;
             header_of(&memory).seed.store(random()?, SeqCst);
             header_of(&memory).id.store(random()?, SeqCst);
-            let (segment, contents) = enter(memory, true)?;
+            let (segment, contents) = enter(memory)?;
             let header = header_of(&segment.memory);
             header.purpose.iter().zip(purpose).for_each(|(word, value)| word.store(value, SeqCst));
             header.state.become_candidate();
@@ -102,6 +102,10 @@ impl Segment {
             std::thread::sleep(Duration::from_micros(random()? % (200 * (round + 1))));
         }
         Err("the host's processes could not agree on their shared memory".into())
+    }
+
+    pub(super) fn give_up_access(&self) {
+        self.memory.give_up_access(self.size);
     }
 
     pub(super) fn state(&self) -> &SegmentState {

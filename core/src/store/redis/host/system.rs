@@ -49,6 +49,10 @@ pub(super) fn environment() -> Result<String, String> {
     Ok(format!("{user} {build} {} {namespaces:?}", usize::BITS))
 }
 
+pub(super) fn real_user() -> u32 {
+    rustix::process::getuid().as_raw()
+}
+
 /// The ids of this user's segments of one size. It also removes any whose maker died before marking
 /// it.
 pub(super) fn own_segments(size: usize) -> Result<Vec<i32>, String> {
@@ -136,6 +140,18 @@ impl Attached {
 
     pub(super) fn start(&self) -> NonNull<u8> {
         self.start
+    }
+
+    /// Puts private zeroes in the segment's place, for good. A thread that is still at work there
+    /// finds that as it would damage, and to other processes it has died.
+    pub(super) fn give_up_access(&self, size: usize) {
+        use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        let (start, access) = (self.start.as_ptr().cast(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the addresses are this segment's and stay mapped. They are used only through
+        // atomics, for which any contents are valid.
+        let _ = unsafe { mmap_anonymous(start, size, access, flags) };
+        self.keep_out_of_dumps(size);
     }
 
     /// A core dump would give memory to every page that no key has touched.

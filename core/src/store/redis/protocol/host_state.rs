@@ -27,6 +27,9 @@ pub(super) const IS_READY: u64 = 1 << 4;
 /// The last error is a rejection, such as a wrong password, that waiting will not mend.
 pub(super) const IS_REJECTED: u64 = 1 << 5;
 
+/// Above the flags is how many tables their leader syncs.
+pub(super) const TABLES_SHIFT: u32 = 8;
+
 const ERROR_WORDS: usize = 80;
 
 /// Numbered requests, of which the leader has met all up to some.
@@ -62,6 +65,8 @@ pub(crate) struct HostState {
     /// The id of the last post whose notices the tables have had.
     position: AtomicU128,
     flags: AtomicU64,
+    /// How many tables the host's limiters have between them.
+    tables: AtomicU64,
     /// The store's time less the host's, and how far that has stepped back.
     clock_offset: AtomicU64,
     stepped_back: AtomicU64,
@@ -100,7 +105,17 @@ fn heading_of(text: &[u8]) -> u64 {
 
 impl HostState {
     pub(super) fn has(&self, flag: u64) -> bool {
-        self.flags.load(Acquire) & flag != 0
+        let flags = self.flags.load(Acquire);
+        let is_of_all_tables = flags >> TABLES_SHIFT == self.tables();
+        flags & flag != 0 && (is_of_all_tables || flag & (HAS_RECORDS | IS_READY) == 0)
+    }
+
+    pub(crate) fn tables(&self) -> u64 {
+        self.tables.load(Acquire) % (1 << TABLES_SHIFT)
+    }
+
+    pub(crate) fn note_tables(&self, at_least: usize) {
+        self.tables.fetch_max(at_least as u64, AcqRel);
     }
 
     pub(super) fn position(&self) -> PostId {

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::config::Config;
 use super::host_state::{
     HAS_RECORDS, HostState, IS_BEHIND, IS_CONNECTED, IS_READY, IS_REJECTED, KNOWS_THE_TIME,
+    TABLES_SHIFT,
 };
 use super::ledger::FlushScope;
 use super::member::Member;
@@ -24,6 +25,17 @@ use crate::store::stats::Stats;
 
 /// What each of the two kinds of flush in [`HostState::flushes`] sends.
 pub(super) const FLUSH_SCOPES: [FlushScope; 2] = [FlushScope::AsRoomAllows, FlushScope::All];
+
+/// What a host's leader syncs.
+pub(crate) struct LedTables {
+    /// The tables of all the host's limiters.
+    pub rate_set: RateSet,
+    /// The first so many are in use. The rest may still have cost, and the fleet is not told of
+    /// their rates.
+    pub in_use: usize,
+    /// [`HostState::tables`] when they were found.
+    pub places: u64,
+}
 
 impl Node {
     pub(crate) fn add_participant(
@@ -49,28 +61,25 @@ impl Node {
         }
     }
 
-    /// Syncs a participant's tables from now on, under a term that is later than any before. If the
+    /// Syncs a participant's host from now on, under a term that is later than any before. If the
     /// last leader `is_gone`, its node is deregistered, so that the host is not counted twice.
     pub(crate) fn lead(
         &mut self,
         participant: &Handle,
+        LedTables { rate_set, in_use, places }: &LedTables,
         term: u64,
         is_gone: bool,
         now: Micros,
     ) -> Handle {
         let host_state = participant.host_state.clone().expect("only a participant is led");
-        host_state.mirror(&participant.rate_set);
-        participant.rate_set.tables.iter().for_each(|table| table.take_over(term));
+        host_state.mirror(rate_set);
+        rate_set.tables.iter().for_each(|table| table.take_over(term));
         let former = host_state.node_name.swap(self.traffic.name, Relaxed);
         if is_gone && former != 0 && former != self.traffic.name {
             self.membership.remove_node(former);
         }
-        let handle = self.start_syncing(
-            participant.name.clone(),
-            &participant.rate_set,
-            participant.config,
-            now,
-        );
+        let (name, config) = (participant.name.clone(), participant.config);
+        let handle = self.start_syncing(name, rate_set, *in_use, config, now);
         if host_state.has(HAS_RECORDS) {
             self.listener.go_back_to(host_state.position());
         } else {
@@ -84,7 +93,8 @@ impl Node {
         member.ledgers_mut().iter_mut().for_each(|ledger| ledger.lead(term));
         syncer.expect_epochs(handle.id, &host_state, &mut self.members);
         let (published, flushes) = Default::default();
-        self.leads.insert(handle.id, Leadership { host_state, term, published, flushes });
+        let lead = Leadership { host_state, term, tables: *places, published, flushes };
+        self.leads.insert(handle.id, lead);
         self.scan(handle.id, now);
         self.to_publish.insert(handle.id);
         handle
@@ -108,12 +118,13 @@ impl Node {
         syncer.collect_from(id);
     }
 
-    /// Whether this node leads the limiter, and no later term has taken over.
+    /// Whether this node leads all of the limiter's tables, and no later term has taken over.
     pub(crate) fn still_leads(&self, id: MemberId) -> bool {
         let tables = self.members.get(id).map(|member| &member.rate_set().tables);
         let lead = self.leads.get(&id).zip(tables);
         lead.is_some_and(|(lead, tables)| {
-            tables.iter().flat_map(|it| it.journal()).all(|it| it.is_led_under(lead.term))
+            lead.tables == lead.host_state.tables()
+                && tables.iter().flat_map(|it| it.journal()).all(|it| it.is_led_under(lead.term))
         })
     }
 
@@ -208,6 +219,7 @@ impl Node {
             (IS_REJECTED, member.rejection().is_some() && !member.is_counted()),
         ];
         let flags = flags.iter().filter(|(_, holds)| *holds).fold(0, |all, (flag, _)| all | flag);
+        let flags = flags | self.leads[&id].tables << TABLES_SHIFT;
         syncer.publish_epochs(&host_state);
         if let Some(at) = syncer.last_synced() {
             host_state.synced_at.store(at, Relaxed);

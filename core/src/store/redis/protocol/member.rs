@@ -30,6 +30,8 @@ pub(super) struct Member {
     /// The number of its syncer. A participant in a host's limiter has no syncer and no ledgers.
     syncer: u32,
     ledgers: Vec<Ledger>,
+    /// How many of them the fleet is told the rates of.
+    listed: usize,
     leases: Vec<Arc<Leases>>,
     /// The nodes with its name, once the store has counted them.
     node_count: Option<NodeCount>,
@@ -49,6 +51,7 @@ impl Member {
         rate_set: &RateSet,
         syncer: u32,
         ledgers: Vec<Ledger>,
+        listed: usize,
         leases: Vec<Arc<Leases>>,
     ) -> Self {
         let (node_count, last_error, rejection, error_logged_at) = (None, None, None, None);
@@ -57,6 +60,7 @@ impl Member {
             rate_set: rate_set.clone(),
             syncer,
             ledgers,
+            listed,
             leases,
             node_count,
             last_error,
@@ -68,7 +72,7 @@ impl Member {
     }
 
     pub(super) fn participant(name: Arc<str>, rate_set: &RateSet) -> Self {
-        let mut participant = Self::new(name, rate_set, 0, Vec::new(), Vec::new());
+        let mut participant = Self::new(name, rate_set, 0, Vec::new(), 0, Vec::new());
         participant.note_losses_reported();
         participant
     }
@@ -103,7 +107,8 @@ impl Member {
     }
 
     pub(super) fn listing(&self) -> RateListing {
-        let spec = self.ledgers.iter().map(|ledger| CounterSpec::of(ledger.table())).collect();
+        let spec =
+            self.ledgers[..self.listed].iter().map(|it| CounterSpec::of(it.table())).collect();
         RateListing { name: self.name.clone(), spec }
     }
 

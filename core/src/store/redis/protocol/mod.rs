@@ -52,6 +52,7 @@ pub(crate) use ask::LeaseAsk;
 pub(crate) use ask::{Ask, AskAttempt, AskReply};
 pub(crate) use config::Config;
 pub(crate) use host_state::HostState;
+pub(crate) use leading::LedTables;
 pub(crate) use leases::CREDIT_RETURNS;
 #[cfg(all(test, tidegate_loom))]
 pub(crate) use leases::{LeaseStep, Leases};

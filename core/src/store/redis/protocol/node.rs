@@ -95,6 +95,8 @@ pub(super) struct Flush {
 pub(super) struct Leadership {
     pub host_state: Arc<Placed<HostState>>,
     pub term: u64,
+    /// [`HostState::tables`] when the term began.
+    pub tables: u64,
     /// What this node has added to the host's totals.
     pub published: Totals,
     /// For each kind of flush, the one under way, with the request that it will meet.
@@ -194,7 +196,7 @@ impl Node {
         config: Config,
         now: Micros,
     ) -> Handle {
-        let handle = self.start_syncing(name, rate_set, config, now);
+        let handle = self.start_syncing(name, rate_set, rate_set.tables.len(), config, now);
         let (waker, signals) = (self.wakeups.waker(handle.id), rate_set.tables[0].signals());
         self.by_flag.insert((Wakeups::flag_of(handle.id), handle.id));
         let for_leases = handle.leases.iter().map(|leases| &leases.table.credits().notify);
@@ -207,11 +209,12 @@ impl Node {
         handle
     }
 
-    /// Starts syncing a limiter.
+    /// Starts syncing a limiter, and tells the fleet the rates of its first `listed` tables.
     pub(super) fn start_syncing(
         &mut self,
         name: Arc<str>,
         rate_set: &RateSet,
+        listed: usize,
         config: Config,
         now: Micros,
     ) -> Handle {
@@ -229,7 +232,7 @@ impl Node {
         self.by_counter.extend(ledgers.iter().map(|ledger| (ledger.counter(), ledger.id())));
         let known = self.syncers.iter().find(|(_, syncer)| syncer.config() == config);
         let number = known.map_or(id, |(number, _)| *number);
-        let member = Member::new(name.clone(), rate_set, number, ledgers, leases.clone());
+        let member = Member::new(name.clone(), rate_set, number, ledgers, listed, leases.clone());
         self.membership.register(id, member.listing());
         self.members.insert(id, member);
         let is_failing = self.clock.channel().failures() > 0;

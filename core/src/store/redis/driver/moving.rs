@@ -1,0 +1,71 @@
+//! Moving a limiter to its new user's table, once the process has changed user.
+//!
+//! A check may be anywhere in the old table, and none can be stopped. So a second store is opened
+//! beside the first, and the limiter is told to use it. The first then closes as usual.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
+
+use super::RedisStore;
+use crate::base::error::Error;
+use crate::base::log::warn;
+use crate::base::process::PerProcess;
+use crate::base::thread::spawn;
+use crate::limit::quota::Quota;
+use crate::store::interface::{Replace, Store};
+
+pub(super) struct Moving {
+    replace: OnceLock<Replace>,
+    has_begun: PerProcess<AtomicBool>,
+}
+
+impl Default for Moving {
+    fn default() -> Self {
+        Self { replace: OnceLock::new(), has_begun: PerProcess::new() }
+    }
+}
+
+impl Moving {
+    pub(super) fn when_replaced(&self, replace: Replace) {
+        let _ = self.replace.set(replace);
+    }
+}
+
+/// Starts the move on a thread of its own, unless it has begun.
+pub(super) fn begin(store: &Weak<RedisStore>) {
+    let Some(store) = store.upgrade().filter(|it| it.moving.replace.get().is_some()) else {
+        return;
+    };
+    let has_begun = store.moving.has_begun.get_or_init(AtomicBool::default);
+    if has_begun.load(SeqCst) {
+        return;
+    }
+    let moved = store.clone();
+    let run = move || {
+        if let Err(cause) = move_out(&moved) {
+            warn(&format!("this process has changed user, and cannot join anew: {cause}"));
+        }
+    };
+    has_begun.store(spawn("tidegate-move", run).is_ok(), SeqCst);
+}
+
+fn move_out(old: &RedisStore) -> Result<(), Error> {
+    // The new user may not be able to read the files that the URL names.
+    let new = RedisStore::open_at(old.address.clone(), &old.settings)?;
+    for (table, former) in new.rate_set.tables.iter().zip(&*old.rate_set.tables) {
+        table.set_quota(Quota::of(former.rate(), former.algorithm)?);
+    }
+    new.rates_changed();
+    let (Some(replace), Ok(host), Ok(())) =
+        (old.moving.replace.get(), &old.host, old.require_open())
+    else {
+        return new.close(Instant::now());
+    };
+    replace(new as Arc<dyn Store>);
+    old.rate_set.tables[0].signals().disown();
+    // A failure to send the last cost has been logged.
+    let _ = old.close(Instant::now());
+    host.group.give_up_access();
+    Ok(())
+}
