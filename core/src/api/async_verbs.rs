@@ -58,7 +58,8 @@ impl Limiter {
     /// Asks the store about a request that [`Self::try_decide`] could not decide. It waits for the
     /// timeout at most.
     pub(super) async fn ask(&self, request: &mut Request<'_>, deadline: Instant) -> Decision {
-        let decision = self.shared().store.decide_async(request, deadline.min(self.deadline())).await;
+        let decision =
+            self.shared().store.decide_async(request, deadline.min(self.deadline())).await;
         self.note_asked(request, &decision);
         self.report(request, decision)
     }

@@ -26,4 +26,4 @@ pub(crate) mod together;
 pub mod tower;
 mod unlimited;
 mod wait;
-mod wait_queue;
+pub(crate) mod wait_queue;

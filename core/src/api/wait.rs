@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use super::async_verbs::unanswered;
 use super::limiter::{FOR_EVER, Limiter};
-use super::wait_queue::{QueueEntry, QueueId, WaitQueues};
+use super::wait_queue::{QueueEntry, WaitQueues};
 use crate::base::future::{Pending, block_on, sleep, within};
 use crate::base::key::Key;
-use crate::base::process::{epoch, random};
+use crate::base::process::{PerProcess, epoch, random};
 use crate::limit::decision::{Decision, Reason};
 use crate::limit::quota::Quota;
 use crate::limit::rate::MAX_RATES;
@@ -28,7 +28,8 @@ const PREPAID_LIFETIME: Duration = Duration::from_millis(100);
 /// refunded.
 const LATE_REPLY_GRACE: Duration = Duration::from_secs(5);
 
-static QUEUES: WaitQueues<KeyWaiters> = WaitQueues::new();
+/// Those of every limiter. A forked child has none.
+static QUEUES: PerProcess<WaitQueues<KeyWaiters>> = PerProcess::new();
 
 /// The state that the waiters for one key share.
 #[derive(Default)]
@@ -110,7 +111,7 @@ struct WaitCall {
     limiter: Limiter,
     key: Arc<[u8]>,
     cost: u64,
-    entry: QueueEntry<KeyWaiters>,
+    entry: QueueEntry<'static, KeyWaiters>,
 }
 
 impl Drop for WaitCall {
@@ -129,7 +130,7 @@ impl Drop for WaitCall {
 
 impl WaitCall {
     fn join(limiter: &Limiter, key: &Arc<[u8]>, cost: u64) -> Arc<Self> {
-        let entry = QUEUES.join(limiter.queue_id(key));
+        let entry = QUEUES.get_or_init(WaitQueues::new).join(limiter.queue_id(key));
         entry.shared(|shared| shared.wanted += u128::from(cost.max(1)));
         Arc::new(Self { limiter: limiter.clone(), key: key.clone(), cost, entry })
     }
@@ -372,8 +373,8 @@ impl Limiter {
         })
     }
 
-    fn queue_id(&self, key: &[u8]) -> QueueId {
-        (self.id(), self.first_table().fingerprint(key))
+    fn queue_id(&self, key: &[u8]) -> u64 {
+        self.first.fingerprint(key) ^ self.id() as u64
     }
 
     fn waiting_request<'k>(&'k self, key: &'k [u8], cost: u64) -> Request<'k> {
@@ -382,7 +383,7 @@ impl Limiter {
 
     /// Admits the cost if it fits now and nobody is waiting for the key.
     fn admit_without_queueing(&self, key: &[u8], cost: u64) -> Option<Decision> {
-        if QUEUES.has_waiters(|| self.queue_id(key)) {
+        if QUEUES.get().is_some_and(|queues| queues.len(self.queue_id(key)) > 0) {
             return None;
         }
         self.try_decide(&mut self.waiting_request(key, cost)).filter(|it| it.allowed)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Waker};
 
 use super::{explore, start};
-use crate::api::in_flight::wait_lists::WaitLists;
+use crate::api::wait_queue::WaitQueues;
 use crate::base::atomic::fence_after_swap;
 use crate::base::clock::{Clock, ManualClock};
 use crate::local::holders::Holders;
@@ -48,7 +48,7 @@ fn a_permit_is_not_lost_to_a_key_that_wants_its_slot() {
 #[test]
 fn a_waiter_sees_the_permit_or_is_called() {
     explore(3, || {
-        let (table, lines) = (holders(4), Arc::new(WaitLists::new()));
+        let (table, lines) = (holders(4), Arc::new(WaitQueues::<()>::new()));
         let held = table.take(KEY, 1).unwrap();
         let (their_table, their_lines) = (table.clone(), lines.clone());
         let holder = start(move || {
@@ -57,28 +57,24 @@ fn a_waiter_sees_the_permit_or_is_called() {
             their_lines.notify_next(KEY);
         });
         let place = lines.join(KEY);
-        let is_served = table.take(KEY, 1 - lines.begin_attempt(place, 1)).is_some();
+        let is_served = table.take(KEY, 1 - place.begin_attempt(1)).is_some();
         holder.join().unwrap();
-        assert!(
-            is_served || lines.poll_notified(place, &Context::from_waker(Waker::noop())).is_ready()
-        );
+        assert!(is_served || place.poll_notified(&Context::from_waker(Waker::noop())).is_ready());
     });
 }
 
 #[test]
 fn a_call_that_reaches_a_leaving_waiter_goes_on_to_the_next() {
     explore(3, || {
-        let lines = Arc::new(WaitLists::new());
-        let [stalled, leaving, next] = [(); 3].map(|()| lines.join(KEY));
+        let lines = Arc::new(WaitQueues::<()>::new());
+        let [stalled, mut leaving, next] = [(); 3].map(|()| lines.join(KEY));
         lines.notify_next(KEY);
         let theirs = lines.clone();
         let holder = start(move || theirs.notify_next(KEY));
-        lines.leave(leaving, false);
+        leaving.leave(false);
         holder.join().unwrap();
         let context = Context::from_waker(Waker::noop());
-        assert!(
-            [stalled, next].iter().all(|place| lines.poll_notified(*place, &context).is_ready())
-        );
+        assert!([stalled, next].iter().all(|place| place.poll_notified(&context).is_ready()));
     });
 }
 

@@ -157,7 +157,7 @@ impl InFlight {
     fn take_in_memory(&self, Claim { fingerprint, limit, .. }: Claim) -> Option<Permit> {
         let handles = self.shared.handles.get()?;
         let PermitCounts::Private(holders) = &handles.permits.counts else { return None };
-        if handles.permits.wait_lists.may_have_waiters(fingerprint) {
+        if handles.permits.waiters.may_have_waiters(fingerprint) {
             return None;
         }
         Some(Permit::granted(handles, holders.take(fingerprint, limit)?.into(), fingerprint, limit))
@@ -166,7 +166,7 @@ impl InFlight {
     #[inline(never)]
     fn at_once(&self, claim: Claim, timeout: Duration) -> Option<Permit> {
         let Some(handles) = self.shared.handles() else { return Some(self.unreachable()) };
-        let ahead = handles.permits.wait_lists.len(claim.fingerprint);
+        let ahead = handles.permits.waiters.len(claim.fingerprint);
         let result = handles.permits.try_take(Claim { ahead, ..claim })?;
         if !timeout.is_zero() && is_worth_waiting(&result) {
             return None;

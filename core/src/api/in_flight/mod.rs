@@ -4,4 +4,3 @@ pub(crate) mod builder;
 pub(crate) mod handle;
 pub(crate) mod permit;
 mod process;
-pub(crate) mod wait_lists;

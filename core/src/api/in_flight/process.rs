@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 
-use super::wait_lists::{WaitLists, WaitTicket};
+use crate::api::wait_queue::{QueueEntry, WaitQueues};
 use crate::base::atomic::{fence, fence_after_swap};
 use crate::base::future::within;
 use crate::base::process::epoch;
@@ -27,7 +27,9 @@ pub(super) enum PermitCounts {
 
 pub(super) struct ProcessPermits {
     pub counts: PermitCounts,
-    pub wait_lists: WaitLists,
+    /// A waiter may take a permit only if that leaves one for each waiter ahead of it. So one that
+    /// is slow to respond holds up one permit and no more, and none need be probed.
+    pub waiters: WaitQueues,
     made_in: u64,
 }
 
@@ -43,7 +45,7 @@ pub(super) struct PermitHandles {
 impl PermitHandles {
     pub(super) fn new(counts: PermitCounts) -> Self {
         let permits =
-            Arc::new(ProcessPermits { counts, wait_lists: WaitLists::new(), made_in: epoch() });
+            Arc::new(ProcessPermits { counts, waiters: WaitQueues::new(), made_in: epoch() });
         Self { by_thread: std::array::from_fn(|_| Arc::new(permits.clone().into())), permits }
     }
 
@@ -105,21 +107,21 @@ impl ProcessPermits {
                 fence(SeqCst);
             }
         }
-        self.wait_lists.notify_next(fingerprint);
+        self.waiters.notify_next(fingerprint);
     }
 
-    /// Takes a permit, and waits in the key's list for one if the timeout allows.
+    /// Takes a permit, and waits in the key's queue for one if the timeout allows.
     pub(super) async fn acquire(&self, claim: Claim<'_>, options: WaitOptions) -> PermitResult {
         if options.timeout.is_zero() {
-            let ahead = self.wait_lists.len(claim.fingerprint);
+            let ahead = self.waiters.len(claim.fingerprint);
             return self.take(Claim { ahead, ..claim }, &options).await;
         }
-        let ticket = self.wait_lists.join(claim.fingerprint);
+        let entry = self.waiters.join(claim.fingerprint);
         let mut waiter =
-            WaitGuard { permits: self, claim, ticket, is_served: false, is_queued_in_store: false };
+            WaitGuard { permits: self, claim, entry, is_served: false, is_queued_in_store: false };
         let (mut waited, mut position, mut moved_at) = (Duration::ZERO, None, Duration::ZERO);
         loop {
-            let ahead = self.wait_lists.begin_attempt(ticket, claim.limit);
+            let ahead = waiter.entry.begin_attempt(claim.limit);
             // Set first, in case the future is dropped during the call.
             waiter.is_queued_in_store = true;
             let result = self.take(Claim { ahead, waited: Some(waited), ..claim }, &options).await;
@@ -146,8 +148,7 @@ impl ProcessPermits {
                 // The waiters ahead may have stopped or have lower limits, so poll as well.
                 retry_at = retry_at.min(waited + Duration::from_secs(1));
             }
-            let notified =
-                std::future::poll_fn(|context| self.wait_lists.poll_notified(ticket, context));
+            let notified = std::future::poll_fn(|context| waiter.entry.poll_notified(context));
             within(options.arrived + retry_at, notified).await;
             waited = options.arrived.elapsed();
         }
@@ -160,7 +161,7 @@ pub(super) fn is_worth_waiting(result: &PermitResult) -> bool {
 }
 
 /// A future that a forked child neither polls nor drops, since its request to the store and its
-/// place in the list belong to the parent.
+/// place in the queue belong to the parent.
 pub(super) struct ParentOnly<F> {
     future: Option<Pin<Box<F>>>,
     made_in: u64,
@@ -200,18 +201,18 @@ pub(super) struct WaitOptions {
     pub may_block: bool,
 }
 
-/// Leaves the wait list when it is dropped, however the wait ends.
+/// Leaves the queue when it is dropped, however the wait ends.
 struct WaitGuard<'a> {
     permits: &'a ProcessPermits,
     claim: Claim<'a>,
-    ticket: WaitTicket,
+    entry: QueueEntry<'a>,
     is_served: bool,
     is_queued_in_store: bool,
 }
 
 impl Drop for WaitGuard<'_> {
     fn drop(&mut self) {
-        if self.permits.wait_lists.leave(self.ticket, self.is_served)
+        if self.entry.leave(self.is_served)
             && self.is_queued_in_store
             && let PermitCounts::Shared(holder) = &self.permits.counts
         {
