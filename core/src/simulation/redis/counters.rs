@@ -1,4 +1,4 @@
-//! One limiter's counters in the model, and what `batch.lua` and `ask.lua` do to them.
+//! One limiter's counters in the model, and what the batch and ask scripts do to them.
 
 use std::collections::BTreeMap;
 

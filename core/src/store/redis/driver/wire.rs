@@ -38,22 +38,27 @@ impl Wire {
         const WRITES: &str = include_str!("lua/writes.lua");
         const FIELDS: &str = include_str!("lua/fields.lua");
         const ARITHMETIC: &str = include_str!("lua/arithmetic.lua");
+        const CLOCK: &str = include_str!("lua/clock.lua");
+        const COUNTERS: &str =
+            concat!(include_str!("lua/counters.lua"), include_str!("lua/month.lua"));
         const POST: &str = include_str!("lua/post.lua");
         let post = [POST, "return post(KEYS[1], KEYS[2], ARGV[1], ARGV[2])"];
         let controls = [WRITES, FIELDS, POST, include_str!("lua/controls.lua")];
-        let counters = [
+        let batch = [
+            ARITHMETIC,
             WRITES,
-            include_str!("lua/clock.lua"),
-            include_str!("lua/counters.lua"),
-            include_str!("lua/month.lua"),
-        ]
-        .concat();
-        let batch =
-            [ARITHMETIC, &counters, include_str!("lua/marks.lua"), include_str!("lua/batch.lua")];
+            CLOCK,
+            include_str!("lua/marks.lua"),
+            include_str!("lua/batch.lua"),
+            COUNTERS,
+            include_str!("lua/changes.lua"),
+        ];
         let ask = [
             ARITHMETIC,
             include_str!("lua/ask_quickly.lua"),
-            &counters,
+            WRITES,
+            CLOCK,
+            COUNTERS,
             FIELDS,
             include_str!("lua/ask.lua"),
         ];

@@ -2,6 +2,7 @@
 -- clock but learn of a step up to a heartbeat late. A caller that is behind may only be delayed,
 -- so its time alone never shows that a bucket's is in the future.
 local LONGEST_DELAY = 60000000
+local min, max, ceil = math.min, math.max, math.ceil
 
 -- The latest that the time can be, what to add to the caller's times to keep them within that,
 -- and how far the clock is known to have gone back. Under a manual clock they stay as they are.
@@ -15,15 +16,6 @@ local function read_clock(now, stepped_back)
   -- On a Cluster, the clock that stepped may be another primary's.
   if stepped_back > 0 and (time.err or latest - now > stepped_back / 2) then latest = now end
   latest = latest + CLOCK_ERROR
-  shift = math.min(latest - now, 0)
-  step = math.max(stepped_back, -shift)
-end
-
--- Moves a bucket that was written before the step to the present clock. It must then be saved.
-local function rewind(bucket)
-  bucket.is_rewound = bucket.at > latest + LEAST_STEP
-  if not bucket.is_rewound then return end
-  local by = math.min(math.max(step, bucket.at - latest), bucket.at)
-  bucket.at, bucket.expires = bucket.at - by, 1
-  for _, lease in pairs(bucket.leases or {}) do lease.ends, lease.changed = math.max(lease.ends - by, 0), true end
+  shift = min(latest - now, 0)
+  step = max(stepped_back, -shift)
 end

@@ -1,5 +1,4 @@
--- Reading and writing counters, for batch.lua and ask.lua.
-local min, max, ceil = math.min, math.max, math.ceil
+-- Reading and writing counters, for changes.lua and ask.lua.
 
 local function whole(stored, pattern)
   return stored:find(pattern) and tonumber(stored) or error('the counter is not a whole number', 0)
@@ -35,6 +34,15 @@ end
 local function switch_bucket(bucket, limit, own)
   bucket.has_switched = bucket.limit ~= limit or bucket.is_own ~= (own > 0)
   bucket.limit, bucket.is_own = limit, own > 0
+end
+
+-- Moves a bucket that was written before the clock stepped back to the present time. It must then be saved.
+local function rewind(bucket)
+  bucket.is_rewound = bucket.at > latest + LEAST_STEP
+  if not bucket.is_rewound then return end
+  local by = min(max(step, bucket.at - latest), bucket.at)
+  bucket.at, bucket.expires = bucket.at - by, 1
+  for _, lease in pairs(bucket.leases or {}) do lease.ends, lease.changed = max(lease.ends - by, 0), true end
 end
 
 -- It drains at the limit that it has stored, or else at `base`. A lease that ended by `now` counts
