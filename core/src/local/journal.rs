@@ -296,7 +296,11 @@ impl Journal {
 
     /// What has been posted since the last call, oldest first.
     pub(crate) fn take_posts(&self) -> Vec<CellView> {
-        let (last_ticket, mut cells) = (self.header.tickets.load(Acquire), Vec::new());
+        self.take_posts_up_to(self.header.tickets.load(Acquire))
+    }
+
+    fn take_posts_up_to(&self, last_ticket: u64) -> Vec<CellView> {
+        let mut cells = Vec::new();
         self.posted.drain(POSTS.end, |index| cells.push(index));
         let mut found = self.in_order(cells.into_iter());
         // A post that came during the drain may follow one that the drain had already passed.
@@ -402,21 +406,13 @@ mod tests {
 
     #[test]
     fn posts_are_taken_in_the_order_in_which_they_were_made() {
-        const COUNT: u64 = 20_000;
-        let (journal, mut numbers) = (Journal::within(None).unwrap(), Vec::new());
-        let label = Label { series: 1, shard: None, sequence: 1 };
-        std::thread::scope(|scope| {
-            scope.spawn(|| (0..COUNT).all(|_| journal.post(&record(ChangeKind::Refund)).is_some()));
-            while (numbers.len() as u64) < COUNT {
-                for CellView { cell, number, .. } in journal.take_posts() {
-                    numbers.push(number);
-                    // Later posts then take turns between low cells and high ones.
-                    if number % 2 == 0 && journal.claim(cell, label) {
-                        journal.free(cell, label);
-                    }
-                }
-            }
-        });
-        assert!(numbers.into_iter().eq(1..=COUNT));
+        let journal = Journal::within(None).unwrap();
+        let numbers = |found: Vec<CellView>| Vec::from_iter(found.iter().map(|it| it.number));
+        let [_, second, _] = [(); 3].map(|()| journal.post(&record(ChangeKind::Refund)).unwrap());
+        // The last two come during a drain, which has already passed the second's cell.
+        journal.posted.remove(second.index as usize);
+        assert_eq!(numbers(journal.take_posts_up_to(1)), [1]);
+        journal.announce(second);
+        assert_eq!(numbers(journal.take_posts()), [2, 3]);
     }
 }
