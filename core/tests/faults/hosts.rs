@@ -425,6 +425,15 @@ fn forbid(call: libc::c_long) {
     }
 }
 
+fn give_up_root() {
+    // SAFETY: they take no pointers.
+    unsafe {
+        assert_eq!(libc::setuid(65_534), 0);
+        // The change of user has cleared this, and a failed test must leave no process behind.
+        libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+    }
+}
+
 #[test]
 fn only_its_own_user_has_a_hosts_table() {
     alone(|| {
@@ -434,8 +443,7 @@ fn only_its_own_user_has_a_hosts_table() {
         // It comes first, and stays.
         let stranger = is_root.then(|| {
             fork(|| {
-                // SAFETY: it takes no pointers.
-                assert_eq!(unsafe { libc::setuid(65_534) }, 0);
+                give_up_root();
                 let limiter = joined(builder.clone());
                 step.store(admitted(&limiter, "theirs", 1), SeqCst);
                 wait_for_the_end(step);
@@ -467,8 +475,6 @@ fn a_process_that_changes_user_joins_anew() {
         return eprintln!("skipped: a change of user, as only root can make one");
     }
     alone(|| {
-        // SAFETY: it takes no pointers.
-        let give_up_root = || assert_eq!(unsafe { libc::setuid(65_534) }, 0);
         let (redis, [step, total, ..]) = (Redis::start(), shared_numbers());
         let builder = patient(&redis.url(), TEN).node(NodeScope::Host);
         let neighbour = fork(|| {
