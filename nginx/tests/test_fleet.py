@@ -211,7 +211,8 @@ def test_a_worker_that_is_rejected_keeps_trying(nginx, start_redis, policy, admi
     redis.client.config_set("requirepass", "other")
     server.kill_workers()
     assert server.admitted(50, "/?key=b") == admitted
-    assert "cannot join the store yet" in server.log() and "SECRET" not in server.log()
+    until(lambda: "cannot join the store yet" in server.log())
+    assert "SECRET" not in server.log()
     redis.client.config_set("requirepass", "SECRET")
     until(lambda: server.get("/?key=a").status == 429 and server.get("/?key=c").status == 200)
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from servers import Redis, WebServer
+from servers import Redis, WebServer, until
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -58,7 +58,8 @@ def test_retry_after_is_rounded_up_and_absent_on_a_200(server):
 def test_forwarded_for_from_an_untrusted_peer_is_ignored_with_one_warning(server):
     forged = [{"X-Forwarded-For": f"192.0.2.{n}"} for n in range(6)]
     assert sum(passed(server, ["/direct/1"], headers) for headers in forged) == 3
-    assert server.log().count("X-Forwarded-For from 127.0.0.1 is ignored") == 1
+    warning = "X-Forwarded-For from 127.0.0.1 is ignored"
+    assert until(lambda: server.log().count(warning), "the logging thread's line") == 1
 
 
 def test_a_client_behind_a_trusted_proxy_has_one_key(server):
