@@ -588,9 +588,20 @@ impl Controls {
                 ends + BANS_REMEMBERED,
             ));
         }
+        self.ban_length.store(length, Relaxed);
+        self.flag_ban(slot);
+    }
+
+    fn flag_ban(&self, slot: usize) {
         if let Some(bans) = &self.bans {
-            self.ban_length.store(length, Relaxed);
             self.notify.wake(bans.reserve(slot + 1) && bans.insert_always(slot));
+        }
+    }
+
+    /// Undoes [`Self::drain_bans`] for a ban that the store has not confirmed.
+    pub(crate) fn put_back_ban(&self, ban: &Control) {
+        if let Some((slot, 1..)) = self.side.update(ban.subject, HEAD, self, |head| head) {
+            self.flag_ban(slot);
         }
     }
 

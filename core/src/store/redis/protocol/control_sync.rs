@@ -277,6 +277,11 @@ impl ControlSync {
             if !limiter.is_participant {
                 self.by_name.remove(&name_id(&limiter.name));
             }
+            // The host's next leader sends them.
+            let orders = limiter.queues.iter().flat_map(|queue| &queue.orders);
+            for (order, _) in orders.filter(|(order, _)| order.action == Action::Ban) {
+                limiter.rate_set.controls.put_back_ban(&order.control);
+            }
             if let Some(at) = limiter.due_at {
                 self.due.remove(&(at, id));
             }
