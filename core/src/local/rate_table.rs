@@ -278,9 +278,23 @@ impl RateTable {
         }
     }
 
-    /// The key's last quota, if that came from `with_rate`.
+    /// The key's last quota, if that came from `with_rate`. In a host's table it may also have come
+    /// from a process whose limiter has another bucket's limit or another billing day.
     pub(super) fn own_of(&self, entry: &Entry) -> Option<Quota> {
-        (entry.flags() & OWN != 0).then(|| self.quota_of(entry))
+        if entry.flags() & OWN != 0 {
+            return Some(self.quota_of(entry));
+        }
+        self.journal()?;
+        let (base, quota) = (self.applied(None).quota, self.quota_of(entry));
+        if quota == base {
+            return None;
+        }
+        // The slot lacks that process's burst. It is taken to be ours, if ours is not the default.
+        let has_default_burst = base.burst() == base.refill() || base.burst() == 0;
+        if self.is_bucket() && (has_default_burst || quota.refill() == 0) {
+            return Some(Quota::bucket(quota.refill(), quota.refill()));
+        }
+        Some(quota)
     }
 
     #[inline]

@@ -269,6 +269,59 @@ fn limiters_share_the_windows_that_they_have_in_common() {
 }
 
 #[test]
+fn a_bucket_drains_at_the_limit_last_applied_to_it_whatever_the_leaders_is() {
+    // The leader has the bucket with a lower limit, or only another window.
+    for leaders_rate in ["1/hour", TEN] {
+        let redis = Redis::start();
+        let [_leader, follower] = [leaders_rate, "2/hour"].map(|rate| {
+            joined(
+                patient(&redis.url(), rate).algorithm(Algorithm::TokenBucket).node(NodeScope::Host),
+            )
+        });
+        follower.set_rate("360000/hour").unwrap();
+        assert!(follower.check("k", 50).allowed);
+        flush(&follower);
+        wait_until("the bucket has drained", || follower.peek("k", 360_000).allowed);
+        assert!(follower.allow("k"));
+        flush(&follower);
+        assert!(follower.peek("k", 359_999).allowed, "beside {leaders_rate}");
+        let admin = tidegate::admin::Admin::open(&redis.url(), PATIENCE).unwrap();
+        let rates = || admin.list().unwrap().remove(0).nodes.remove(0).rates;
+        if leaders_rate == TEN {
+            wait_until("the fleet is told", || rates().iter().any(|it| it.0.limit() == 360_000));
+        }
+    }
+}
+
+#[test]
+fn a_month_ends_on_the_billing_day_last_applied_to_it_whatever_the_leaders_is() {
+    let redis = Redis::start();
+    let [_leader, follower] = ["10/month from day 3", "10/month from day 17"]
+        .map(|rate| joined(patient(&redis.url(), rate).node(NodeScope::Host)));
+    assert!(follower.check("k", 3).allowed);
+    flush(&follower);
+    let admin = tidegate::admin::Admin::open(&redis.url(), PATIENCE).unwrap();
+    let status = admin.status("api", "k").unwrap().remove(0);
+    assert_eq!((status.used, status.rate.to_string()), (3, "10/month from day 17".into()));
+}
+
+#[test]
+fn a_ban_in_an_outage_reaches_the_fleet_after_another_window_has_come() {
+    let redis = Redis::start();
+    let proxy = Proxy::start(&redis);
+    let other_host = joined(patient(&redis.url(), PLENTY));
+    let with_bans = |rate| on_host(&proxy.url(), rate).ban(Duration::from_secs(3600));
+    let leader = joined(with_bans(TEN).timeout(Duration::from_secs(1)));
+    proxy.black_hole();
+    assert_eq!(admitted(&leader, "k", 11), 10);
+    // This moves the ban into the leader's own queue.
+    assert!(leader.flush(Duration::from_millis(300)).is_err());
+    let _follower = with_bans("5/365 days").timeout(Duration::from_millis(300)).build().unwrap();
+    proxy.heal();
+    wait_until("the other host has the ban", || !other_host.peek("k", 1).allowed);
+}
+
+#[test]
 fn limiters_whose_windows_find_no_place_share_with_their_like() {
     let redis = Redis::start();
     let with_days = |days: u32| joined(on_host(&redis.url(), &format!("5/{days} days")));
@@ -516,6 +569,27 @@ fn a_process_that_changes_user_joins_anew() {
         assert_eq!(stored(&redis), 1 + 12 + 1 + 20 + 2 + total.load(SeqCst));
         step.store(0, SeqCst);
         neighbour.finish();
+    });
+}
+
+#[test]
+fn a_call_that_is_out_during_a_change_of_user_gets_its_answer() {
+    if std::fs::metadata("/proc/self").unwrap().uid() != 0 {
+        return eprintln!("skipped: a change of user, as only root can make one");
+    }
+    alone(|| {
+        let redis = Redis::start();
+        let proxy = Proxy::start(&redis);
+        let parent = joined(patient(&proxy.url(), TEN).node(NodeScope::Host));
+        assert_eq!(admitted(&parent, "k", 3), 3);
+        flush(&parent);
+        proxy.arm(Fault::DelayReply(Duration::from_secs(2)), ":api:f:");
+        let worker = fork(|| {
+            give_up_root();
+            assert_eq!(parent.usage("k").unwrap()[0].used, 3);
+        });
+        worker.finish();
+        assert_eq!(proxy.fired(), 1);
     });
 }
 

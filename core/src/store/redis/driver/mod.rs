@@ -117,6 +117,7 @@ impl RedisStore {
         deadline: Instant,
         may_block: bool,
     ) -> Decision {
+        let _call = self.moving.begin_call();
         match self.lifecycle.member(self) {
             Ok(member) => member.verbs(may_block).decide(request, time_of(deadline)).await,
             Err(_) => self.rate_set.decide(request, true),
@@ -223,6 +224,7 @@ impl Store for RedisStore {
         deadline: Instant,
     ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move {
+            let _call = self.moving.begin_call();
             self.lifecycle.member(self)?.verbs(false).reset(key, time_of(deadline)).await
         })
     }
@@ -244,6 +246,7 @@ impl Store for RedisStore {
         deadline: Instant,
     ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move {
+            let _call = self.moving.begin_call();
             self.lifecycle.member(self)?.verbs(false).block(key, length, time_of(deadline)).await
         })
     }
@@ -260,20 +263,25 @@ impl Store for RedisStore {
         deadline: Instant,
     ) -> BoxFuture<'a, Result<Vec<Status>, Error>> {
         Box::pin(async move {
+            let _call = self.moving.begin_call();
             self.lifecycle.member(self)?.verbs(false).usage(request, time_of(deadline)).await
         })
     }
 
     fn rates_changed(&self) {
+        if let Ok(host) = &self.host {
+            host.tables.note_rates();
+        }
         if let Some(member) = self.lifecycle.member(self).ok().and_then(Joined::syncing) {
             member.link.input(|node, _| node.announce(member.handle.id));
         }
     }
 
     fn flush_async(&self, deadline: Instant) -> BoxFuture<'_, Result<(), Error>> {
-        Box::pin(
-            async move { self.lifecycle.member(self)?.verbs(false).flush(time_of(deadline)).await },
-        )
+        Box::pin(async move {
+            let _call = self.moving.begin_call();
+            self.lifecycle.member(self)?.verbs(false).flush(time_of(deadline)).await
+        })
     }
 
     fn report(&self, stats: &mut Stats) {

@@ -1,11 +1,12 @@
 //! Moving a limiter to its new user's table, once the process has changed user.
 //!
 //! A check may be anywhere in the old table, and none can be stopped. So a second store is opened
-//! beside the first, and the limiter is told to use it. The first then closes as usual.
+//! beside the first, and the limiter is told to use it. The first closes as usual once the calls
+//! that wait on it have their answers.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::RedisStore;
 use crate::base::error::Error;
@@ -15,20 +16,41 @@ use crate::base::thread::spawn;
 use crate::limit::quota::Quota;
 use crate::store::interface::{Replace, Store};
 
+const LOOK_EVERY: Duration = Duration::from_millis(1);
+
 pub(super) struct Moving {
     replace: OnceLock<Replace>,
     has_begun: PerProcess<AtomicBool>,
+    /// Each call that may wait for Redis holds a clone.
+    calls: Arc<()>,
 }
 
 impl Default for Moving {
     fn default() -> Self {
-        Self { replace: OnceLock::new(), has_begun: PerProcess::new() }
+        Self { replace: OnceLock::new(), has_begun: PerProcess::new(), calls: Arc::default() }
     }
 }
 
 impl Moving {
     pub(super) fn when_replaced(&self, replace: Replace) {
         let _ = self.replace.set(replace);
+    }
+
+    /// A move leaves the store open until this is dropped.
+    pub(super) fn begin_call(&self) -> Arc<()> {
+        self.calls.clone()
+    }
+
+    /// The wait has a bound, since a forked child inherits the calls of its parent's threads.
+    fn wait_for_calls(&self, timeout: Duration) {
+        let started = Instant::now();
+        loop {
+            // First, for a call that has chosen this store and has yet to begin.
+            std::thread::sleep(LOOK_EVERY);
+            if Arc::strong_count(&self.calls) == 1 || started.elapsed() >= timeout {
+                return;
+            }
+        }
     }
 }
 
@@ -64,6 +86,7 @@ fn move_out(old: &RedisStore) -> Result<(), Error> {
     };
     replace(new as Arc<dyn Store>);
     old.rate_set.tables[0].signals().disown();
+    old.moving.wait_for_calls(old.settings.timeout);
     // A failure to send the last cost has been logged.
     let _ = old.close(Instant::now());
     host.group.give_up_access();

@@ -32,7 +32,7 @@ const UNUSED_AFTER: Micros = 2 * SECOND;
 #[derive(Default)]
 #[repr(C)]
 struct Place {
-    /// The window and the algorithm, above the quota of the last limiter to join. Zero while free.
+    /// The window and the algorithm, above the quota that a limiter gave last. Zero while free.
     rate: AtomicU128,
     used_at: AtomicU64,
 }
@@ -144,6 +144,13 @@ impl HostTables {
         let own = RateSet::over(tables.into(), Some(&for_controls))?;
         let own = own.tallied(settings.reveal_keys, Some(&for_controls))?;
         Ok(Some(Self { own, host_state, own_places, places, for_controls, maker }))
+    }
+
+    /// Tells a leader that lacks one of this limiter's windows of the rate that it now has.
+    pub(crate) fn note_rates(&self) {
+        for (place, table) in self.own_places.iter().zip(&*self.own.tables) {
+            self.places.0.0[*place].claim(table.rate(), table.algorithm);
+        }
     }
 
     /// Each limiter calls this a few times a second.
