@@ -161,7 +161,8 @@ impl Leases {
             if switches && lease.own != own {
                 self.recall_from(index, lease, Recall::ByRefund);
             }
-            let must_wait = lease.moves_credit || !lease.deferred.is_empty();
+            // Only an ask with a lease can start a ban.
+            let must_wait = lease.moves_credit || !lease.deferred.is_empty() || request.bans;
             return if must_wait { LeaseStep::Busy(index, number) } else { LeaseStep::Beside };
         }
         let charges = request.intent == Intent::Check;
