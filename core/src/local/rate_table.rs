@@ -286,13 +286,18 @@ impl RateTable {
         }
         self.journal()?;
         let (base, quota) = (self.applied(None).quota, self.quota_of(entry));
-        if quota == base {
+        // The store would keep a limit of 0, and then never drain the bucket.
+        if quota == base || self.is_bucket() && quota.refill() == 0 {
             return None;
         }
-        // The slot lacks that process's burst. It is taken to be ours, if ours is not the default.
-        let has_default_burst = base.burst() == base.refill() || base.burst() == 0;
-        if self.is_bucket() && (has_default_burst || quota.refill() == 0) {
-            return Some(Quota::bucket(quota.refill(), quota.refill()));
+        // `set_quota` leaves an unused key at its former rate.
+        let rule = self.rule_of(entry, self.clock.coarse());
+        if rule.used(entry.state()) == 0 && rule.unsent(entry.state()) == 0 {
+            return None;
+        }
+        // The slot lacks that process's burst, and the store forgets cost that is far past a burst.
+        if self.is_bucket() && (base.burst() == base.refill() || base.burst() == 0) {
+            return Some(Quota::bucket(quota.refill(), quota.refill().max(base.burst())));
         }
         Some(quota)
     }

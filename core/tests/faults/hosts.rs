@@ -294,6 +294,33 @@ fn a_bucket_drains_at_the_limit_last_applied_to_it_whatever_the_leaders_is() {
 }
 
 #[test]
+fn a_workers_lower_limit_does_not_lower_its_burst() {
+    let redis = Redis::start();
+    let [leader, follower] = ["600/hour", "100/hour burst 600"].map(|rate| {
+        joined(patient(&redis.url(), rate).algorithm(Algorithm::TokenBucket).node(NodeScope::Host))
+    });
+    assert!(follower.check("k", 600).allowed);
+    flush(&follower);
+    assert_eq!(leader.stats().overshoot, 0);
+}
+
+#[test]
+fn an_unused_bucket_keeps_no_trace_of_a_former_limit() {
+    let redis = Redis::start();
+    let builder = patient(&redis.url(), "36000/hour").algorithm(Algorithm::TokenBucket);
+    let limiter = joined(builder.node(NodeScope::Host));
+    assert!(limiter.allow("k"));
+    flush(&limiter);
+    wait_until("the bucket has drained", || limiter.peek("k", 36_000).allowed);
+    limiter.set_rate("72000/hour").unwrap();
+    limiter.reset("k").unwrap();
+    let admin = tidegate::admin::Admin::open(&redis.url(), PATIENCE).unwrap();
+    let limit = || admin.list().unwrap()[0].nodes[0].rates[0].0.limit();
+    wait_until("the fleet is told", || limit() == 72_000);
+    assert_eq!(admin.status("api", "k").unwrap()[0].rate.limit(), 72_000);
+}
+
+#[test]
 fn a_month_ends_on_the_billing_day_last_applied_to_it_whatever_the_leaders_is() {
     let redis = Redis::start();
     let [_leader, follower] = ["10/month from day 3", "10/month from day 17"]
