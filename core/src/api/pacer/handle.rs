@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use rapidhash::RapidHashMap;
+use smallvec::SmallVec;
 
 use super::call::{AcquireError, Call};
 use super::config::{PacerConfig, largest_of};
@@ -34,7 +35,9 @@ const LONGEST_DROP: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Pacer(Arc<PacerInner>);
 
-type QueuesByKey = RapidHashMap<Box<[u8]>, Arc<KeyQueue>>;
+/// The default key is empty. An empty `Box` points at no memory, which glibc's AVX-512 `memcmp`
+/// takes longer to compare than the rest of an `acquire` does.
+type QueuesByKey = RapidHashMap<SmallVec<[u8; 16]>, Arc<KeyQueue>>;
 
 struct PacerInner {
     config: Arc<PacerConfig>,
