@@ -2,18 +2,18 @@
 
 use std::pin::Pin;
 use std::sync::{Mutex, PoisonError};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
 use pyo3::exceptions::{PyRuntimeError, PyStopIteration, PyTypeError};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
+use pyo3::{ffi, intern};
 use tidegate::Pending;
 
 use crate::bell::Bell;
-use crate::decision::Decision;
 use crate::error::exception;
 use crate::forks::forks;
+use crate::recycling;
 use crate::status::statuses;
 
 pub(crate) enum Work {
@@ -53,28 +53,34 @@ impl Work {
         Self::Object(Box::new((pending, make)))
     }
 
-    /// When it is ready, the exception that ends the coroutine.
-    fn poll(&mut self, py: Python<'_>, waker: &Waker) -> Poll<PyErr> {
+    fn poll(&mut self, py: Python<'_>, waker: &Waker) -> Poll<PyResult<Py<PyAny>>> {
         let context = &mut Context::from_waker(waker);
-        match self {
-            Self::Decision(pending) | Self::Wait(pending, _) => Pin::new(pending)
-                .poll(context)
-                .map(|decision| PyStopIteration::new_err((Decision(decision),))),
-            Self::Usage(pending) => Pin::new(pending).poll(context).map(|usage| {
-                let listed = usage.map_err(exception).and_then(|usage| statuses(py, &usage));
-                listed.map_or_else(|error| error, |list| PyStopIteration::new_err((list.unbind(),)))
-            }),
-            Self::Nothing(pending) => Pin::new(pending)
-                .poll(context)
-                .map(|result| result.map_or_else(exception, |()| PyStopIteration::new_err(()))),
-            Self::Object(work) => work.poll(py, context).map(|made| match made {
-                Ok(object) => PyStopIteration::new_err((object,)),
-                Err(error) => error,
-            }),
-            Self::Value(value) => Poll::Ready(PyStopIteration::new_err((value.clone_ref(py),))),
-            Self::Done => Poll::Ready(PyStopIteration::new_err(())),
-        }
+        Poll::Ready(Ok(match self {
+            Self::Decision(pending) | Self::Wait(pending, _) => {
+                let decision = ready!(Pin::new(pending).poll(context));
+                recycling::object_for(py, decision)?.into_any().unbind()
+            }
+            Self::Usage(pending) => {
+                let usage = ready!(Pin::new(pending).poll(context)).map_err(exception)?;
+                statuses(py, &usage)?.into_any().unbind()
+            }
+            Self::Nothing(pending) => {
+                ready!(Pin::new(pending).poll(context)).map_err(exception)?;
+                py.None()
+            }
+            Self::Object(work) => return work.poll(py, context),
+            Self::Value(value) => value.clone_ref(py),
+            Self::Done => py.None(),
+        }))
     }
+}
+
+/// How far a coroutine has come when it gives control back.
+enum Step<'py> {
+    /// What makes the event loop resume it when that is worthwhile.
+    Yield(Bound<'py, PyAny>),
+    /// Its result, which is never a tuple or an exception.
+    Return(Py<PyAny>),
 }
 
 /// A coroutine that has no truth value, so that a forgotten `await` cannot admit everything.
@@ -100,6 +106,38 @@ impl Call {
     fn misuse(&self, problem: &str) -> PyErr {
         PyRuntimeError::new_err(format!("this {}() {problem}", self.verb))
     }
+
+    fn resume<'py>(&self, value: &Bound<'py, PyAny>) -> PyResult<Step<'py>> {
+        let py = value.py();
+        if self.forks != forks() {
+            return Err(self.misuse("was started before a fork; call it again in the child"));
+        }
+        let state = self.replace(None).ok_or_else(|| self.misuse("was already awaited"))?;
+        let (mut work, mut parked, mut value) = (state.0, state.1, Some(value));
+        loop {
+            if let Some(sleep) = parked {
+                match sleep.bind(py).call_method1(intern!(py, "send"), (value,)) {
+                    Ok(request) => {
+                        self.replace(Some((work, Some(sleep))));
+                        return Ok(Step::Yield(request));
+                    }
+                    Err(end) if end.is_instance_of::<PyStopIteration>(py) => {}
+                    Err(cancellation) => return Err(cancellation),
+                }
+            }
+            if let Poll::Ready(result) = work.poll(py, Waker::noop()) {
+                return result.map(Step::Return);
+            }
+            let module = py.import(intern!(py, "tidegate._wakeups"))?;
+            let wakeups = module.call_method0(intern!(py, "running"))?;
+            let (waker, ticket) = Bell::of(&wakeups)?.get().waker();
+            if let Poll::Ready(result) = work.poll(py, &waker) {
+                return result.map(Step::Return);
+            }
+            parked = Some(wakeups.call_method1(intern!(py, "park"), (ticket,))?.unbind());
+            value = None;
+        }
+    }
 }
 
 #[pymethods]
@@ -112,40 +150,25 @@ impl Call {
         this
     }
 
-    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        self.send(py.None().bind(py))
+    /// `await` comes here. For `None`, PyO3 tells CPython to look for a `StopIteration`, and with
+    /// none raised the result is `None`.
+    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        match self.resume(py.None().bind(py))? {
+            Step::Yield(request) => return Ok(Some(request)),
+            Step::Return(result) if result.is_none(py) => {}
+            // A `PyErr` would cost more than a check, to make and to normalise.
+            // SAFETY: the thread is attached, and both objects are alive.
+            Step::Return(result) => unsafe {
+                ffi::PyErr_SetObject(ffi::PyExc_StopIteration, result.as_ptr());
+            },
+        }
+        Ok(None)
     }
 
-    /// Ends the coroutine, or yields what makes the event loop resume it when that is worthwhile.
     fn send<'py>(&self, value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let py = value.py();
-        if self.forks != forks() {
-            return Err(self.misuse("was started before a fork; call it again in the child"));
-        }
-        let state = self.replace(None).ok_or_else(|| self.misuse("was already awaited"))?;
-        let (mut work, mut parked, mut value) = (state.0, state.1, Some(value));
-        loop {
-            if let Some(sleep) = parked {
-                match sleep.bind(py).call_method1(intern!(py, "send"), (value,)) {
-                    Ok(request) => {
-                        self.replace(Some((work, Some(sleep))));
-                        return Ok(request);
-                    }
-                    Err(end) if end.is_instance_of::<PyStopIteration>(py) => {}
-                    Err(cancellation) => return Err(cancellation),
-                }
-            }
-            if let Poll::Ready(end) = work.poll(py, Waker::noop()) {
-                return Err(end);
-            }
-            let module = py.import(intern!(py, "tidegate._wakeups"))?;
-            let wakeups = module.call_method0(intern!(py, "running"))?;
-            let (waker, ticket) = Bell::of(&wakeups)?.get().waker();
-            if let Poll::Ready(end) = work.poll(py, &waker) {
-                return Err(end);
-            }
-            parked = Some(wakeups.call_method1(intern!(py, "park"), (ticket,))?.unbind());
-            value = None;
+        match self.resume(value)? {
+            Step::Yield(request) => Ok(request),
+            Step::Return(result) => Err(PyStopIteration::new_err((result,))),
         }
     }
 

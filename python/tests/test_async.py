@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,6 +45,28 @@ def test_a_ready_answer_needs_no_loop_and_comes_once(verb):
     assert ended.value.value is None if verb in ("areset", "aflush") else ended.value.value.allowed
     with pytest.raises(RuntimeError, match="already awaited"):
         call.send(None)
+
+
+@pytest.mark.parametrize("tracer", [None, lambda *_: None], ids=["plain", "traced"])
+def test_awaited_answers_stay_as_they_were_given(run, tracer):
+    limiter = Limiter("10/hour", clock=ManualClock())
+
+    async def main():
+        decisions = [await limiter.acheck("k") for _ in range(5)]
+        try:
+            raise KeyError
+        except KeyError:
+            decisions += [await limiter.acheck("k") for _ in range(5)]
+            assert [it.used for it in await limiter.ausage("k")] == [10]
+            assert await limiter.areset("k") is None
+        assert [it.remaining for it in decisions] == list(range(9, -1, -1))
+
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        run(main())
+    finally:
+        sys.settrace(before)
 
 
 @pytest.mark.parametrize("mode", ["eventual", "leased", "strict"])
