@@ -107,9 +107,12 @@ static void strict(const char *store) {
 
     tidegate_pending *calls[80];
     int admitted = 0;
-    for (int i = 0; i < 80; i++)
+    for (int i = 0; i < 80; i++) {
         EXPECT(tidegate_check_async(exact, KEY("many"), 1, &decision, &calls[i]) !=
                TIDEGATE_INVALID);
+        /* Redis can answer before the call returns. */
+        if (!calls[i]) admitted += decision.allowed;
+    }
     for (int i = 0; i < 80; i++) {
         if (!calls[i]) continue;
         OK(finish(calls[i]));
