@@ -79,7 +79,8 @@ impl Work {
 enum Step<'py> {
     /// What makes the event loop resume it when that is worthwhile.
     Yield(Bound<'py, PyAny>),
-    /// Its result, which is never a tuple or an exception.
+    /// Its result. It must not be a tuple or an exception, which `PyErr_SetObject` would not pass
+    /// on as they are.
     Return(Py<PyAny>),
 }
 
@@ -150,13 +151,13 @@ impl Call {
         this
     }
 
-    /// `await` comes here. For `None`, PyO3 tells CPython to look for a `StopIteration`, and with
-    /// none raised the result is `None`.
+    /// `await` comes here, and `Ok(None)` ends it. CPython then takes the result from the
+    /// `StopIteration` that is set, or gives Python's `None` if no exception is set.
     fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         match self.resume(py.None().bind(py))? {
             Step::Yield(request) => return Ok(Some(request)),
             Step::Return(result) if result.is_none(py) => {}
-            // A `PyErr` would cost more than a check, to make and to normalise.
+            // It is set directly, since making and normalising a `PyErr` costs more than a check.
             // SAFETY: the thread is attached, and both objects are alive.
             Step::Return(result) => unsafe {
                 ffi::PyErr_SetObject(ffi::PyExc_StopIteration, result.as_ptr());

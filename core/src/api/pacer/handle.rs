@@ -35,8 +35,8 @@ const LONGEST_DROP: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Pacer(Arc<PacerInner>);
 
-/// The default key is empty. An empty `Box` points at no memory, which glibc's AVX-512 `memcmp`
-/// takes longer to compare than the rest of an `acquire` does.
+/// Keys are inline because the default one is empty. An empty `Box` points at no memory, and
+/// glibc's AVX-512 `memcmp` is slow on such a pointer.
 type QueuesByKey = RapidHashMap<SmallVec<[u8; 16]>, Arc<KeyQueue>>;
 
 struct PacerInner {
