@@ -73,6 +73,23 @@ fn a_node_that_was_cut_off_hears_what_was_lifted() {
 }
 
 #[test]
+fn a_reset_lifts_a_block_that_was_held_up_with_it() {
+    let (redis, clock) = (Redis::start(), ManualClock::new());
+    let build = || joined(patient(&redis.url(), TEN).clock(&clock));
+    let node = build();
+    // Counts can still be stored, and so the reset gets as far as lifting the block.
+    redis.query::<()>(&["SET", &records_of("api"), "in the way"]);
+    let (block, mut reset) = (node.block_async("k", HOUR), pin!(node.reset_async("k")));
+    wait_until("the key is free here", || {
+        poll(reset.as_mut()).is_none() && !is_blocked(&node, "k")
+    });
+    clock.advance(Duration::from_secs(10));
+    redis.query::<()>(&["DEL", &records_of("api")]);
+    assert_eq!([finish(block), finish(reset)], [Ok(()), Ok(())]);
+    assert!(node.allow("k") && build().allow("k"));
+}
+
+#[test]
 fn a_damaged_control_is_reported_and_ignored() {
     let redis = Redis::start();
     let build = || joined(patient(&redis.url(), TEN).name("damaged-control"));
@@ -150,7 +167,10 @@ fn a_verbs_own_control_goes_ahead_of_a_hundred_thousand_bans() {
     flush(&node);
     let admin = Admin::open(&redis.url(), PATIENCE).unwrap();
     let minutes = |key: u64| admin.status("api", key).unwrap()[0].blocked_for.as_secs() / 60;
-    assert!(minutes(50_000) > 30 && minutes(99_999) > 30 && minutes(60_000) == 0);
+    // A flush does not wait for bans that found the queue full.
+    wait_until("the last ban is stored", || minutes(99_999) > 30);
+    assert!(minutes(50_000) > 30);
+    assert_eq!(minutes(60_000), 0);
     assert!(node.allow(60_000));
 }
 

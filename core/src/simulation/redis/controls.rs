@@ -10,7 +10,7 @@ use crate::store::redis::protocol::{ControlCall, ControlReport, Cursor};
 #[derive(Default)]
 pub(super) struct ControlRecords {
     end: Cursor,
-    /// By subject and kind: the record's number, when it was written, and the control.
+    /// By subject and kind: the record's number, when it was ordered, and the control.
     records: BTreeMap<(Digest, u8), (u64, Micros, Control)>,
 }
 
@@ -37,9 +37,9 @@ impl ControlRecords {
     ) -> Control {
         let (id, lifted) =
             ((control.subject, control.effect.kind()), Control { ends: 0, ..control.clone() });
-        let (number, written, former) =
+        let (number, ordered, former) =
             self.records.get(&id).cloned().unwrap_or((0, 0, lifted.clone()));
-        let is_overtaken = *age > 0 && written + age > now + SECOND;
+        let is_overtaken = *age > 0 && ordered + age > now + SECOND;
         let is_needless = match *action {
             Action::Look => true,
             Action::Lift => control.ends <= now && former.ends <= now || is_overtaken,
@@ -47,7 +47,7 @@ impl ControlRecords {
             Action::Replace => false,
             Action::Extend => former.ends >= control.ends || former.ends == 0 && is_overtaken,
             Action::Restore => number > 0,
-            Action::Ban => (if former.ends == 0 { written } else { former.ends }) + age > now,
+            Action::Ban => (if former.ends == 0 { ordered } else { former.ends }) + age > now,
         };
         if is_needless {
             return former;
@@ -55,7 +55,8 @@ impl ControlRecords {
         let era = if self.end.era == 0 { now.max(known.era + 1) } else { self.end.era };
         self.end = Cursor { era, number: self.end.number + 1 };
         let stands = if *action == Action::Lift { lifted } else { control.clone() };
-        self.records.insert(id, (self.end.number, now, stands.clone()));
+        let ordered = now.saturating_sub(*age).max(ordered).min(now);
+        self.records.insert(id, (self.end.number, ordered, stands.clone()));
         stands
     }
 }

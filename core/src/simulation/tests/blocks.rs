@@ -117,6 +117,18 @@ fn an_order_that_was_held_up_does_not_undo_a_later_one() {
 }
 
 #[test]
+fn a_ban_outlasts_an_earlier_reset_that_was_held_up_with_it() {
+    let mut fleet = fleet(limiter("5/minute", Algorithm::FixedWindow, Mode::Eventual), 2);
+    fleet.ban(1, 0);
+    fleet.partition(1, fleet.now() + 60 * SECOND);
+    fleet.run(0, async |host| _ = host.verbs(0).reset(&key_of(0), host.uptime()).await);
+    fleet.wait(10 * SECOND);
+    fleet.ban(0, 0);
+    fleet.wait(60 * SECOND);
+    assert!((0..2).all(|node| fleet.block_ends(node, 0).is_some()));
+}
+
+#[test]
 fn a_strict_charge_whose_answer_crosses_an_edge_is_refunded_in_its_own_window() {
     let mut fleet = fleet(limiter("1000/minute", Algorithm::FixedWindow, Mode::Strict), 1);
     fleet.run_until(fleet.now() + 60 * SECOND - ROUND_TRIP / 2);

@@ -22,7 +22,7 @@ if first > last + 1 or last - first > 100 * MOST or last > 2 ^ 50 then era, firs
 
 local function record_at(number) return call('HGET', CONTROLS, text(number)) end
 
--- When it ends, until when it is kept, and when it was written. A damaged one has lapsed.
+-- When it ends, until when it is kept, and when it was ordered. A damaged one has lapsed.
 local function times_of(record)
   if #record < 41 then return 0, 0, 0 end
   return unpack('<ddd', record, 18)
@@ -71,11 +71,11 @@ local function carry_out(order)
   local action, age = unpack('<dd', order)
   local id, ends, detail = order:sub(17, 33), unpack('<d', order, 34), order:sub(58)
   local former, number = find(id)
-  local former_ends, keep, written = times_of(former or '')
+  local former_ends, keep, ordered = times_of(former or '')
   local is_needless = action == LOOK or ends <= now and (action ~= LIFT or former_ends <= now)
     or action == EXTEND and former_ends >= ends or action == RESTORE and former
-    or action == BAN and (former_ends == 0 and written or former_ends) > now - age
-    or (action == LIFT or action == EXTEND and former_ends == 0) and age > 0 and written > now - age + CLOCK_ERROR
+    or action == BAN and (former_ends == 0 and ordered or former_ends) > now - age
+    or (action == LIFT or action == EXTEND and former_ends == 0) and age > 0 and ordered > now - age + CLOCK_ERROR
   if is_needless then return former or '' end
   if kept_until == 0 then
     if era == 0 then
@@ -92,7 +92,9 @@ local function carry_out(order)
   end
   -- A node that heard of the former one must be able to hear of this for as long as that lasts.
   keep = math.max(keep < 2 ^ 53 and keep or 0, ends + GRACE, now + GRACE)
-  local record = id .. pack('<ddd', action == LIFT and 0 or ends, keep, now) .. detail
+  -- Not the time of writing, or an order would overtake those that were held up behind it.
+  ordered = math.min(math.max(now - age, ordered), now)
+  local record = id .. pack('<ddd', action == LIFT and 0 or ends, keep, ordered) .. detail
   if former then put(CONTROLS, number, false, former) else count = count + 1 end
   append(record, number)
   kept_until = math.max(kept_until, keep)
