@@ -10,6 +10,8 @@ use super::wire::{Exchange, NodeId, Origin, ROOM, size_of};
 use crate::base::clock::{Micros, SECOND};
 
 const TRIES: u32 = 4;
+/// A new node's build waits for this pull, so it outlasts a peer's stall of several seconds.
+const CATCH_UP_TRIES: u32 = 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum PullReason {
@@ -90,7 +92,7 @@ impl Pulls {
             && let Some(PullRequest { want, brought_news, .. }) = self.out.take()
         {
             let tries = if brought_news { 0 } else { want.tries + 1 };
-            if tries < TRIES {
+            if tries < if want.purpose == PullReason::CatchUp { CATCH_UP_TRIES } else { TRIES } {
                 self.queue.push_back(PullTarget { tries, ..want });
             }
         }

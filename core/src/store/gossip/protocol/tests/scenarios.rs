@@ -81,6 +81,22 @@ fn counts_go_round_a_broken_link_and_outlive_their_node() {
 }
 
 #[test]
+fn a_peer_that_stalls_after_the_handshake_is_waited_for() {
+    let mut net = Net::new(1).with(1, limiter("100/day"));
+    assert!(net.allow(0, "k", 5));
+    net.run(2 * SECOND);
+    net.start(1, limiter("100/day"));
+    let id = net.hosts[&1].id;
+    net.until("they have met", SECOND / 50, |net| net.stats(1).nodes == 2);
+    net.is_cut = |_, _| true;
+    net.run(SECOND);
+    assert_eq!((net.hosts[&1].node.is_caught_up(id), net.remaining(1, "k")), (Some(false), 100));
+    net.is_cut = |_, _| false;
+    net.until("it caught up", 2 * SECOND, |net| net.hosts[&1].node.is_caught_up(id) == Some(true));
+    assert_eq!(net.remaining(1, "k"), 95);
+}
+
+#[test]
 fn workers_that_start_together_are_not_caught_up_by_meeting_each_other() {
     let mut net = Net::new(1).with(1, limiter("100/day"));
     assert!(net.allow(0, "k", 5));
