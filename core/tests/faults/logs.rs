@@ -17,6 +17,9 @@ impl log::Log for Recorder {
 
     fn log(&self, record: &log::Record) {
         let line = record.args().to_string();
+        if line.contains("`slow-logger`") {
+            std::thread::sleep(Duration::from_millis(150));
+        }
         LINES.lock().unwrap().push(line.clone());
         if line.contains("`panicking-logger`") {
             std::panic::resume_unwind(Box::new(()));
@@ -93,6 +96,17 @@ fn an_outage_starts_after_two_missed_syncs_and_not_at_the_timeout() {
     wait_for(&limiter, "on_outage=local: the store has not answered for 1000 ms");
     assert!(!limiter.stats().connected);
     redis.thaw();
+}
+
+#[test]
+fn closing_waits_for_a_slow_logger_to_take_the_report_of_a_loss() {
+    let redis = Redis::start();
+    let limiter = joined(patient(&redis.url(), PLENTY).name("slow-logger"));
+    redis.kill();
+    assert!(limiter.allow("k"));
+    assert!(limiter.close().is_err());
+    let is_reported = of(&limiter).iter().any(|it| it.starts_with("closed with a cost of 1 "));
+    assert!(is_reported);
 }
 
 #[test]

@@ -16,6 +16,8 @@ use crate::store::stats::Stats;
 
 /// How long a closing limiter waits for its log lines to be written.
 const LOG_FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
+/// The same, when one of them is the only report of lost counts.
+const LOSS_REPORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How often a closing participant looks at what the host's other processes have done.
 const LOOK_EVERY: Duration = Duration::from_micros(500);
@@ -25,6 +27,7 @@ pub(super) struct Drained {
     pub outcome: Result<(), Error>,
     pub stats: Stats,
     deadline: Micros,
+    has_lost_cost: bool,
 }
 
 /// Sends a member's unsent cost. `None` if it led a host's limiter and another process has taken
@@ -59,15 +62,15 @@ pub(super) fn drain(member: &LinkMember, started: Micros) -> Option<Drained> {
     let cause = outcome.as_ref().map_or_else(Error::to_string, |()| {
         "it was far from any limit, and the store had no time for it".into()
     });
-    if stats.unsent > 0
-        && log.push(format!("closed with a cost of {} unsent: {cause}", stats.unsent))
+    let has_lost_cost = stats.unsent > 0;
+    if has_lost_cost && log.push(format!("closed with a cost of {} unsent: {cause}", stats.unsent))
     {
         log.start_writing();
     }
     if outcome.is_ok() {
         stats.dropped += std::mem::take(&mut stats.unsent);
     }
-    Some(Drained { outcome, stats, deadline })
+    Some(Drained { outcome, stats, deadline, has_lost_cost })
 }
 
 /// Closes a participant. The host's last one drains the table. Any other gives the leader a while
@@ -113,12 +116,16 @@ pub(super) fn hand_over(
         };
         let mut stats = Stats::default();
         participant.report(&mut stats);
-        return Drained { outcome, stats, deadline: deadline.max(monotonic() + SHORTEST_WAIT / 4) };
+        let deadline = deadline.max(monotonic() + SHORTEST_WAIT / 4);
+        return Drained { outcome, stats, deadline, has_lost_cost: false };
     }
 }
 
 /// Takes a member off its link, and closes the link if that was its last member.
-pub(super) fn depart(member: &LinkMember, Drained { stats, deadline, .. }: &Drained) {
+pub(super) fn depart(
+    member: &LinkMember,
+    Drained { stats, deadline, has_lost_cost, .. }: &Drained,
+) {
     if member.link.remove(&member.handle) {
         // Redis drops a silent node by itself, so deregistering is worth only a short wait.
         if stats.connected {
@@ -128,5 +135,6 @@ pub(super) fn depart(member: &LinkMember, Drained { stats, deadline, .. }: &Drai
         }
         member.link.close();
     }
-    member.log.wait_until_written(instant_of(*deadline).min(Instant::now()) + LOG_FLUSH_TIMEOUT);
+    let timeout = if *has_lost_cost { LOSS_REPORT_TIMEOUT } else { LOG_FLUSH_TIMEOUT };
+    member.log.wait_until_written(instant_of(*deadline).min(Instant::now()) + timeout);
 }
