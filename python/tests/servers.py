@@ -10,6 +10,7 @@ import textwrap
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import redis
@@ -25,6 +26,22 @@ def until(condition, what="a condition"):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.005)
     return value
+
+
+def flood_several_workers(get, requests):
+    """The statuses from rounds of `get(number)`, whose body is the worker's pid.
+
+    One worker can take a whole round, so the rounds go on until a second has answered.
+    """
+    answers = []
+
+    def several_have_answered():
+        with ThreadPoolExecutor(16) as clients:
+            answers.extend(clients.map(get, range(requests)))
+        return len({pid for _, _, pid in answers}) > 1
+
+    until(several_have_answered, "a second worker to answer")
+    return [status for status, _, _ in answers]
 
 
 def free_port():

@@ -4,10 +4,9 @@ import contextlib
 import os
 import signal
 import struct
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from servers import PATIENCE, until
+from servers import PATIENCE, flood_several_workers, until
 from workers import Gunicorn
 
 pytestmark = pytest.mark.parametrize("preload", [False, True], ids=["plain", "preload"])
@@ -62,9 +61,7 @@ def test_exact_stores_admit_exactly_the_limit_under_load(gunicorn, redis_server,
         "strict": {"store": redis_server.url, "mode": "strict", "timeout": PATIENCE},
     }
     server = gunicorn("100/366 days", **options[store])
-    with ThreadPoolExecutor(16) as clients:
-        answers = list(clients.map(lambda _: server.get(), range(300)))
-    assert sorted(status for status, _, _ in answers) == [200] * 100 + [429] * 200
-    assert len({pid for _, _, pid in answers}) > 1
+    statuses = flood_several_workers(lambda _: server.get(), 300)
+    assert sorted(statuses) == [200] * 100 + [429] * (len(statuses) - 100)
     replace_workers(server)
     assert server.get()[0] == 429

@@ -11,7 +11,7 @@ from hosts import Apache, Uwsgi, install_packages
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.parser import text_string_to_metric_families
-from servers import PATIENCE, run_python, until
+from servers import PATIENCE, flood_several_workers, run_python, until
 
 APP = """
 import os
@@ -103,21 +103,22 @@ def keeps_one_limit_and_counts_every_request(server, prefixes, name):
     def get(path, number):
         return server.get(prefixes[number % len(prefixes)] + path)
 
+    work = flood_several_workers(lambda number: get("/work", number), 193)
     with ThreadPoolExecutor(8) as clients:
-        work = list(clients.map(lambda number: get("/work", number), range(193)))
         refused = list(clients.map(lambda number: get("/other", number)[0], range(20)))
-    assert sorted(status for status, _, _ in work) == [200] * 100 + [403] * 93
-    assert refused == [429] * 20 and len({pid for _, _, pid in work}) > 1
+    assert sorted(work) == [200] * 100 + [403] * (len(work) - 100)
+    assert refused == [429] * 20
 
     # No worker is asked, so each must report while it is idle.
-    def read_from_outside():
+    def is_reported():
         registry = CollectorRegistry()
         MultiProcessCollector(registry, server.metrics)
-        return generate_latest(registry).decode()
+        text = generate_latest(registry).decode()
+        return total(text, "tidegate_would_refuse_total", "dry") == len(work)
 
-    until(lambda: total(read_from_outside(), "tidegate_would_refuse_total", "dry") == 193, "193")
+    until(is_reported, "every request to be reported")
     scraped = get("/metrics", 0)[2].decode()
-    assert total(scraped, "tidegate_would_refuse_total", "dry") == 193
+    assert total(scraped, "tidegate_would_refuse_total", "dry") == len(work)
     assert total(scraped, "tidegate_http_refused_total", "closed") == 20
     assert total(scraped, "tidegate_connected", name) == 1
     assert "Traceback" not in server.log()

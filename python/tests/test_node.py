@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from servers import PATIENCE, until
+from servers import PATIENCE, flood_several_workers, until
 from tidegate import Limiter
 
 RATE = "100/366 days"
@@ -65,16 +65,10 @@ def flood(server, requests):
 def test_workers_are_one_node_and_exact(start, start_redis, command, processes):
     redis = start_redis()
     server = start(redis, command, processes)
-    floods = []
-
-    def several_workers_have_answered():
-        floods.append(flood(server, 300))
-        return len({pid for _, workers in floods for pid in workers}) > 1
-
-    until(several_workers_have_answered, "a second worker to answer")
-    assert [admitted for admitted, _ in floods] == [100] + [0] * (len(floods) - 1)
+    statuses = flood_several_workers(lambda _: server.get(), 300)
+    assert statuses.count(200) == 100
     until(lambda: redis.count("api") == 100, "the counts")
-    until(lambda: metric(server, "refused_total") == 300 * len(floods) - 100, "each refusal, once")
+    until(lambda: metric(server, "refused_total") == len(statuses) - 100, "each refusal, once")
     # A worker that stalled while it synced stays listed for a while, beside the one that took over.
     until(lambda: metric(server, "nodes") == 1, "one node")
 

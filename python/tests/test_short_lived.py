@@ -32,6 +32,16 @@ if {preload}:
     limiter()
 """
 
+# Otherwise one worker can take every job.
+WAIT_FOR_A_SECOND_WORKER = """
+import pathlib, time
+
+def job(check=job):
+    check()
+    while len(set(pathlib.Path("answers").read_text().split()[::2])) < 2:
+        time.sleep(0.005)
+"""
+
 BILLED_JOBS = """
 import os, tidegate
 
@@ -129,7 +139,7 @@ def test_jobs_are_billed_exactly_what_they_used(
 def test_celery_workers_are_one_node_and_exact(python, tmp_path, start_redis, redis_server, name):
     # Nothing syncs for ten minutes, so only a shared table can hold the limit.
     source = JOBS.format(rate=RATE, name=name, store=redis_server.url, preload=True)
-    (tmp_path / "jobs.py").write_text(source)
+    (tmp_path / "jobs.py").write_text(source + WAIT_FOR_A_SECOND_WORKER)
     log, jobs = tmp_path / "answers", 5 * LIMIT
     log.touch()
     start_celery(python, tmp_path, start_redis(), jobs, pool=["--concurrency=4"])
