@@ -240,8 +240,10 @@ def test_an_idle_worker_logs_a_warning_with_its_own_time(nginx, redis):
     # nginx reads the clock only when its event loop wakes.
     later = int(time.time()) + 2
     until(lambda: time.time() >= later)
+    earlier = len(server.log())
     redis.start()
-    (logged,) = until(lambda: re.findall(r"(\S+ \S+) \[error\] .*the outage ended", server.log()))
+    ended = re.compile(r"(\S+ \S+) \[error\] .*the outage ended")
+    logged = until(lambda: ended.search(server.log(), earlier))[1]
     assert time.mktime(time.strptime(logged, "%Y/%m/%d %H:%M:%S")) >= later
 
 

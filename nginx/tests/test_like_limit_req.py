@@ -135,7 +135,8 @@ def test_statuses_the_variable_and_the_log_are_the_same(nginx, start_redis, case
     assert outcome(nginx(replaced, log_level="info").start(), paths) == expected
 
 
-PERIOD = 0.5
+# nginx has only the real clock, so the period is long beside a stall of a busy machine.
+PERIOD = 2
 """Seconds for each request, at 2r/s."""
 
 SHAPES = ["", "burst=3", "burst=3 nodelay", "burst=4 delay=2"]
@@ -169,10 +170,11 @@ def test_seeded_schedules_get_the_same_statuses_and_delays(nginx, redis, mode):
     store = f"store={redis.url} mode={mode} timeout=60s" if mode else ""
     locations = [(shape,) for shape in SHAPES] + PAIRS
     zones, blocks = [], []
-    for module, options in [("limit", ""), ("tidegate", store)]:
+    rate = f"rate={60 // PERIOD}r/m"
+    for module, options in [("limit", rate), ("tidegate", f"{rate} {store}")]:
         for number, shapes in enumerate(locations):
             names = [f"{module}{number}-{place}" for place in range(len(shapes))]
-            zones += [f"{module}_req_zone $arg_key zone={n}:1m rate=2r/s {options};" for n in names]
+            zones += [f"{module}_req_zone $arg_key zone={n}:1m {options};" for n in names]
             uses = [f"{module}_req zone={n} {s};" for n, s in zip(names, shapes, strict=True)]
             blocks.append(f"location /{module}/{number} {{ {' '.join(uses)} SERVE; }}")
     server = nginx(f"""
@@ -206,7 +208,8 @@ def test_seeded_schedules_get_the_same_statuses_and_delays(nginx, redis, mode):
             )
             assert abs(len(theirs) - len(ours)) <= 1, (location, key, volley, theirs, ours)
             compared.append(len(theirs) == len(ours))
-            gaps += [abs(a - b) for a, b in zip(theirs, ours, strict=False) if max(a, b) > 0.05]
+            pairs = zip(theirs, ours, strict=False)
+            gaps += [abs(a - b) for a, b in pairs if max(a, b) > PERIOD / 10]
     admitted = sum(len(times) for (module, *_), times in delays.items() if module == "limit")
     print(f"{sum(compared)} of {len(compared)} volleys agree; delays differ by {max(gaps):.3f} s")
     assert 0.3 < admitted / (sent / 2) < 0.9 and len(gaps) > 30

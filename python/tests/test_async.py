@@ -71,7 +71,8 @@ def test_awaited_answers_stay_as_they_were_given(run, tracer):
 
 @pytest.mark.parametrize("mode", ["eventual", "leased", "strict"])
 def test_every_verb(run, redis_server, name, mode):
-    limiter = Limiter("5/366 days", name=name, store=redis_server.url, mode=mode, timeout=PATIENCE)
+    patient = {"timeout": PATIENCE, "sync_interval": 10}
+    limiter = Limiter("5/366 days", name=name, store=redis_server.url, mode=mode, **patient)
     other = Limiter("1/hour", clock=ManualClock())
 
     async def main():

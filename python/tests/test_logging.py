@@ -61,7 +61,8 @@ def test_an_idle_program_hears_an_outage_start_and_end(start_redis):
     redis = start_redis()
     source = """
         show()
-        limiter = tidegate.Limiter("1000/day", name="100%s", store=sys.argv[1], timeout=60)
+        patient = {"timeout": 60, "sync_interval": 1}
+        limiter = tidegate.Limiter("1000/day", name="100%s", store=sys.argv[1], **patient)
         print("ready", flush=True)
         sys.stdin.read()
     """

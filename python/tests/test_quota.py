@@ -18,7 +18,8 @@ def build(request, redis_server, name, tmp_path):
     """Each call makes another node."""
     stores = {"memory": {}, "shm": {"store": f"shm://{tmp_path}"}}
     on_redis = {"store": redis_server.url, "mode": request.param, "node": "process"}
-    store = stores.get(request.param, on_redis)
+    # Two missed syncs start an outage, in which `usage`, `block` and `reset` fail at once.
+    store = stores.get(request.param, on_redis | {"sync_interval": 2})
     with contextlib.ExitStack() as built:
         yield lambda rate, **options: built.enter_context(
             Limiter(rate, **{"name": name, "timeout": PATIENCE, **store, **options})

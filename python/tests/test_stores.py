@@ -29,7 +29,7 @@ def node(redis_server, name):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("mode", MODES)
 def test_the_verbs_reach_another_node(node, mode, algorithm):
-    options = {"mode": mode, "algorithm": algorithm}
+    options = {"mode": mode, "algorithm": algorithm, "sync_interval": 2}
     with node("10/366 days", **options) as here, node("10/366 days", **options) as there:
         assert here.may_wait == (mode != "eventual")
         assert here.check("k", 6)
@@ -67,13 +67,14 @@ def hammer(url, name, mode, calls):
         return sum(threads.map(lambda _: sum(limiter.allow("k") for _ in range(calls)), range(2)))
 
 
-@pytest.mark.parametrize(
-    ("mode", "calls", "at_least"), [("strict", 160, 2000), ("leased", 600, 1980)]
-)
-def test_eight_processes_never_overshoot(redis_server, name, mode, calls, at_least):
+@pytest.mark.parametrize(("mode", "calls"), [("strict", 160), ("leased", 600)])
+def test_eight_processes_never_overshoot(redis_server, name, mode, calls):
     with ProcessPoolExecutor(8, multiprocessing.get_context("fork")) as pool:
         admitted = [pool.submit(hammer, redis_server.url, name, mode, calls) for _ in range(8)]
-        assert at_least <= sum(count.result() for count in admitted) <= 2000
+        admitted = sum(count.result() for count in admitted)
+    # A process can hold credit until the others have made all their calls. It then gives it back.
+    given_back = hammer(redis_server.url, name, "strict", calls) if mode == "leased" else 0
+    assert admitted + given_back == 2000
 
 
 def test_an_outage_is_reported_and_the_backlog_lands(start_redis, name):

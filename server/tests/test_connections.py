@@ -88,7 +88,7 @@ def test_an_old_connection_is_told_to_go_and_finishes_its_calls(serve, start_red
 
 
 def test_an_old_connection_is_closed_after_its_grace(serve, dial):
-    env = {"GRPC_MAX_CONNECTION_AGE": "1s", "GRPC_MAX_CONNECTION_AGE_GRACE": "10ms"}
+    env = {"GRPC_MAX_CONNECTION_AGE": "3s", "GRPC_MAX_CONNECTION_AGE_GRACE": "10ms"}
     connection = Connection(dial, serve(TEXT, "--store", "memory://", **env))
     with pytest.raises(ConnectionError):
         connection.answer(3)

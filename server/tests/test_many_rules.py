@@ -43,7 +43,7 @@ def test_a_limiter_is_built_once_by_its_first_calls(serve, start_redis, store):
 
 def test_counts_in_redis_hold_from_the_first_call(serve, start_redis):
     redis = start_redis()
-    options = ("--store", redis.url, "--node", "process")
+    options = ("--store", redis.url, "--node", "process", "--sync-interval", "2s")
     early, other = (serve(many(), *options) for _ in "12")
     assert other.admits("k=7", times=3) == 3
     until(lambda: redis.count("*") == 3, "the counts to be stored")

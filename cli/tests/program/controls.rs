@@ -30,7 +30,7 @@ fn an_operator_blocks_overrides_sets_and_unsets() {
                 && said.contains("the dry run is off"),
             "{said}"
         );
-        let limits = || ["acme", "k"].map(|key| api.usage(key).unwrap()[0].rate.limit());
+        let limits = || ["acme", "k"].map(|key| api.usage(key).map_or(0, |it| it[0].rate.limit()));
         wait_until("the node has them", || limits() == [900, 7]);
         assert_eq!(api.check("192.0.2.1", 1).reason, Some(Reason::Blocked));
 
@@ -79,7 +79,7 @@ fn status_without_a_name_looks_in_every_limiter() {
 
 fn refusing(store: &str, name: &str, key: &[u8], times: usize) -> Limiter {
     let builder = Limiter::builder("0/day").name(name).store(store).timeout(PATIENCE);
-    let limiter = builder.reveal_keys(name == "open").build().unwrap();
+    let limiter = builder.sync_interval(PATIENCE).reveal_keys(name == "open").build().unwrap();
     assert!((0..times).all(|_| !limiter.allow(key)));
     limiter.flush(PATIENCE).unwrap();
     limiter

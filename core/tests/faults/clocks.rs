@@ -113,7 +113,7 @@ fn a_node_that_died_before_a_step_back_leaves_the_roll() {
     let proxy = Proxy::start(&redis);
     let (_dead, node) = (joined(hasty(&proxy.url(), TEN)), joined(patient(&redis.url(), TEN)));
     assert_eq!(node.stats().nodes, 2);
-    drop(proxy);
+    proxy.black_hole();
     redis.shift_clock(-HOUR);
     wait_until("the node is alone", || node.stats().nodes == 1);
 }

@@ -10,8 +10,8 @@ fn a_program_that_checks_once_on_a_static_limiter_has_its_count_stored() {
     static LIMITER: OnceLock<Limiter> = OnceLock::new();
     let once = program(|arguments| {
         ready();
-        let build = || Limiter::builder(PLENTY).name("api").store(arguments[0]).build().unwrap();
-        assert!(LIMITER.get_or_init(build).allow("k"));
+        let builder = Limiter::builder(PLENTY).name("api").store(arguments[0]).timeout(PATIENCE);
+        assert!(LIMITER.get_or_init(|| builder.build().unwrap()).allow("k"));
     });
     let redis = Redis::start();
     let mut child = once.start(&[&redis.url()]);

@@ -23,7 +23,9 @@ fn a_run_of_closes_that_gave_up_ends_when_redis_answers() {
         let _ = job("lost", 1).close();
         lasting.stats().connected && lasting.stats().unsent == 0
     });
-    job("api", 3000).close().unwrap();
+    let last = patient(&redis.url(), TEN).build().unwrap();
+    assert!((0..3000).all(|key| last.allow(key)));
+    last.close().unwrap();
     assert_eq!(stored(&redis), 3000);
 }
 

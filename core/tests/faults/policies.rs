@@ -80,6 +80,8 @@ fn a_bucket_owes_at_most_one_burst_after_an_outage() {
     redis.freeze();
     logs::wait_for_outages(&nodes[0], 4);
     assert!(nodes.iter().all(|node| admitted(node, "k", 100) == 60));
+    // This has each node find its cost now, whenever its sync thread runs.
+    assert!(nodes.iter().all(|node| node.flush(Duration::ZERO).is_err()));
     // What was admitted in an outage's last interval is ordinary debt.
     let ended = Instant::now();
     wait_until("two intervals have passed", || ended.elapsed() > Duration::from_secs(1));

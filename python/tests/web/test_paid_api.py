@@ -120,6 +120,14 @@ def test_a_plan_and_a_negotiated_rate_change_while_it_runs(api):
 
 
 def test_tokens_are_reserved_and_settled_against_the_minute_and_the_billing_month(api):
+    def complete():
+        return api.call(customer, "/complete?prompt=a&max_tokens=1")[0]
+
+    def has_had_its_limit():
+        if statuses.count(200) < 10:
+            statuses.append(complete())
+        return statuses.count(200) >= 10
+
     tomorrow = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(days=1)
     customer = api.sign_up("pro", tomorrow.day, tokens_a_minute=500, tokens_a_month=1000)
     status, headers, _ = api.call(customer, "/complete?prompt=a&max_tokens=500")
@@ -131,9 +139,11 @@ def test_tokens_are_reserved_and_settled_against_the_minute_and_the_billing_mont
     assert (month["limit"], month["remaining"]) == (1000, 994) and month["reset_after"] <= 86400
 
     api.sql("UPDATE customers SET tokens_a_month = 26 WHERE name = ?", customer)
-    answers = in_parallel(lambda: api.call(customer, "/complete?prompt=a&max_tokens=1"), 20)
-    assert sorted(status for status, *_ in answers) == [200] * 10 + [429] * 10
-    assert set(in_parallel(lambda: api.tokens(customer)["remaining"], 8)) == {0}
+    statuses = in_parallel(complete, 20)
+    # One worker can refuse while another holds credit that it has yet to give back.
+    until(has_had_its_limit, "the unspent credit")
+    assert statuses.count(200) == 10 and set(statuses) == {200, 429} and complete() == 429
+    until(lambda: set(in_parallel(lambda: api.tokens(customer)["remaining"], 8)) == {0})
 
 
 def test_a_stream_holds_its_place_until_the_client_goes(api):

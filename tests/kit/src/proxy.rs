@@ -169,6 +169,7 @@ impl Link {
                     self.silent.store(true, SeqCst);
                     continue;
                 }
+                Some(Fault::LoseReply) => self.silent.store(true, SeqCst),
                 Some(Fault::DelayRequest(delay)) => thread::sleep(delay),
                 Some(_) => *self.next_reply.lock().unwrap() = fault,
                 None => {}
@@ -183,9 +184,7 @@ impl Link {
         while let length @ 1.. = (&self.server).read(&mut buffer)? {
             let reply = &buffer[..length];
             let fault = self.next_reply.lock().unwrap().take();
-            if fault == Some(Fault::LoseReply)
-                || state.lock().unwrap().standing == Some(Fault::BlackHole)
-            {
+            if state.lock().unwrap().standing == Some(Fault::BlackHole) {
                 self.silent.store(true, SeqCst);
             }
             if self.silent.load(SeqCst) {

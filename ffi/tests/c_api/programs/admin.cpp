@@ -77,7 +77,9 @@ int main(int argc, char **argv) {
 
     admin.reset("api", "k");
     EXPECT(admin.status("api", "k")->items[1].used == 0);
-    WAIT_UNTIL(limiter.allow("k"));
+    // Only a peek is not counted as a refusal, which `top` would rank.
+    WAIT_UNTIL(limiter.peek("k"));
+    EXPECT(limiter.allow("k"));
     misuse(admin.get(), argv[1]);
     controls(admin, limiter);
 }

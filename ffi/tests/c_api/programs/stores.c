@@ -10,7 +10,10 @@ static void every_mode(void) {
     const char *names[] = {"eventual", "leased", "strict"};
     tidegate_mode modes[] = {TIDEGATE_MODE_EVENTUAL, TIDEGATE_MODE_LEASED, TIDEGATE_MODE_STRICT};
     for (int i = 0; i < 3; i++) {
-        tidegate_limiter *limiter = make(QUOTA, shared(names[i], store, modes[i]));
+        tidegate_options options = shared(names[i], store, modes[i]);
+        /* Two missed syncs start an outage, in which a reset fails at once. */
+        options.sync_interval_us = 10 * TIDEGATE_SECOND;
+        tidegate_limiter *limiter = make(QUOTA, options);
         tidegate_limiter_settings settings;
         OK(tidegate_settings(limiter, &settings, sizeof settings));
         EXPECT(settings.mode == modes[i] && settings.may_wait == (i > 0));

@@ -5,6 +5,7 @@ mod processes;
 mod relay;
 
 use std::net::{TcpListener, UdpSocket};
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use crate::api::builder::Builder;
 use crate::api::limiter::Limiter;
@@ -21,8 +22,9 @@ fn used(limiter: &Limiter, key: &str) -> u64 {
     LIMIT - limiter.peek(key, 0).remaining
 }
 
-/// Eight free UDP ports, below those that the OS hands out. A TCP listener on the first keeps
-/// other tests off them.
+/// Eight UDP ports, below those that the OS hands out. A TCP listener on the first keeps other
+/// processes' tests off them. They are not probed, as a child that is spawned during a probe would
+/// hold the port until it execs.
 struct Ports {
     first: u16,
     _lock: TcpListener,
@@ -30,12 +32,13 @@ struct Ports {
 
 impl Ports {
     fn reserve() -> Self {
-        let reserve = |first| {
-            let _lock = TcpListener::bind(("127.0.0.1", first)).ok()?;
-            (first..first + 8).all(is_free).then_some(Self { first, _lock })
+        static TAKEN: AtomicU16 = AtomicU16::new(0);
+        let reserve = |_| {
+            let block = (std::process::id() % 200) as u16 + TAKEN.fetch_add(1, Relaxed);
+            let first = 10_300 + 8 * (block % 200);
+            Some(Self { first, _lock: TcpListener::bind(("127.0.0.1", first)).ok()? })
         };
-        let blocks = std::iter::repeat_with(|| crate::base::process::random().unwrap() % 200);
-        blocks.take(1000).find_map(|block| reserve(10_300 + 8 * block as u16)).expect("free ports")
+        (0..200).find_map(reserve).expect("free ports")
     }
 
     fn port(&self, number: usize) -> String {

@@ -17,7 +17,7 @@ use crate::base::future::{Promise, block_until, promise};
 use crate::base::thread::{catch_panic, lock, spawn};
 
 /// A blocking caller waits this long past its deadline for an I/O thread that is held up.
-const GRACE: Duration = Duration::from_millis(500);
+pub(super) const GRACE: Duration = Duration::from_millis(500);
 
 /// A timer's callback. It gets a fault if the client closes first, or has no thread.
 type Alarm = Box<dyn FnOnce(Result<(), Fault>) + Send>;

@@ -32,7 +32,7 @@ fn calls_go_straight_to_the_owner_and_past_frozen_nodes() {
     cluster.node(1).freeze();
     let fresh = client(&cluster.url());
     assert_eq!(add(&fresh, &keys[2]).unwrap(), 2);
-    assert_fault(add_briefly(&fresh, &keys[0]), NotApplied, "timed out");
+    assert_times_out_unsent(&fresh, &keys[0]);
     assert_eq!(add(&fresh, &keys[2]).unwrap(), 3);
 }
 

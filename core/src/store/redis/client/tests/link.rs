@@ -42,7 +42,7 @@ fn a_frozen_server_fails_calls_at_their_deadline() {
         NotApplied,
         "cannot send: timed out",
     );
-    assert_fault(add_briefly(&client, "k"), NotApplied, "timed out");
+    assert_times_out_unsent(&client, "k");
     redis.thaw();
     assert_eq!(add(&client, "k").unwrap(), 2);
 }
@@ -64,7 +64,7 @@ fn a_handshake_slower_than_any_call_still_serves() {
         proxy.arm(Break::DelayReply(3 * SHORT), "HELLO");
     }
     let client = client(&proxy.url());
-    assert_fault(add_briefly(&client, "k"), NotApplied, "timed out");
+    assert_times_out_unsent(&client, "k");
     wait_until("a call succeeds", || add_briefly(&client, "k").is_ok());
 }
 
@@ -76,7 +76,7 @@ fn dials_into_a_black_hole_are_bounded_and_do_not_block_recovery() {
     proxy.black_hole();
     std::thread::scope(|scope| {
         for _ in 0..3 * MAX_DIALS {
-            scope.spawn(|| assert_fault(add_briefly(&client, "k"), NotApplied, "timed out"));
+            scope.spawn(|| assert_times_out_unsent(&client, "k"));
         }
     });
     assert!(proxy.accepted() <= MAX_DIALS);

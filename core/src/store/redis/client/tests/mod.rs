@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use redis::Value;
 use tidegate_testkit::PATIENCE;
 
+use super::reactor::GRACE;
 use super::{Address, Args, Client, Fault, FaultKind, Request, Script, hash_slot};
 
 const SHORT: Duration = Duration::from_millis(150);
@@ -44,6 +45,17 @@ fn add(client: &Client, key: &str) -> Result<i64, Fault> {
 
 fn add_briefly(client: &Client, key: &str) -> Result<i64, Fault> {
     add_within(client, hash_slot(key.as_bytes()), &[key], SHORT)
+}
+
+#[track_caller]
+fn assert_times_out_unsent(client: &Client, key: &str) {
+    let (began, result) = (Instant::now(), add_briefly(client, key));
+    // A caller that gives up on a stalled I/O thread cannot know what was sent.
+    if began.elapsed() < SHORT + GRACE {
+        assert_fault(result, FaultKind::NotApplied, "timed out");
+    } else {
+        result.unwrap_err();
+    }
 }
 
 impl Client {

@@ -36,7 +36,7 @@ fn large_messages_restarts_and_freezes() {
     assert!(echo.unwrap() == Value::BulkString(large));
     redis.restart_empty();
     redis.freeze();
-    assert_fault(add_briefly(&client, "k"), NotApplied, "timed out");
+    assert_times_out_unsent(&client, "k");
     redis.thaw();
     assert_eq!(add(&client, "k").unwrap(), 1);
 }
