@@ -135,9 +135,8 @@ def test_statuses_the_variable_and_the_log_are_the_same(nginx, start_redis, case
     assert outcome(nginx(replaced, log_level="info").start(), paths) == expected
 
 
-# nginx has only the real clock, so the period is long beside a stall of a busy machine.
 PERIOD = 2
-"""Seconds for each request, at 2r/s."""
+"""Seconds for each request. nginx has only the real clock, so this is long beside a stall."""
 
 SHAPES = ["", "burst=3", "burst=3 nodelay", "burst=4 delay=2"]
 PAIRS = [("burst=2 nodelay", "burst=3"), ("burst=3 delay=1", "burst=2")]

@@ -41,7 +41,8 @@ def test_the_installed_module_loads(nginx, module, tmp_path):
 
 
 def test_plans_and_costs_apply(nginx, redis):
-    server = nginx(local(PLANS, f"store={redis.url} timeout=60s")).start()
+    # At the example's rates, a bucket refills while Redis's answer is on its way.
+    server = nginx(local(PLANS.replace("r/s", "r/h"), f"store={redis.url} timeout=60s")).start()
 
     def described(path, key):
         response = server.get(path, {"X-Api-Key": key})
