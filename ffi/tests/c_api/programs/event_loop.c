@@ -1,5 +1,6 @@
 #include "expect.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/epoll.h>
@@ -18,8 +19,13 @@ static tidegate_status finish(tidegate_pending *pending) {
     int loop = epoll_create1(0), fd = tidegate_pending_fd(pending), wakes = 0;
     EXPECT(epoll_ctl(loop, EPOLL_CTL_ADD, fd, &event) == 0);
     tidegate_status status;
-    do EXPECT(epoll_wait(loop, &event, 1, 60000) == 1 && ++wakes < 20);
-    while ((status = tidegate_pending_poll(pending, &decision)) == TIDEGATE_PENDING);
+    do {
+        int ready;
+        do ready = epoll_wait(loop, &event, 1, 60000);
+        while (ready == -1 && errno == EINTR);
+        EXPECT(ready == 1);
+        EXPECT(++wakes < 20);
+    } while ((status = tidegate_pending_poll(pending, &decision)) == TIDEGATE_PENDING);
     EXPECT(tidegate_pending_poll(pending, &decision) == status);
     tidegate_pending_free(pending);
     close(loop);
