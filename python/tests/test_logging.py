@@ -119,7 +119,8 @@ def test_counts_are_synced_through_an_outage_while_the_gil_is_held(start_redis):
     source = """
         import ctypes
         show()
-        limiter = tidegate.Limiter("9/366 days", name="api", store=sys.argv[1], timeout=60)
+        patient = {"timeout": 60, "sync_interval": 1}
+        limiter = tidegate.Limiter("9/366 days", name="api", store=sys.argv[1], **patient)
         holding_the_gil = ctypes.PyDLL(None)
         holding_the_gil.write(1, b"ready\\n", 6)
         holding_the_gil.getchar()
