@@ -66,7 +66,8 @@ fn while_an_old_process_has_the_file_build_says_what_to_do_and_loses_nothing() {
     old.unlock().unwrap();
     assert!(store.open(fixed().name("third")).allow(USED_UP));
     // A child that another test spawned meanwhile holds our locks until it execs.
-    wait_until("nobody has the file", || old.try_lock().and(Ok(old.unlock())).is_ok());
+    wait_until("nobody has the file", || old.try_lock().is_ok());
+    old.unlock().unwrap();
     assert_every_key_goes_on(&store, fixed());
 }
 

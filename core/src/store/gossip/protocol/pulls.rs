@@ -92,7 +92,8 @@ impl Pulls {
             && let Some(PullRequest { want, brought_news, .. }) = self.out.take()
         {
             let tries = if brought_news { 0 } else { want.tries + 1 };
-            if tries < if want.purpose == PullReason::CatchUp { CATCH_UP_TRIES } else { TRIES } {
+            let most = if want.purpose == PullReason::CatchUp { CATCH_UP_TRIES } else { TRIES };
+            if tries < most {
                 self.queue.push_back(PullTarget { tries, ..want });
             }
         }
