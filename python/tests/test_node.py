@@ -66,7 +66,7 @@ def test_workers_are_one_node_and_exact(start, start_redis, command, processes):
     redis = start_redis()
     server = start(redis, command, processes)
     statuses = flood_several_workers(lambda _: server.get(), 300)
-    assert statuses.count(200) == 100
+    assert statuses[:300].count(200) == 100 and 200 not in statuses[300:]
     until(lambda: redis.count("api") == 100, "the counts")
     until(lambda: metric(server, "refused_total") == len(statuses) - 100, "each refusal, once")
     # A worker that stalled while it synced stays listed for a while, beside the one that took over.
