@@ -91,22 +91,30 @@ def in_parallel(call, times):
         return list(clients.map(lambda _: call(), range(times)))
 
 
+def call_until_admitted(call, statuses, admissions):
+    """One worker can refuse while another holds credit that it has yet to give back."""
+
+    def has_had_its_limit():
+        if statuses.count(200) < admissions:
+            statuses.append(call())
+        return statuses.count(200) >= admissions
+
+    until(has_had_its_limit, "the unspent credit")
+
+
 def test_a_plan_and_a_negotiated_rate_change_while_it_runs(api):
     def limits():
         answers = in_parallel(lambda: api.call(customer, "/models"), 12)
         return {(status, headers["X-RateLimit-Limit"]) for status, headers, _ in answers}
 
-    def has_had_its_limit():
-        if statuses.count(200) < 20:
-            status, headers, _ = api.call(customer, "/models")
-            assert headers["X-RateLimit-Limit"] == "20"
-            statuses.append(status)
-        return statuses.count(200) >= 20
+    def list_models():
+        status, headers, _ = api.call(customer, "/models")
+        assert headers["X-RateLimit-Limit"] == "20"
+        return status
 
     customer = api.sign_up("pro", requests_a_minute=20)
     statuses = in_parallel(lambda: api.call(customer, "/models")[0], 100)
-    # One worker can refuse while another holds credit that it has yet to give back.
-    until(has_had_its_limit, "the unspent credit")
+    call_until_admitted(list_models, statuses, 20)
     assert statuses.count(200) < 80 and set(statuses) == {200, 429}
     refused = {"name": "tidegate_refused_total", "limiter": "requests", "reason": "over_limit"}
     until(lambda: api.metric(**refused) == statuses.count(429), "every worker's refusals")
@@ -123,11 +131,6 @@ def test_tokens_are_reserved_and_settled_against_the_minute_and_the_billing_mont
     def complete():
         return api.call(customer, "/complete?prompt=a&max_tokens=1")[0]
 
-    def has_had_its_limit():
-        if statuses.count(200) < 10:
-            statuses.append(complete())
-        return statuses.count(200) >= 10
-
     tomorrow = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(days=1)
     customer = api.sign_up("pro", tomorrow.day, tokens_a_minute=500, tokens_a_month=1000)
     status, headers, _ = api.call(customer, "/complete?prompt=a&max_tokens=500")
@@ -140,8 +143,7 @@ def test_tokens_are_reserved_and_settled_against_the_minute_and_the_billing_mont
 
     api.sql("UPDATE customers SET tokens_a_month = 26 WHERE name = ?", customer)
     statuses = in_parallel(complete, 20)
-    # One worker can refuse while another holds credit that it has yet to give back.
-    until(has_had_its_limit, "the unspent credit")
+    call_until_admitted(complete, statuses, 10)
     assert statuses.count(200) == 10 and set(statuses) == {200, 429} and complete() == 429
     until(lambda: set(in_parallel(lambda: api.tokens(customer)["remaining"], 8)) == {0})
 
